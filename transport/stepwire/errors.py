@@ -1,0 +1,47 @@
+"""Every error that stepwire raises on purpose.
+
+StepwireError
+├── ConfigurationError    a setting is missing or malformed
+├── InvalidInput          the caller's argument is wrong, or past a stated limit
+├── ChannelUnavailable    the channel cannot be reached; trying again may work
+├── GatewayError          the gateway cannot be reached, or turned the request down
+└── Refused               the rules or the channel turned an event down; trying again will not work
+    ├── RunCancelled      the run was told to stop, so nothing new may start
+    └── RunClosed         the run has ended, or belongs to another invocation
+"""
+
+
+class StepwireError(Exception):
+    """The root of the tree."""
+
+
+class ConfigurationError(StepwireError):
+    """A setting is missing or malformed."""
+
+
+class InvalidInput(StepwireError, ValueError):
+    """An argument is wrong, or past a stated limit."""
+
+
+class ChannelUnavailable(StepwireError):
+    """The channel cannot be reached. A write that fails this way may still have landed."""
+
+
+class GatewayError(StepwireError):
+    """The gateway turned a request down, or could not be reached (`status` is then None)."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Refused(StepwireError):
+    """The rules or the channel turned an event down."""
+
+
+class RunCancelled(Refused):
+    """The run was told to stop, so nothing new may start."""
+
+
+class RunClosed(Refused):
+    """The run has ended, or belongs to another invocation."""

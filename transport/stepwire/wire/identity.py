@@ -1,0 +1,63 @@
+"""Who is speaking, and where: client ids, the rights that ride in them, and session names."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from stepwire.errors import InvalidInput
+
+AGENT_ID = "stepwire-agent"
+"""The client id of every worker and gateway. No caller's client id can equal it."""
+
+Right = Literal["read", "send", "approve", "cancel"]
+ALL_RIGHTS: frozenset[Right] = frozenset(get_args(Right))
+
+_RIGHTS_MARK = "~"
+_RESERVED_PREFIX = "stepwire:"
+_SESSION_NAME = re.compile(r"\w[\w.@=-]*(:[\w.@=-]+)*")
+MAX_NAME_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Caller:
+    """A person or program on the client side of a session, and what it may do there."""
+
+    id: str
+    rights: Collection[Right] = ALL_RIGHTS
+
+    def __post_init__(self) -> None:
+        if not (0 < len(self.id) <= MAX_NAME_LENGTH and self.id.isprintable()):
+            raise InvalidInput(f"A caller's id is 1 to {MAX_NAME_LENGTH} printable characters.")
+        if unknown := set(self.rights) - ALL_RIGHTS:
+            raise InvalidInput(f"Unknown rights {sorted(unknown)}: use {sorted(ALL_RIGHTS)}.")
+
+    @property
+    def client_id(self) -> str:
+        """The id for this caller's token: `alice~acrs`, with one letter for each right."""
+        return self.id + _RIGHTS_MARK + "".join(sorted(right[0] for right in set(self.rights)))
+
+
+def may(client_id: str | None, right: Right) -> bool:
+    """Whether a client id grants a right. One that the gateway did not issue lists none: all."""
+    _, marked, letters = (client_id or "").rpartition(_RIGHTS_MARK)
+    return not marked or right[0] in letters
+
+
+def caller_id(client_id: str | None) -> str | None:
+    """The caller's own id, without the rights."""
+    return client_id and client_id.rsplit(_RIGHTS_MARK, 1)[0]
+
+
+def check_session_name(name: str, *, allow_reserved: bool = False) -> str:
+    """Return `name` if it can only ever match one channel, in a capability or in a URL."""
+    if len(name) > MAX_NAME_LENGTH:
+        raise InvalidInput(f"A session name is at most {MAX_NAME_LENGTH} characters.")
+    if not _SESSION_NAME.fullmatch(name):
+        raise InvalidInput(
+            f"{name!r} is not a session name: start with a letter or digit, and go on with "
+            "those or _ . @ = - and single colons."
+        )
+    if name.startswith(_RESERVED_PREFIX) and not allow_reserved:
+        raise InvalidInput(f"Session names that start with {_RESERVED_PREFIX!r} are reserved.")
+    return name

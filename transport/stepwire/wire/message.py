@@ -1,0 +1,108 @@
+"""The channel envelope: what is published and delivered, before it means anything."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import orjson
+
+Headers = dict[str, str]
+
+MAX_PUBLISH_BYTES = 64 * 1024
+"""The most that one publish may hold, on the relay and on hosted Ably's smaller plans."""
+
+
+class Action(IntEnum):
+    """What a message does, numbered as Ably numbers it."""
+
+    CREATE = 0
+    UPDATE = 1
+    DELETE = 2
+    META = 3
+    APPEND = 5
+
+
+_ACTIONS = {action.value: action for action in Action}
+
+
+@dataclass(slots=True)
+class Message:
+    """One channel message. The server fills in `serial`, `version`, `timestamp` and `client_id`."""
+
+    name: str | None = None
+    data: Any = None
+    transport: Headers = field(default_factory=dict)
+    codec: Headers = field(default_factory=dict)
+    ephemeral: bool = False
+    action: Action = Action.CREATE
+    serial: str = ""
+    version: str = ""
+    timestamp: int = 0
+    client_id: str | None = None
+
+    @classmethod
+    def from_ably(cls, raw: Mapping[str, Any]) -> "Message":
+        """Read Ably's form. Never raises: whatever a publisher got wrong is left out."""
+        extras = _mapping(raw.get("extras"))
+        headers = _mapping(extras.get("ai"))
+        serial = raw.get("serial") or ""
+        return cls(
+            name=name if isinstance(name := raw.get("name"), str) else None,
+            data=_decode_data(raw.get("data"), raw.get("encoding")),
+            transport=_headers(headers.get("transport")),
+            codec=_headers(headers.get("codec")),
+            ephemeral=bool(extras.get("ephemeral")),
+            action=_ACTIONS.get(raw.get("action") or 0, Action.META),
+            serial=serial,
+            version=_mapping(raw.get("version")).get("serial") or serial,
+            timestamp=raw.get("timestamp") or 0,
+            client_id=raw.get("clientId"),
+        )
+
+    def to_ably(self) -> dict[str, Any]:
+        """Ably's form, with whichever of the server's fields are known."""
+        headers = {"transport": self.transport}
+        if self.codec:
+            headers["codec"] = self.codec
+        raw: dict[str, Any] = {"name": self.name, "extras": {"ai": headers}}
+        if self.ephemeral:
+            raw["extras"]["ephemeral"] = True
+        if isinstance(self.data, str):
+            raw["data"] = self.data
+        elif self.data is not None:
+            raw["data"] = orjson.dumps(self.data).decode()
+            raw["encoding"] = "json"
+        if self.action:
+            raw["action"] = self.action.value
+        if self.serial:
+            raw["serial"] = self.serial
+        if self.version:
+            raw["version"] = {"serial": self.version}
+        if self.timestamp:
+            raw["timestamp"] = self.timestamp
+        if self.client_id:
+            raw["clientId"] = self.client_id
+        return raw
+
+
+def parse_json(text: str | None) -> Any:
+    """The value that `text` spells, or None if it spells none."""
+    try:
+        return orjson.loads(text) if text else None
+    except orjson.JSONDecodeError:
+        return None
+
+
+def _mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _headers(value: Any) -> Headers:
+    return {name: text for name, text in _mapping(value).items() if isinstance(text, str)}
+
+
+def _decode_data(data: Any, encoding: Any) -> Any:
+    if encoding == "json" and isinstance(data, str):
+        return parse_json(data)
+    return None if encoding or isinstance(data, bytes) else data
