@@ -1,0 +1,104 @@
+"""Why a model call failed, and whether another attempt may work."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from stepwire.errors import StepwireError
+from stepwire_temporal.model.redaction import redact
+
+_LONGEST_DETAIL = 300
+_TRANSIENT_STATUSES = {408, 409, 425, 429}
+_CAUSE_BY_STATUS = {
+    401: "The model provider rejected the API key",
+    402: "The model provider asks for payment",
+    403: "The model provider denied access",
+    404: "The model was not found",
+    408: "The model timed out",
+    413: "The request is too large for the model",
+    429: "The model provider's rate limit was reached",
+}
+# litellm gives these a status of its own choosing, so only the wording tells them apart.
+_LASTING_CAUSES = {
+    r"ContextWindowExceeded|context_length_exceeded|maximum context length|prompt is too long": (
+        "The conversation is too long for the model's context window"
+    ),
+    r"LLM Provider NOT provided": "The model is unknown: name it as provider/model",
+    r"api_key client option must be set|Missing credentials|Missing \w+ API Key": (
+        "The model provider's API key is missing"
+    ),
+}
+_NO_CONNECTION = re.compile(r"Connection error|Cannot connect|Server disconnected")
+_LITELLM_LABELS = re.compile(r"^(?:(?:litellm\.)?\w+(?:Error|Exception|Timeout)\s*[:-]\s*)+")
+_MESSAGE_IN_JSON = re.compile(r'"message":\s*"((?:[^"\\]|\\.)*)"')
+
+
+class ModelError(StepwireError):
+    """A model call failed. The message holds no secret, so it can be shown to users."""
+
+    def __init__(self, message: str, retryable: bool, retry_after: timedelta | None = None) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class StreamFailure(Exception):
+    """A reply that began well went wrong. `status_code` is what the provider said, if anything."""
+
+    def __init__(self, message: str, status_code: int | None = None) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+
+
+def explain(error: Exception, options: Mapping[str, Any], *, streaming: bool) -> ModelError:
+    """Turn whatever litellm or the connection raised into a `ModelError`."""
+    cause, retryable = _diagnose(error, streaming)
+    detail = _shorten(redact(str(getattr(error, "message", None) or error), options))
+    message = f"{cause}: {detail}" if detail else cause
+    return ModelError(message, retryable, _retry_after(error) if retryable else None)
+
+
+def _diagnose(error: Exception, streaming: bool) -> tuple[str, bool]:
+    status = getattr(error, "status_code", None)
+    if status != 429:
+        for wording, cause in _LASTING_CAUSES.items():
+            if re.search(wording, f"{type(error).__name__} {error}", re.IGNORECASE):
+                return cause, False
+    if "Timeout" in type(error).__name__:
+        return _CAUSE_BY_STATUS[408], True
+    if isinstance(status, int) and 400 <= status < 500:
+        cause = _CAUSE_BY_STATUS.get(status, "The model provider refused the request")
+        return f"{cause} (HTTP {status})", status in _TRANSIENT_STATUSES
+    if streaming:
+        return "The model's reply broke off", True
+    if status is None:
+        return "The model request could not be made", not isinstance(error, TypeError | ValueError)
+    if _NO_CONNECTION.search(str(error)):
+        return "The model provider could not be reached", True
+    return f"The model provider failed (HTTP {status})", True
+
+
+def _shorten(detail: str) -> str:
+    if in_json := _MESSAGE_IN_JSON.search(detail):
+        detail = in_json[1]
+    detail = _LITELLM_LABELS.sub("", detail).partition("Traceback (most recent")[0]
+    detail = " ".join(detail.split()).encode(errors="replace").decode()
+    return detail if len(detail) <= _LONGEST_DETAIL else detail[:_LONGEST_DETAIL] + "…"
+
+
+def _retry_after(error: Exception) -> timedelta | None:
+    headers = getattr(error, "litellm_response_headers", None) or getattr(
+        getattr(error, "response", None), "headers", {}
+    )
+    try:
+        if milliseconds := headers.get("retry-after-ms"):
+            wait = timedelta(milliseconds=float(milliseconds))
+        elif (value := headers.get("retry-after", "")).endswith("GMT"):
+            wait = parsedate_to_datetime(value) - datetime.now(UTC)
+        else:
+            wait = timedelta(seconds=float(value))
+    except (ValueError, OverflowError):
+        return None
+    return wait if wait > timedelta(0) else None
