@@ -1,0 +1,1 @@
+"""From events to a conversation. Nothing here does I/O."""

@@ -1,0 +1,218 @@
+"""The fold: channel messages in, in channel order; a conversation out."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from stepwire.fold.rules import COUNT, Rules, Verdict
+from stepwire.fold.run import Attempt, Run
+from stepwire.fold.transcript import Draft
+from stepwire.fold.tree import Question, Tree
+from stepwire.wire.events import (
+    AgentEvent,
+    Answer,
+    Cancel,
+    ClientEvent,
+    Closing,
+    Event,
+    Output,
+    RunEnd,
+    RunResume,
+    RunStart,
+    RunSuspend,
+    StepEnd,
+    StepStart,
+    UserPart,
+)
+from stepwire.wire.identity import AGENT_ID
+from stepwire.wire.message import Action, Message
+from stepwire.wire.ui import UIMessage
+
+
+class Update(NamedTuple):
+    """An event that counted, with the run that it changed and any reply text that it added.
+
+    A `StepStart` for a step that already has text withdraws that text.
+    """
+
+    event: Event
+    run: Run | None = None
+    text: str = ""
+
+
+class Received(NamedTuple):
+    """A client's event, and what the rules made of it."""
+
+    event: ClientEvent
+    verdict: Verdict
+
+
+@dataclass(slots=True)
+class _OpenStream:
+    run: Run
+    entry: Output
+    version: str
+
+
+class Conversation:
+    """Everything that one channel has said. `agent_id` is the client id trusted as the agent."""
+
+    def __init__(self, agent_id: str | None = AGENT_ID) -> None:
+        self.rules = Rules(agent_id)
+        self.state = self.rules.state
+        self.tree = Tree()
+        self.runs_by_id: dict[str, Run] = {}
+        self.received: dict[str, Received] = {}
+        """Clients' events by event id, which is how a POST names them."""
+        self._streams: dict[str, _OpenStream] = {}
+
+    @property
+    def messages(self) -> list[UIMessage]:
+        """The messages on the visible branch."""
+        return [draft.message for shown in self.tree.path() for draft in shown.drafts]
+
+    @property
+    def runs(self) -> list[Run]:
+        """The runs on the visible branch."""
+        return [shown.node for shown in self.tree.path() if isinstance(shown.node, Run)]
+
+    @property
+    def settled_serial(self) -> str:
+        """Nothing that was applied before this serial can change any more."""
+        return min(self.state.streams, default=self.state.last_serial)
+
+    def apply(self, message: Message) -> tuple[Verdict | None, Update | None]:
+        """Take in one delivery. Both results are None for a version that is already known."""
+        stream = self._streams.get(message.serial)
+        if stream and message.version <= stream.version:
+            return None, None
+        event, verdict = self.rules.apply(message)
+        if isinstance(event, ClientEvent) and event.event_id:
+            self.received.setdefault(event.event_id, Received(event, verdict))
+        if event is None or verdict is not COUNT:
+            return verdict, None
+        if isinstance(event, Output):
+            if stream:
+                return verdict, self._grow(stream, event, message.version)
+            return verdict, self._take_output(event, message.version)
+        if isinstance(event, AgentEvent):
+            return verdict, Update(event, self._take_lifecycle(event))
+        return verdict, Update(event, self._take_client_event(event))
+
+    def _take_output(self, output: Output, version: str) -> Update:
+        run = self.runs_by_id[output.run_id]
+        entry = output
+        if output.status:
+            # A stream's creation carries no text, but history gives it whole, as an update.
+            entry = replace(output, data=(output.action and output.data) or "")
+        if output.status == "streaming":
+            self._streams[output.serial] = _OpenStream(run, entry, version)
+        if not output.flag("transient"):
+            run.transcript.add(entry)
+            self.tree.owners.setdefault(output.message_id, run)
+        return Update(output, run, entry.data if output.status and output.kind == "text" else "")
+
+    def _grow(self, stream: _OpenStream, change: Output, version: str) -> Update:
+        entry, added = stream.entry, change.data or ""
+        if change.action is Action.APPEND:
+            entry.data += added
+        else:
+            entry.data, added = added, added[len(entry.data) :]
+        entry.status, entry.codec = change.status or "cancelled", change.codec
+        stream.version = version
+        stream.run.transcript.refresh(entry)
+        if entry.status != "streaming":
+            del self._streams[entry.serial]
+        return Update(change, stream.run, added if entry.kind == "text" else "")
+
+    def _take_client_event(self, event: Event) -> Run | None:
+        run = None
+        if isinstance(event, Answer):
+            run = self.runs_by_id[self.state.answered_run(event)]
+            run.transcript.add(event)
+        elif isinstance(event, Cancel):
+            if run := self.runs_by_id.get(self.state.cancelled_run(event) or ""):
+                run.cancel_requested = True
+        elif isinstance(event, UserPart) and event.run_id:
+            run = self.runs_by_id[event.run_id]
+            run.transcript.add(event)
+            self.tree.owners.setdefault(event.message_id, run)
+        elif isinstance(event, UserPart):
+            question = self.tree.owners.get(event.message_id)
+            if not isinstance(question, Question):
+                question = Question(Draft(event.message_id, event.ui_id, "user"), event.parent)
+                self.tree.add_question(question, event.fork_of)
+            question.draft.add(event.part)
+        return run
+
+    def _take_lifecycle(self, event: AgentEvent) -> Run:
+        if isinstance(event, RunStart | RunResume):
+            return self._open(event)
+        run = self.runs_by_id[event.run_id]
+        if isinstance(event, StepStart):
+            attempts = run.steps.setdefault(event.step_id, [])
+            if attempts:
+                attempts[-1].status = "superseded"
+                attempts[-1].ended_at = attempts[-1].ended_at or event.timestamp
+                run.transcript.withdraw(event.step_id)
+            attempts.append(Attempt(event))
+        elif isinstance(event, StepEnd):
+            attempt = run.steps[event.step_id][-1]
+            self._cut_streams(run, [attempt], event)
+            attempt.status, attempt.ended_at, attempt.end = event.reason, event.timestamp, event
+        elif isinstance(event, RunSuspend | RunEnd):
+            self._close(run, event)
+        for serial in self._streams.keys() - self.state.streams.keys():
+            del self._streams[serial]
+        return run
+
+    def _open(self, event: RunStart | RunResume) -> Run:
+        run = self.runs_by_id.get(event.run_id)
+        trunk_id = self.state.forks.get(event.input_id or "")
+        if run is None and trunk_id and isinstance(event, RunStart):
+            run = self.runs_by_id[trunk_id]
+            self._rename_for_fork(run, event)
+        if run is None:
+            run = Run([event])
+            self.tree.add_run(run)
+        else:
+            run.openings.append(event)
+        self.runs_by_id[event.run_id] = run
+        run.status, run.cancel_requested = "active", self.state.runs[event.run_id].cancelled
+        return run
+
+    def _rename_for_fork(self, run: Run, start: RunStart) -> None:
+        """A fork is the same reply under new ids. Its content comes from the log, not the seed."""
+        transcript = run.transcript
+        answer = next(
+            entry
+            for entry in transcript.entries
+            if isinstance(entry, Answer) and entry.fork and entry.message_id == start.input_id
+        )
+        new_keys = {}
+        for key, new_key in zip(transcript.drafts, answer.fork_ids, strict=False):
+            if new_key not in self.tree.owners and new_key != answer.message_id:
+                new_keys[key], self.tree.owners[new_key] = new_key, run
+        if call := transcript.calls.get(answer.call_id):
+            new_keys[call.draft.key], self.tree.owners[answer.message_id] = answer.message_id, run
+        transcript.rename(new_keys)
+
+    def _close(self, run: Run, event: RunSuspend | RunEnd) -> None:
+        unfinished = run.active_attempts
+        self._cut_streams(run, unfinished, event)
+        if isinstance(event, RunEnd):
+            run.status, run.end = event.reason, event
+        else:
+            run.status = "suspended"
+        for attempt in unfinished:
+            attempt.status = "failed" if run.status == "error" else "cancelled"
+            attempt.ended_at = event.timestamp
+
+    def _cut_streams(self, run: Run, attempts: list[Attempt], closing: Closing) -> None:
+        if closing.stream_lengths is None or not attempts:
+            return
+        starts = {attempt.start.serial for attempt in attempts}
+        for entry in run.transcript.entries:
+            if isinstance(entry, Output) and entry.status and entry.start_serial in starts:
+                entry.data = entry.data[: closing.stream_lengths.get(entry.serial, 0)]
+                entry.status = "cancelled"
+        run.transcript.rebuild()

@@ -1,0 +1,169 @@
+"""The conversation as a model reads it: chat-completion messages, always in a valid order."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.request import urlopen
+
+from stepwire.fold.parts import tool_name
+from stepwire.fold.run import Run
+from stepwire.fold.transcript import Draft, Slot
+from stepwire.fold.tree import Node, Shown, Tree
+from stepwire.wire.headers import header_text
+from stepwire.wire.message import parse_json
+from stepwire.wire.ui import Part
+
+ChatMessage = dict[str, Any]
+
+NOT_RUN = "Not run: the reply ended before this call was made."
+INTERRUPTED = "Interrupted: the reply ended while this call ran, so it may have taken effect."
+
+
+def drafts_before(tree: Tree, run: Run) -> list[Draft]:
+    """The messages that `run` continues, its own included, each question before its reply."""
+    path = tree.path(through=run)
+    shown = {item.node: item for item in path}
+    lineage = set(tree.lineage(run))
+    runs = [item.node for item in path if isinstance(item.node, Run)]
+    runs = runs[: runs.index(run) + 1] if run in shown else [run]
+    # Questions sent at once are logged together, ahead of both replies.
+    questions = {reply: tree.owners.get(reply.parent or "") for reply in runs}
+    answered = set(questions.values())
+    ordered: dict[Node, Shown] = {}
+    for item in path:
+        if isinstance(item.node, Run) and item.node in questions:
+            if (question := questions[item.node]) and question in shown:
+                ordered.setdefault(question, shown[question])
+            ordered[item.node] = item
+        elif item.node in lineage and item.node not in answered:
+            ordered[item.node] = item
+    return [draft for item in ordered.values() for draft in _steers_in_place(item.drafts)]
+
+
+def _steers_in_place(drafts: list[Draft]) -> list[Draft]:
+    """Put each steer where the model first read it, or last if it has not yet."""
+    if len(drafts) < 2:
+        return drafts
+    steers = {draft.key: draft for draft in drafts if draft.role == "user"}
+    ordered = []
+    for draft in drafts:
+        if draft.role == "assistant":
+            ordered += [steers.pop(key) for key in draft.steers if key in steers]
+            ordered.append(draft)
+    return [*ordered, *steers.values()]
+
+
+def chat_messages(drafts: list[Draft]) -> list[ChatMessage]:
+    """`drafts` for a model. Each tool call is followed by exactly one result."""
+    messages: list[ChatMessage] = []
+    for draft in drafts:
+        if draft.role == "user":
+            messages += _user_message(draft)
+        else:
+            for slots in _model_calls(draft):
+                messages += _assistant_messages(slots)
+    return messages
+
+
+def _user_message(draft: Draft) -> list[ChatMessage]:
+    parts = [slot.part for slot in draft.slots]
+    content = [_user_content(part) for part in parts if part.get("text") or "url" in part]
+    if all(item["type"] == "text" for item in content):
+        text = "\n\n".join(item["text"] for item in content)
+        return [{"role": "user", "content": text}] if text else []
+    return [{"role": "user", "content": content}]
+
+
+def _user_content(part: Part) -> dict[str, Any]:
+    if part["type"] == "text":
+        return {"type": "text", "text": part["text"]}
+    url, media_type, name = part["url"], part["mediaType"], part.get("filename", "attachment")
+    is_inline = url.startswith("data:")
+    if media_type.startswith("image/") and (is_inline or url.startswith("https://")):
+        return {"type": "image_url", "image_url": {"url": url}}
+    if is_inline and media_type == "application/pdf":
+        return {"type": "file", "file": {"filename": name, "file_data": url}}
+    is_text = media_type.startswith("text/") or media_type.endswith(("json", "xml", "yaml"))
+    body = (_inline_text(url) if is_text else "(cannot be read)") if is_inline else url
+    return {"type": "text", "text": f"Attached file {name} ({media_type}):\n{body}"}
+
+
+def _inline_text(data_url: str) -> str:
+    try:
+        with urlopen(data_url) as file:
+            content: bytes = file.read()
+    except ValueError:
+        return "(cannot be read)"
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def _model_calls(draft: Draft) -> Iterator[list[Slot]]:
+    slots: list[Slot] = []
+    for slot in draft.slots:
+        if slot.part["type"] == "step-start":
+            yield slots
+            slots = []
+        else:
+            slots.append(slot)
+    yield slots
+
+
+def _assistant_messages(slots: list[Slot]) -> list[ChatMessage]:
+    text = "".join(slot.part["text"] for slot in slots if slot.part["type"] == "text")
+    calls = [slot for slot in slots if "toolCallId" in slot.part]
+    if not (text.strip() or calls):
+        return []
+    message: ChatMessage = {"role": "assistant", "content": text if text.strip() else None}
+    if blocks := _thinking_blocks(slots):
+        message["thinking_blocks"] = blocks
+    if calls:
+        message["tool_calls"] = [_tool_call(slot) for slot in calls]
+    results = [
+        {"role": "tool", "tool_call_id": slot.part["toolCallId"], "content": _result(slot.part)}
+        for slot in calls
+    ]
+    return [message, *results]
+
+
+def _provider_data(slot: Slot, provider: str) -> dict[str, Any]:
+    if slot.source is None or slot.source.status not in (None, "complete"):
+        return {}
+    metadata = parse_json(slot.source.codec.get("providerMetadata"))
+    data = metadata.get(provider) if isinstance(metadata, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def _thinking_blocks(slots: list[Slot]) -> list[dict[str, str]]:
+    """Providers take back only whole, signed blocks. A long one spans parts that share an id."""
+    blocks = []
+    texts: dict[str | None, str] = {}
+    for slot in slots:
+        if slot.part["type"] == "reasoning" and slot.source:
+            part_id = slot.source.codec.get("id")
+            texts[part_id] = texts.get(part_id, "") + slot.part["text"]
+            data = _provider_data(slot, "anthropic")
+            if signature := data.get("signature"):
+                thinking = texts.pop(part_id)
+                blocks.append({"type": "thinking", "thinking": thinking, "signature": signature})
+            elif redacted := data.get("redactedData"):
+                blocks.append({"type": "redacted_thinking", "data": redacted})
+    return blocks
+
+
+def _tool_call(slot: Slot) -> dict[str, Any]:
+    arguments = value if isinstance(value := slot.part.get("input"), dict) else {}
+    function = {"name": tool_name(slot.part), "arguments": header_text(arguments)}
+    call: dict[str, Any] = {"id": slot.part["toolCallId"], "type": "function", "function": function}
+    if fields := _provider_data(slot, "litellm"):
+        call["provider_specific_fields"] = fields
+    return call
+
+
+def _result(part: Part) -> str:
+    if part["state"] == "output-available":
+        return INTERRUPTED if part.get("preliminary") else header_text(part["output"])
+    if part["state"] == "output-error":
+        return f"Error: {part['errorText']}"
+    if part["state"] == "output-denied":
+        reason = part["approval"].get("reason")
+        return "Denied: this call was not approved." + (f" Reason: {reason}" if reason else "")
+    return NOT_RUN

@@ -1,0 +1,70 @@
+"""What a viewer knows of a run: its status, its steps and their attempts, and its messages."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stepwire.fold.transcript import Draft, Transcript
+from stepwire.wire.events import RunEnd, RunResume, RunStart, StepEnd, StepStart
+from stepwire.wire.ui import UIMessage
+
+RunStatus = Literal["active", "suspended", "complete", "cancelled", "error"]
+AttemptStatus = Literal["active", "complete", "failed", "cancelled", "superseded"]
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One try at a step. Times are Unix milliseconds, by the channel's clock."""
+
+    start: StepStart
+    status: AttemptStatus = "active"
+    ended_at: int | None = None
+    end: StepEnd | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One reply, across all of its invocations."""
+
+    openings: list[RunStart | RunResume]
+    """The event with which each invocation took the run, oldest first."""
+    status: RunStatus = "active"
+    cancel_requested: bool = False
+    end: RunEnd | None = None
+    steps: dict[str, list[Attempt]] = field(default_factory=dict)
+    """Each step's attempts, by step id. Only the last one's output is shown."""
+    transcript: Transcript = field(default_factory=Transcript, repr=False)
+
+    @property
+    def id(self) -> str:
+        return self.openings[-1].run_id
+
+    @property
+    def invocation_id(self) -> str | None:
+        """The invocation that holds the run, or held it last."""
+        return self.openings[-1].invocation_id
+
+    @property
+    def parent(self) -> str | None:
+        return self.openings[0].parent
+
+    @property
+    def regenerates(self) -> str | None:
+        first = self.openings[0]
+        return first.regenerates if isinstance(first, RunStart) else None
+
+    @property
+    def error(self) -> str | None:
+        """Why the run failed, if it did."""
+        return self.end.error_message if self.end else None
+
+    @property
+    def drafts(self) -> list[Draft]:
+        return list(self.transcript.drafts.values())
+
+    @property
+    def messages(self) -> list[UIMessage]:
+        return [draft.message for draft in self.transcript.drafts.values()]
+
+    @property
+    def active_attempts(self) -> list[Attempt]:
+        return [tries[-1] for tries in self.steps.values() if tries[-1].status == "active"]

@@ -1,0 +1,198 @@
+"""What the rules remember of a channel: ids and statuses, never content."""
+
+from dataclasses import dataclass, field
+
+from stepwire.wire.events import (
+    Answer,
+    Cancel,
+    Decision,
+    Event,
+    Input,
+    Output,
+    RunEnd,
+    RunReason,
+    RunResume,
+    RunStart,
+    RunSuspend,
+    StepEnd,
+    StepReason,
+    StepStart,
+    UserPart,
+)
+from stepwire.wire.identity import AGENT_ID
+
+CALL_KINDS = ("tool-input", "tool-input-error")
+_RESULT_KINDS = (
+    "tool-output-available",
+    "tool-output-error",
+    "tool-output-denied",
+    "tool-input-error",
+)
+
+
+def is_result(output: Output) -> bool:
+    """Whether `output` is the last word on its tool call."""
+    return output.kind in _RESULT_KINDS and not output.flag("preliminary")
+
+
+@dataclass(slots=True)
+class StepState:
+    """The winning attempt of a step."""
+
+    start_serial: str
+    rank: str | None
+    ending: StepReason | None = None
+
+
+@dataclass(slots=True)
+class CallState:
+    """A tool call. `made_by` and `result_by` are step ids, or "" outside any step."""
+
+    message_id: str
+    made_by: str
+    browser: bool
+    asked: bool = False
+    decision: Decision | None = None
+    result_by: str | None = None
+
+    @property
+    def pending(self) -> bool:
+        return self.decision is None and self.result_by is None
+
+
+@dataclass(slots=True)
+class RunState:
+    """A run that has not ended. Runs take their turns in the order of `queued_at`."""
+
+    queued_at: str
+    invocations: list[str | None]
+    cancelled: bool = False
+    suspension: RunSuspend | None = None
+    steps: dict[str, StepState] = field(default_factory=dict)
+    calls: dict[str, CallState] = field(default_factory=dict)
+
+    @property
+    def settled(self) -> bool:
+        """Whether every call has its answer or its result."""
+        return not any(call.pending for call in self.calls.values())
+
+
+@dataclass(slots=True)
+class State:
+    """One channel, as far as the rules need to know it."""
+
+    agent_id: str | None = AGENT_ID
+    last_serial: str = ""
+    runs: dict[str, RunState] = field(default_factory=dict)
+    ended: dict[str, RunReason] = field(default_factory=dict)
+    streams: dict[str, Output] = field(default_factory=dict)
+    """The creation of each stream that may still grow, by serial."""
+    message_ids: set[str] = field(default_factory=set)
+    served: dict[str, str] = field(default_factory=dict)
+    """The run that answers each input, by the input's message id."""
+    forks: dict[str, str] = field(default_factory=dict)
+    """The run that each fork continues, by the fork's message id."""
+    early_cancels: set[str] = field(default_factory=set)
+    """Run ids and input ids that were cancelled before their run started."""
+    open_message: UserPart | None = None
+    """The user's message that more parts may join: its parts arrive back to back."""
+
+    def answered_run(self, answer: Answer) -> str:
+        """The run that `answer` is for. A stock client knows a fork by its message id at first."""
+        return self.forks.get(answer.run_id, answer.run_id)
+
+    def cancelled_run(self, cancel: Cancel) -> str | None:
+        """The run that `cancel` is for, if it can be told yet."""
+        if cancel.run_id:
+            return self.served.get(cancel.run_id) or self.forks.get(cancel.run_id, cancel.run_id)
+        input_id = cancel.input_id or ""
+        return self.served.get(input_id) or self.forks.get(input_id)
+
+    def overtaken(self, run: RunState) -> bool:
+        """Whether a later message is waiting, so that `run` can no longer wait for answers."""
+        return any(other.queued_at > run.queued_at for other in self.runs.values())
+
+    def advance(self, event: Event) -> None:
+        """Take in an event that counts."""
+        self.open_message = event if isinstance(event, UserPart) else None
+        match event:
+            case Output():
+                self._take_output(event)
+            case Answer():
+                run_id = self.answered_run(event)
+                self.runs[run_id].calls[event.call_id].decision = event.decision
+                if event.fork:
+                    self.forks[event.message_id] = run_id
+                    self.message_ids.add(event.message_id)
+            case Input():
+                self.message_ids.add(event.message_id)
+            case Cancel():
+                if run := self.runs.get(self.cancelled_run(event) or ""):
+                    run.cancelled = True
+                else:
+                    self.early_cancels.add(event.run_id or event.input_id or "")
+            case RunStart():
+                self._start_run(event)
+            case RunResume():
+                # A run is unknown here when its start has expired from the channel's history.
+                run = self.runs.setdefault(event.run_id, RunState(event.serial, []))
+                run.invocations.append(event.invocation_id)
+                run.suspension = None
+            case RunSuspend():
+                self.runs[event.run_id].suspension = event
+                self._close_streams(event.run_id)
+            case RunEnd():
+                del self.runs[event.run_id]
+                self.ended[event.run_id] = event.reason
+                self._close_streams(event.run_id)
+            case StepStart():
+                self._start_step(event)
+            case StepEnd():
+                self.runs[event.run_id].steps[event.step_id].ending = event.reason
+                self._close_streams(event.run_id, event.step_id)
+
+    def _start_run(self, start: RunStart) -> None:
+        run = RunState(start.serial, [start.invocation_id])
+        if trunk_id := self.forks.get(start.input_id or ""):
+            run = self.runs.pop(trunk_id)
+            self.ended[trunk_id] = "complete"
+            run.invocations, run.suspension = [start.invocation_id], None
+        names = {start.run_id, start.input_id}
+        run.cancelled |= not self.early_cancels.isdisjoint(names)
+        self.early_cancels -= names
+        self.runs[start.run_id] = run
+        if start.input_id:
+            self.served[start.input_id] = start.run_id
+
+    def _start_step(self, start: StepStart) -> None:
+        run = self.runs[start.run_id]
+        if start.step_id in run.steps:
+            self._close_streams(start.run_id, start.step_id)
+            for call_id, call in list(run.calls.items()):
+                if call.made_by == start.step_id:
+                    del run.calls[call_id]
+                elif call.result_by == start.step_id:
+                    call.result_by = None
+        run.steps[start.step_id] = StepState(start.serial, start.rank)
+
+    def _take_output(self, output: Output) -> None:
+        if output.serial in self.streams:
+            if output.status != "streaming":
+                del self.streams[output.serial]
+            return
+        if output.status == "streaming":
+            self.streams[output.serial] = output
+        self.message_ids.add(output.message_id)
+        calls, step_id = self.runs[output.run_id].calls, output.step_id or ""
+        kind, call_id = output.kind, output.call_id
+        if kind == "tool-input" or (kind in CALL_KINDS and call_id not in calls):
+            calls[call_id] = CallState(output.message_id, step_id, output.flag("clientExecuted"))
+        if call := calls.get(call_id):
+            call.asked |= kind == "tool-approval-request"
+            if is_result(output):
+                call.result_by = step_id
+
+    def _close_streams(self, run_id: str, step_id: str | None = None) -> None:
+        for serial, stream in list(self.streams.items()):
+            if stream.run_id == run_id and step_id in (None, stream.step_id):
+                del self.streams[serial]

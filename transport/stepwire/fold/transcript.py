@@ -1,0 +1,177 @@
+"""The messages of one run, built from the outputs, steers and answers that count."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stepwire.fold.parts import after_answer, after_output, new_part
+from stepwire.fold.state import CALL_KINDS
+from stepwire.wire.events import Answer, Output, UserPart
+from stepwire.wire.message import parse_json
+from stepwire.wire.ui import Part, UIMessage
+
+Entry = Output | UserPart | Answer
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """A part, with its message and the output that made it (none for a user's part)."""
+
+    draft: "Draft"
+    part: Part
+    source: Output | None
+
+    def replace(self, part: Part) -> None:
+        self.part = part
+        self.draft.touch()
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    """A message that may still change. `key` is its id on the wire, `id` the one shown."""
+
+    key: str
+    id: str
+    role: Literal["user", "assistant"]
+    slots: list[Slot] = field(default_factory=list)
+    metadata: Any = None
+    steers: list[str] = field(default_factory=list)
+    """The steers that this message took in."""
+    _snapshot: UIMessage | None = None
+
+    @property
+    def message(self) -> UIMessage:
+        """A snapshot: the same object until the message changes."""
+        if self._snapshot is None:
+            parts = [slot.part for slot in self.slots]
+            self._snapshot = {"id": self.id, "role": self.role, "parts": parts}
+            if self.metadata is not None:
+                self._snapshot["metadata"] = self.metadata
+        return self._snapshot
+
+    def add(self, part: Part, source: Output | None = None) -> Slot:
+        self.slots.append(slot := Slot(self, part, source))
+        self.touch()
+        return slot
+
+    def touch(self) -> None:
+        self._snapshot = None
+
+
+class Transcript:
+    """Takes entries one at a time, and starts over only when some are withdrawn."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._new_keys: dict[str, str] = {}
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        self.drafts: dict[str, Draft] = {}
+        self.calls: dict[str, Slot] = {}
+        self._streams: dict[str, Slot] = {}
+        self._in_model_call = False
+        for entry in self.entries:
+            self._apply(entry)
+
+    def add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self._apply(entry)
+
+    def refresh(self, stream: Output) -> None:
+        """Show the present text and status of a stream that is among the entries."""
+        slot = self._streams.get(stream.serial)
+        if slot is None or (part := new_part(stream)) is None:
+            return
+        if slot.part.get("state", "input-streaming") == "input-streaming":
+            slot.replace(part)
+        else:
+            self.rebuild()
+
+    def withdraw(self, step_id: str) -> None:
+        """Drop all that a step has published."""
+        self.entries = [
+            entry
+            for entry in self.entries
+            if not (isinstance(entry, Output) and entry.step_id == step_id and entry.start_serial)
+        ]
+        self.rebuild()
+
+    def rename(self, new_keys: dict[str, str]) -> None:
+        """Give messages the wire ids that a fork chose for its copies of them."""
+        earlier = {old: new_keys.get(key, key) for old, key in self._new_keys.items()}
+        self._new_keys = new_keys | earlier
+        self.rebuild()
+
+    @property
+    def pending_steers(self) -> list[str]:
+        """The steers that no reply has taken in yet."""
+        taken = {key for draft in self.drafts.values() for key in draft.steers}
+        return [
+            key for key, draft in self.drafts.items() if draft.role == "user" and key not in taken
+        ]
+
+    def _apply(self, entry: Entry) -> None:
+        if isinstance(entry, Output):
+            self._apply_output(entry)
+        elif isinstance(entry, UserPart):
+            self._draft(entry.message_id, entry.ui_id, "user").add(entry.part)
+        elif slot := self.calls.get(entry.call_id):
+            slot.replace(after_answer(slot.part, entry))
+
+    def _draft(self, key: str, ui_id: str, role: Literal["user", "assistant"]) -> Draft:
+        key = self._new_keys.get(key, key)
+        if key not in self.drafts:
+            self.drafts[key] = Draft(key, ui_id, role)
+        return self.drafts[key]
+
+    def _reply(self, output: Output) -> Draft:
+        draft = self._draft(output.message_id, output.message_id, "assistant")
+        for key in output.steers or ():
+            if (key := self._new_keys.get(key, key)) not in draft.steers:
+                draft.steers.append(key)
+        return draft
+
+    def _apply_output(self, output: Output) -> None:
+        kind = output.kind
+        call = self.calls.get(output.call_id)
+        if kind == "start":
+            draft = self._reply(output)
+            draft.id = output.codec.get("messageId") or draft.id
+            self._set_metadata(output)
+        elif kind == "start-step":
+            self._open_model_call(output)
+        elif kind in ("finish-step", "finish", "error", "abort"):
+            self._in_model_call = False
+            self._set_metadata(output)
+        elif kind == "message-metadata":
+            self._set_metadata(output)
+        elif call and kind.startswith("tool-") and kind != "tool-input":
+            call.replace(after_output(call.part, output))
+        elif (part := new_part(output)) is not None:
+            self._add_part(part, output)
+
+    def _open_model_call(self, output: Output) -> None:
+        self._reply(output).add({"type": "step-start"}, output)
+        self._in_model_call = True
+
+    def _set_metadata(self, output: Output) -> None:
+        if draft := self.drafts.get(self._new_keys.get(output.message_id, output.message_id)):
+            if (metadata := parse_json(output.codec.get("messageMetadata"))) is not None:
+                draft.metadata = metadata
+            draft.touch()
+
+    def _add_part(self, part: Part, output: Output) -> None:
+        if not self._in_model_call and (output.status or output.kind == "tool-input"):
+            self._open_model_call(output)
+        draft = self._reply(output)
+        if "id" in part:
+            for slot in draft.slots:
+                if (slot.part["type"], slot.part.get("id")) == (part["type"], part["id"]):
+                    return slot.replace(part)
+        slot = draft.add(part, output)
+        if output.status:
+            self._streams[output.serial] = slot
+        if output.kind in CALL_KINDS:
+            self.calls[output.call_id] = slot
+            slot.part = after_output(part, output)
+        return None
