@@ -91,7 +91,7 @@ class Tool(Generic[P, R]):
                 f"@tool takes a function, not {function!r}. Options go by keyword: @tool(name=...)."
             )
         update_wrapper(self, function, updated=())
-        self.function = function
+        self.function: Callable[P, R] = function
         self.name: str = function.__name__ if name is None else name
         self.approval = approval
         self.browser = browser

@@ -6,6 +6,8 @@ from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+import httpx
+
 from stepwire.errors import StepwireError
 from stepwire_temporal.model.redaction import redact
 
@@ -31,7 +33,8 @@ _LASTING_CAUSES = {
     ),
 }
 _NO_CONNECTION = re.compile(r"Connection error|Cannot connect|Server disconnected")
-_LITELLM_LABELS = re.compile(r"^(?:(?:litellm\.)?\w+(?:Error|Exception|Timeout)\s*[:-]\s*)+")
+_LITELLM_LABELS = re.compile(r"^(?:(?:litellm\.)?\w*(?:Error|Exception|Timeout)[\s:-]+)+")
+_LITELLM_ADVICE = re.compile(r"Traceback \(most recent|Handle with `|Pass model as|Error_str:")
 _MESSAGE_IN_JSON = re.compile(r'"message":\s*"((?:[^"\\]|\\.)*)"')
 
 
@@ -56,6 +59,8 @@ def explain(error: Exception, options: Mapping[str, Any], *, streaming: bool) ->
     """Turn whatever litellm or the connection raised into a `ModelError`."""
     cause, retryable = _diagnose(error, streaming)
     detail = _shorten(redact(str(getattr(error, "message", None) or error), options))
+    if streaming and isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
+        detail = "the connection was lost"
     message = f"{cause}: {detail}" if detail else cause
     return ModelError(message, retryable, _retry_after(error) if retryable else None)
 
@@ -83,7 +88,7 @@ def _diagnose(error: Exception, streaming: bool) -> tuple[str, bool]:
 def _shorten(detail: str) -> str:
     if in_json := _MESSAGE_IN_JSON.search(detail):
         detail = in_json[1]
-    detail = _LITELLM_LABELS.sub("", detail).partition("Traceback (most recent")[0]
+    detail = _LITELLM_ADVICE.split(_LITELLM_LABELS.sub("", detail))[0]
     detail = " ".join(detail.split()).encode(errors="replace").decode()
     return detail if len(detail) <= _LONGEST_DETAIL else detail[:_LONGEST_DETAIL] + "…"
 

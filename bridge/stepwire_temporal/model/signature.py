@@ -29,7 +29,7 @@ class ToolSignature:
     def __init__(self, function: Callable[..., Any], injected: type) -> None:
         self._signature = inspect.signature(function)
         self._injected: list[str] = []
-        # Fields go by position, since pydantic reserves names like `json`, `_id` and `model_config`.
+        # Fields go by position: pydantic reserves names like `json`, `_id` and `model_config`.
         self._name_of_field: dict[str, str] = {}
         self.description, notes = _read_docstring(function)
         fields: dict[str, Any] = {}
