@@ -1,0 +1,195 @@
+"""One connection's view of one channel: first the backlog from the store, then the live feed."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from stepwire.relay.channel import Channel, unavailable
+from stepwire.relay.feed import Delivery
+from stepwire.relay.limits import MAX_REWIND
+from stepwire.relay.protocol import (
+    ATTACH_RESUME,
+    HAS_BACKLOG,
+    MODE_SUBSCRIBE,
+    RESUMED,
+    Json,
+    Op,
+    Rejection,
+)
+from stepwire.relay.records import (
+    START,
+    Record,
+    Stored,
+    is_ephemeral,
+    parse_position,
+    position_at,
+    spell,
+    version_of,
+)
+from stepwire.relay.state import Accepted
+from stepwire.wire.message import Action
+
+if TYPE_CHECKING:
+    from stepwire.relay.connection import Connection
+
+_REWIND = re.compile(r"([0-9]{1,9})([sm]?)")
+
+
+class Attachment:
+    def __init__(
+        self, connection: "Connection", channel: Channel, modes: int, params: dict[str, str]
+    ) -> None:
+        self.modes = modes
+        self._connection = connection
+        self._channel = channel.__enter__()
+        self._feed = channel.feed
+        self._params = params
+        self._always_whole = params.get("appendMode") == "full"
+        self._saw_creates_from = ""
+        self._saw_whole: set[str] = set()
+        self._task: asyncio.Task[None] | None = None
+        self._feed.attachments.add(self)
+
+    def start(self, resume_from: object, flags: int) -> None:
+        rewind = None if resume_from or flags & ATTACH_RESUME else self._params.get("rewind")
+        self._run(lambda: self._attach(resume_from, rewind))
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+        self._feed.live.pop(self, None)
+        self._feed.attachments.remove(self)
+        self._channel.__exit__()
+
+    def receive(self, delivery: Delivery) -> None:
+        connection = self._connection
+        if not connection.echo and delivery.record.connection == connection.id:
+            return
+        if connection.outbound and not connection.outbound.take(len(delivery.record.messages)):
+            self._start_afresh(connection.over_outbound_rate())
+        else:
+            self._send(delivery)
+
+    def fall_behind(self, position: int) -> None:
+        self._run(lambda: self._replay(position))
+
+    def _send(self, delivery: Delivery) -> None:
+        target = delivery.appends_to
+        # An append means nothing to a client that lacks the text before it.
+        whole = target is not None and (self._always_whole or not self._has(target))
+        if target and whole:
+            if delivery.whole is None:
+                return  # A later version is in the log, and will bring this text along.
+            self._saw_whole.add(target)
+        self._connection.write(delivery.frame(self._connection.format, whole))
+
+    def _has(self, serial: str) -> bool:
+        return serial > self._saw_creates_from or serial in self._saw_whole
+
+    def _run(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def guarded() -> None:
+            try:
+                await work()
+            except Rejection as rejection:
+                self._connection.fail_channel(self._channel.name, rejection)
+            except Exception as error:
+                # A channel error is final for an SDK, but after a lost socket it resumes.
+                unavailable(error)
+                self._connection.hang_up()
+
+        self._task = asyncio.create_task(guarded())
+
+    async def _attach(self, resume_from: object, rewind: str | None) -> None:
+        await self._channel.sync()
+        position = self._feed.position
+        if not self.modes & MODE_SUBSCRIBE:
+            self._confirm(position, RESUMED if resume_from else 0)
+        elif not resume_from:
+            backlog = await self._rewind(rewind, position) if rewind else []
+            self._confirm(position, HAS_BACKLOG if backlog else 0)
+            for stored in reversed(backlog):
+                await self._connection.drained()
+                frame = self._feed.frame(position, [stored.message], self._connection.format)
+                self._connection.write(frame)
+            await self._replay(position, skip={s.message["serial"]: s.version for s in backlog})
+        elif (since := parse_position(resume_from)) is not None and await self._can_resume(since):
+            self._confirm(since, RESUMED | (HAS_BACKLOG if since < position else 0))
+            await self._replay(since)
+        else:
+            self._start_afresh(_gap())
+
+    async def _can_resume(self, since: int) -> bool:
+        if since >= self._feed.position:
+            return since == self._feed.position
+        following = await self._channel.history.log(since, limit=1)
+        return bool(following) and following[0].previous == since
+
+    async def _rewind(self, rewind: str, position: int) -> list[Stored]:
+        wanted = _REWIND.fullmatch(rewind)
+        cap = _REWIND.fullmatch(self._params.get("rewindLimit", str(MAX_REWIND)))
+        if not wanted or not cap:
+            raise Rejection(40003, "rewind is a count, or a time such as 30s or 2m.")
+        amount, unit = int(wanted[1]), wanted[2]
+        oldest = position_at(time.time() - amount * (60 if unit == "m" else 1)) if unit else START
+        limit = min(MAX_REWIND if unit else amount, int(cap[1]), MAX_REWIND)
+        found, _ = await self._channel.history.page(
+            spell(oldest), spell(position + 1), limit, backwards=True
+        )
+        return found
+
+    async def _replay(self, position: int, skip: dict[str, str] | None = None) -> None:
+        """Send the log past `position`, as fast as the client reads it, and then go live."""
+        latest: dict[str, Stored | None] = {}
+        while position != self._feed.position:
+            records = await self._channel.history.log(position, self._feed.position + 1, limit=100)
+            if not records or records[0].previous != position:
+                self._start_afresh(_gap())
+                return
+            for record in records:
+                first = record.messages[0]
+                if skip and version_of(first) <= skip.get(first["serial"], ""):
+                    continue
+                if self._connection.echo or record.connection != self._connection.id:
+                    await self._replay_record(record, latest)
+            position = records[-1].position
+        self._feed.live[self] = None
+
+    async def _replay_record(self, record: Record, latest: dict[str, Stored | None]) -> None:
+        record.messages = [message for message in record.messages if not is_ephemeral(message)]
+        if not record.messages:
+            return
+        whole: Json | None = None
+        first = record.messages[0]
+        serial, version = first["serial"], version_of(first)
+        if first["action"] == Action.APPEND and (self._always_whole or not self._has(serial)):
+            if serial not in latest or ((known := latest[serial]) and known.version < version):
+                latest[serial] = await self._channel.history.latest(serial)
+            if (known := latest[serial]) and known.version == version:
+                whole = known.message
+        await self._connection.drained()
+        self._send(Delivery(self._feed, Accepted(record, whole)))
+
+    def _start_afresh(self, reason: Rejection) -> None:
+        """Go on from now. ATTACHED without RESUMED tells the client that it missed something."""
+        self._confirm(self._feed.position, 0, reason)
+        self._feed.live[self] = None
+
+    def _confirm(self, position: int, flags: int, error: Rejection | None = None) -> None:
+        self._saw_creates_from = spell(position + 1)
+        self._saw_whole.clear()
+        frame: Json = {
+            "action": Op.ATTACHED,
+            "channel": self._channel.name,
+            "channelSerial": spell(position),
+            "flags": self.modes | flags,
+            "params": self._params,
+        }
+        if error:
+            frame["error"] = error.info
+        self._connection.send(frame)
+
+
+def _gap() -> Rejection:
+    return Rejection(90003, "The messages after that point are gone; read the history again.")

@@ -1,0 +1,254 @@
+"""One channel on one relay: it orders writes, stores them, and only then delivers them."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+
+from stepwire.fold.rules import Rules
+from stepwire.relay.draft import Draft
+from stepwire.relay.feed import Feed
+from stepwire.relay.history import History
+from stepwire.relay.protocol import Rejection
+from stepwire.relay.records import START, Clock, Cut, Outcome, Publish, Record, Stored, spell
+from stepwire.relay.state import LastFrames, Tail, as_event
+from stepwire.relay.stores.base import Store, StoreUnavailable
+from stepwire.wire.message import Message
+
+logger = logging.getLogger("stepwire.relay")
+
+_GROUP_PUBLISHES = 128
+_GROUP_BYTES = 256 * 1024
+_CONTENTION_S = 5.0
+_RETRY_S = 0.5
+
+
+def unavailable(error: Exception) -> Rejection:
+    """Log a failure, and word it for the client."""
+    if isinstance(error, StoreUnavailable):
+        logger.error("The store failed: %s", error)
+        return Rejection(50300, f"The relay's store failed: {error}")
+    logger.error("Unexpected failure", exc_info=error)
+    return Rejection(50000, "The relay failed; its log has the cause.")
+
+
+class Channel:
+    """Use it inside `with`, which keeps it from being dropped as idle."""
+
+    def __init__(
+        self,
+        name: str,
+        store: Store,
+        clock: Clock,
+        *,
+        enforces_rules: bool,
+        has_serials: bool,
+        on_idle: Callable[[str], None],
+    ) -> None:
+        self.name = name
+        self.history = History(store, name)
+        self.feed = Feed(name, has_serials)
+        self.users = 0
+        self._store = store
+        self._clock = clock
+        self._enforces_rules = enforces_rules
+        self._on_idle = on_idle
+        self._lock = asyncio.Lock()
+        self._queue: deque[Publish] = deque()
+        self._worker: asyncio.Task[None] | None = None
+        self._tail: Tail | None = None
+        self._rules: Rules | None = None
+        self._last_frames = LastFrames()
+        self._announced: int | None = START
+        self._contended_until = 0.0
+
+    def __enter__(self) -> "Channel":
+        self.users += 1
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.users -= 1
+        if not self.users:
+            self._on_idle(self.name)
+
+    def submit(self, publish: Publish) -> None:
+        self._queue.append(publish)
+        self._wake()
+
+    def announce(self, head: int | None) -> None:
+        """Hear of a write, perhaps by another relay. None means that anything may have changed."""
+        if self._announced is not None:
+            self._announced = head
+        if self._behind:
+            self._wake()
+
+    async def sync(self) -> None:
+        """Bring the feed up to everything that any relay has acknowledged."""
+        async with self._lock:
+            await self._catch_up()
+
+    async def erase(self) -> None:
+        async with self._lock:
+            self._tail = None
+            await self._store.erase(self.name)
+            await self._catch_up()
+
+    async def expire(self, cutoff: int) -> None:
+        """Remove the turns in which nothing is as new as the cutoff."""
+        async with self._lock:
+            tail = await self._catch_up()
+            if tail.head < cutoff:
+                tail = await self._ready_to_write()
+                if tail.head < cutoff and (self._rules is None or self._rules.at_rest):
+                    self._tail = None
+                    await self._store.erase(self.name, tail.head)
+                    await self._catch_up()
+                    return
+            boundary = None
+            async for stored in self.history.scan():
+                serial = stored.message["serial"]
+                if stored.cut == Cut.NEW_TURN:
+                    boundary = serial
+                if tail.open.get(serial, stored).version >= spell(cutoff):
+                    break
+            if boundary:
+                await self._store.expire(self.name, int(boundary.partition(":")[0]))
+                tail.forget_before(boundary)
+
+    async def close(self) -> None:
+        if self._worker:
+            self._worker.cancel()
+            await asyncio.wait([self._worker])
+
+    @property
+    def _behind(self) -> bool:
+        """Whether someone attached here is waiting for what this relay has not read yet."""
+        stale = self._announced is None or self._announced > self.feed.position
+        return stale and bool(self.feed.attachments)
+
+    def _wake(self) -> None:
+        if not self._worker:
+            self.__enter__()
+            self._worker = asyncio.create_task(self._work())
+
+    async def _work(self) -> None:
+        try:
+            while self._queue or self._behind:
+                if self._queue:
+                    async with self._lock:
+                        await self._write_group()
+                else:
+                    await self._follow()
+        finally:
+            self._worker = None
+            self.__exit__()
+
+    async def _follow(self) -> None:
+        head, self._announced = self._announced, START
+        try:
+            async with self._lock:
+                await self._catch_up(head)
+        except Exception as error:
+            unavailable(error)
+            self._announced = None
+            await asyncio.sleep(_RETRY_S)
+
+    async def _write_group(self) -> None:
+        group = [self._queue.popleft()]
+        if time.monotonic() > self._contended_until:
+            size = group[0].size
+            while self._queue and len(group) < _GROUP_PUBLISHES and size < _GROUP_BYTES:
+                group.append(self._queue.popleft())
+                size += group[-1].size
+        try:
+            outcomes = await self._try_to_write(group)
+            if outcomes is None:
+                # Another relay writes here too. Single publishes are cheap to try again.
+                self._queue.extendleft(reversed(group[1:]))
+                del group[1:]
+                self._contended_until = time.monotonic() + _CONTENTION_S
+            while outcomes is None:
+                if time.monotonic() > self._contended_until:
+                    raise StoreUnavailable("other relays kept writing to the channel first")
+                await self._catch_up()
+                outcomes = await self._try_to_write(group)
+        except Exception as error:
+            self._tail = self._announced = None
+            outcomes = [unavailable(error)] * len(group)
+        for publish, outcome in zip(group, outcomes, strict=True):
+            publish.answer(outcome)
+
+    async def _try_to_write(self, group: list[Publish]) -> list[Outcome] | None:
+        """None if another relay wrote first: then even the refusals rest on old state."""
+        tail = await self._ready_to_write()
+        draft = Draft(self.name, self._store, self._clock, tail, self._last_frames, self._rules)
+        outcomes = [await draft.add(publish) for publish in group]
+        if not await self._store.commit(self.name, draft.commit):
+            if draft.rules_moved:
+                self._rules = None
+            return None
+        self._tail = draft.tail
+        draft.apply_rules()
+        for accepted in draft.accepted:
+            self._last_frames.note(accepted.record)
+            self.feed.deliver(accepted)
+        return outcomes
+
+    async def _ready_to_write(self) -> Tail:
+        if self._tail is None or (self._enforces_rules and self._rules is None):
+            return await self._load(with_rules=self._enforces_rules)
+        return self._tail
+
+    async def _catch_up(self, head: int | None = None) -> Tail:
+        if self._tail is not None:
+            if head is None:
+                head = (await self._store.tip(self.name)).head
+            elif head <= self._tail.head:
+                return self._tail
+            if head >= self._tail.head and await self._read_log(self._tail, head):
+                return self._tail
+        return await self._load(with_rules=False)
+
+    async def _load(self, *, with_rules: bool) -> Tail:
+        """Only a writer needs the rules, so attaching costs the same on a channel of any length."""
+        self._tail = self._rules = None
+        self._last_frames.clear()
+        tip = await self._store.tip(self.name)
+        self._clock.observe(tip.floor)
+        if with_rules:
+            self._rules = Rules()
+            async for stored in self.history.scan(below=tip.settled + 1):
+                self._rules.apply(Message.from_ably(stored.message))
+        if not tip.settled <= self.feed.position <= tip.head:
+            self.feed.jump(tip.settled)
+        tail = Tail(tip.settled)
+        if not await self._read_log(tail, tip.head):
+            raise StoreUnavailable("the channel's log changed while it was read")
+        self._tail = tail
+        return tail
+
+    async def _read_log(self, tail: Tail, head: int) -> bool:
+        """Take in the records up to `head`. False if some of them are gone."""
+        while tail.head < head:
+            records = await self.history.log(tail.head)
+            if not records or records[0].previous != tail.head:
+                return False
+            for record in records:
+                accepted = tail.advance(record, await self._changed_by(record, tail))
+                self._last_frames.note(record)
+                if self._rules is not None:
+                    for message in record.messages:
+                        self._rules.apply(as_event(message))
+                if record.position > self.feed.position:
+                    self.feed.deliver(accepted)
+        return True
+
+    async def _changed_by(self, record: Record, tail: Tail) -> Stored | None:
+        change = record.messages[0]
+        if not change["action"]:
+            return None
+        if stored := tail.open.get(change["serial"]):
+            return stored.after(change)
+        body = await self._store.message(self.name, change["serial"])
+        return Stored.load(body).after(change) if body else None

@@ -1,0 +1,231 @@
+"""Ably's realtime protocol on one socket."""
+
+import asyncio
+import hashlib
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from stepwire.relay import hosted, limits
+from stepwire.relay.attachment import Attachment
+from stepwire.relay.auth import Credential
+from stepwire.relay.feed import encode_frame
+from stepwire.relay.hub import Hub
+from stepwire.relay.inbound import channel_name, check_plain, is_name, read_batch
+from stepwire.relay.protocol import (
+    ALL_MODES,
+    MODE_PUBLISH,
+    MODE_SUBSCRIBE,
+    Format,
+    Json,
+    Op,
+    Rejection,
+)
+from stepwire.relay.records import Publish
+from stepwire.relay.replies import Replies
+from stepwire.wire.message import MAX_PUBLISH_BYTES
+
+if TYPE_CHECKING:
+    from stepwire.relay.websocket import Socket
+
+_KEY = re.compile(r"[0-9a-f]{32}")
+_MODES = {"publish": MODE_PUBLISH, "subscribe": MODE_SUBSCRIBE}
+_RENEW_AHEAD_S = 30.0
+_RESEND_S = 0.25
+
+
+class Connection:
+    """A connection's id is a hash of its secret key, so any relay can resume it at any time.
+
+    Nothing else needs to outlive the socket: clients attach again by themselves, and the log
+    tells which of their frames were stored.
+    """
+
+    def __init__(self, hub: Hub, socket: "Socket", query: Mapping[str, str]) -> None:
+        self.format = Format.named_in(query.get("format", ""))
+        self.echo = query.get("echo", "").lower() != "false"
+        self.outbound = limits.Bucket(hosted.RATE, hosted.RATE) if hub.hosted else None
+        self.replies = Replies(self.send, socket, hub.metrics)
+        self.write = socket.write
+        self.drained = socket.drained
+        self.hang_up = socket.close
+        self._hub = hub
+        self._query = query
+        self._resumed = bool(_KEY.fullmatch(query.get("resume", "")))
+        self._resume_failed = not self._resumed and ("resume" in query or "recover" in query)
+        self._key = query["resume"] if self._resumed else secrets.token_hex(16)
+        self.id = hashlib.sha256(self._key.encode()).hexdigest()[:16]
+        self._credential: Credential
+        self._attachments: dict[str, Attachment] = {}
+        self._timers: list[asyncio.TimerHandle] = []
+        self._rollup: hosted.Rollup | None = None
+        # Resent frames must meet the log one by one, to be recognised.
+        self._roll_up_from = time.monotonic() + _RESEND_S * self._resumed
+
+    def open(self) -> None:
+        query, authority = self._query, self._hub.authority
+        try:
+            if token := query.get("access_token") or query.get("accessToken"):
+                credential = authority.from_token(token)
+            else:
+                credential = authority.from_key(query.get("key", ""))
+            if self._hub.hosted:
+                self._rollup = hosted.Rollup.asked_for(query, self._hub.submit)
+            lost = Rejection(80018, "The connection could not be resumed.")
+            self._authorize(credential, lost if self._resume_failed else None)
+        except Rejection as rejection:
+            self._fail(Op.ERROR, rejection)
+
+    def closed(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+        for name in list(self._attachments):
+            self._detach(name)
+
+    def receive(self, raw: bytes) -> None:
+        try:
+            frame = self.format.decode(raw)
+            if not isinstance(frame, dict):
+                raise Rejection(40000, "A frame is an object.")
+            self._handle(frame)
+        except Rejection as rejection:
+            self._fail(Op.ERROR, rejection)
+
+    def send(self, frame: Json) -> None:
+        self.write(encode_frame(frame, self.format))
+
+    def fail_channel(self, name: str, rejection: Rejection) -> None:
+        self._detach(name)
+        error = self._hub.metrics.refused(rejection).info
+        self.send({"action": Op.ERROR, "channel": name, "error": error})
+
+    def over_outbound_rate(self) -> Rejection:
+        reason = f"A connection receives at most {hosted.RATE} messages a second."
+        self._hub.metrics.refused(Rejection(42915, reason))
+        return Rejection(80020, reason)
+
+    def _handle(self, frame: Json) -> None:
+        match frame.get("action"):
+            case Op.MESSAGE | Op.PRESENCE | Op.OBJECT | Op.ANNOTATION:
+                self._publish(frame)
+            case Op.ATTACH:
+                name = _echoable(frame.get("channel"))
+                try:
+                    self._attach(channel_name(name), frame)
+                except Rejection as rejection:
+                    self.fail_channel(name, rejection)
+            case Op.DETACH:
+                self._detach(name := _echoable(frame.get("channel")))
+                self.send({"action": Op.DETACHED, "channel": name})
+            case Op.HEARTBEAT:
+                echoed = {"id": frame["id"]} if is_name(frame.get("id")) else {}
+                self.send({"action": Op.HEARTBEAT, **echoed})
+            case Op.AUTH:
+                self._renew(frame.get("auth"))
+            case Op.CLOSE:
+                self.replies.when_done(self._confirm_close)
+            case _:
+                raise Rejection(40000, "The frame's action is not one that a client may send.")
+
+    def _publish(self, frame: Json) -> None:
+        number = frame.get("msgSerial")
+        if type(number) is not int or not 0 <= number < 2**53:
+            raise Rejection(40000, "A publish needs a msgSerial.")
+        answer = self.replies.expect(number)
+        try:
+            if frame["action"] != Op.MESSAGE:
+                raise Rejection(40000, "The relay has no presence, objects or annotations.")
+            channel = channel_name(frame.get("channel"))
+            messages, size = read_batch(frame.get("messages"))
+        except Rejection as rejection:
+            answer(rejection)
+            return
+        # After a failed resume ably-python resends its old numbers, and then starts again at 0.
+        frames = () if self._resume_failed else (number,)
+        publish = Publish(
+            channel, messages, size, self._credential, answer, self.id, frames, self._resumed
+        )
+        if self._rollup and time.monotonic() >= self._roll_up_from:
+            self._rollup.submit(publish)
+        else:
+            self._hub.submit(publish)
+
+    def _attach(self, name: str, frame: Json) -> None:
+        flags, params = frame.get("flags") or 0, frame.get("params") or {}
+        if not isinstance(flags, int) or not isinstance(params, dict):
+            raise Rejection(40003, "flags is a number, and params an object.")
+        check_plain(params)
+        params = {key: str(value) for key, value in params.items() if key != "stepwireRules"}
+        if not self._hub.hosted:
+            params["stepwireRules"] = "1"
+        wanted = flags & ALL_MODES or ALL_MODES
+        if "modes" in params:
+            wanted = sum({_MODES.get(mode.lower(), 0) for mode in params["modes"].split(",")})
+        if not (modes := wanted & self._modes_allowed(name)):
+            raise Rejection(40160, f"This token does not open channel {name!r} in that mode.")
+        self._detach(name)
+        most = hosted.MAX_CHANNELS if self._hub.hosted else limits.MAX_CHANNELS
+        if len(self._attachments) >= most:
+            raise Rejection(90010, f"A connection attaches to at most {most} channels.")
+        attachment = Attachment(self, self._hub.channel(name), modes, params)
+        self._attachments[name] = attachment
+        attachment.start(frame.get("channelSerial"), flags)
+
+    def _detach(self, name: str) -> None:
+        if attachment := self._attachments.pop(name, None):
+            attachment.stop()
+
+    def _modes_allowed(self, name: str) -> int:
+        return sum(mode for right, mode in _MODES.items() if self._credential.allows(name, right))
+
+    def _renew(self, auth: Any) -> None:
+        token = auth.get("accessToken") if isinstance(auth, dict) else None
+        credential = self._hub.authority.from_token(token)
+        if self._credential.client_id not in (None, "*"):
+            credential = credential.acting_as(self._credential.client_id)
+        self._authorize(credential)
+        for name, attachment in list(self._attachments.items()):
+            allowed = self._modes_allowed(name)
+            if not allowed or attachment.modes & MODE_SUBSCRIBE & ~allowed:
+                self.fail_channel(name, Rejection(40160, "The new token lacks this channel."))
+
+    def _authorize(self, credential: Credential, error: Rejection | None = None) -> None:
+        self._credential = credential = credential.acting_as(self._query.get("clientId"))
+        for timer in self._timers:
+            timer.cancel()
+        if credential.expires:
+            left = credential.expires - time.time()
+            later = asyncio.get_running_loop().call_later
+            self._timers = [
+                later(max(left - _RENEW_AHEAD_S, left / 2), self.send, {"action": Op.AUTH}),
+                later(left, self._fail, Op.DISCONNECTED, Rejection(40142, "The token expired.")),
+            ]
+        details: Json = {
+            "connectionKey": self._key,
+            "maxMessageSize": MAX_PUBLISH_BYTES,
+            "maxFrameSize": limits.MAX_FRAME_BYTES,
+            "connectionStateTtl": 120_000,
+            "maxIdleInterval": int(limits.HEARTBEAT_S * 1500),
+        }
+        if credential.client_id:
+            details["clientId"] = credential.client_id
+        frame = {"action": Op.CONNECTED, "connectionId": self.id, "connectionDetails": details}
+        self.send({**frame, "error": error.info} if error else frame)
+
+    def _confirm_close(self) -> None:
+        self.send({"action": Op.CLOSED})
+        self.hang_up(1000)
+
+    def _fail(self, action: Op, rejection: Rejection) -> None:
+        self.send({"action": action, "error": self._hub.metrics.refused(rejection).info})
+        self.hang_up(1000)
+
+
+def _echoable(name: Any) -> str:
+    """A channel name that is at least fit to be sent back, with the error about it."""
+    if not isinstance(name, str):
+        raise Rejection(40010, "The frame names no channel.")
+    check_plain(name)
+    return name

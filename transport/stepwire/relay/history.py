@@ -1,0 +1,87 @@
+"""Reading a channel's messages from the store."""
+
+from collections.abc import AsyncIterator
+
+from stepwire.relay.limits import MAX_PAGE
+from stepwire.relay.records import END, START, Cut, Record, Stored, spell
+from stepwire.relay.stores.base import Store
+
+_SCAN = 500
+
+
+class History:
+    """Stored messages lag the log by a few appends, which each read makes up for."""
+
+    def __init__(self, store: Store, channel: str) -> None:
+        self._store = store
+        self._channel = channel
+
+    async def page(
+        self, above: str, below: str, limit: int, *, backwards: bool, whole_turns: bool = False
+    ) -> tuple[list[Stored], bool]:
+        """Up to `limit` messages, and whether more follow. `whole_turns` bends the limit."""
+        tip = await self._store.tip(self._channel)
+        found = await self._read(above, below, limit + 1, backwards)
+        if whole_turns and len(found) > limit:
+            # In steps, so that the cost follows the length of a turn and not of the channel.
+            while not _page_length(found, limit, Cut.NEW_TURN) and len(found) <= MAX_PAGE:
+                wanted = min(len(found), MAX_PAGE + 1 - len(found))
+                older = await self._read(above, found[-1].message["serial"], wanted, backwards)
+                found += older
+                if len(older) < wanted:
+                    found[-1].cut = Cut.NEW_TURN
+                    break
+            limit = (
+                _page_length(found, limit, Cut.NEW_TURN)
+                or _page_length(found, limit, Cut.AT_REST)
+                or limit
+            )
+        return await self._up_to_date(found[:limit], tip.settled, tip.head), len(found) > limit
+
+    async def latest(self, serial: str) -> Stored | None:
+        tip = await self._store.tip(self._channel)
+        body = await self._store.message(self._channel, serial)
+        if body is None:
+            return None
+        return (await self._up_to_date([Stored.load(body)], tip.settled, tip.head))[0]
+
+    async def scan(self, below: int = END) -> AsyncIterator[Stored]:
+        """The messages as they are stored, oldest first."""
+        above = spell(START)
+        while found := await self._read(above, spell(below), _SCAN, backwards=False):
+            for stored in found:
+                yield stored
+            above = found[-1].message["serial"]
+
+    async def log(self, above: int, below: int = END, limit: int = _SCAN) -> list[Record]:
+        bodies = await self._store.records(self._channel, above, below, limit)
+        return [Record.load(body) for body in bodies]
+
+    async def log_backwards(self) -> AsyncIterator[Record]:
+        below, limit = END, 16
+        while bodies := await self._store.records(
+            self._channel, START, below, limit, backwards=True
+        ):
+            for body in bodies:
+                yield (record := Record.load(body))
+            below, limit = record.position, _SCAN
+
+    async def _read(self, above: str, below: str, limit: int, backwards: bool) -> list[Stored]:
+        bodies = await self._store.messages(self._channel, above, below, limit, backwards=backwards)
+        return [Stored.load(body) for body in bodies]
+
+    async def _up_to_date(self, found: list[Stored], settled: int, head: int) -> list[Stored]:
+        if settled == head:
+            return found
+        by_serial = {stored.message["serial"]: stored for stored in found}
+        for record in await self.log(settled, head + 1):
+            change = record.messages[0]
+            if stored := by_serial.get(change["serial"]):
+                by_serial[change["serial"]] = stored.after(change)
+        return list(by_serial.values())
+
+
+def _page_length(newest_first: list[Stored], limit: int, cut: Cut) -> int | None:
+    """The longest page within the limit that ends at such a cut, or else the shortest past it."""
+    lengths = [n for n, stored in enumerate(newest_first[:MAX_PAGE], 1) if stored.cut >= cut]
+    return max((n for n in lengths if n <= limit), default=min(lengths, default=None))

@@ -1,0 +1,114 @@
+"""What the connections and routes of one relay share: its channels, limits and upkeep."""
+
+import asyncio
+import time
+from datetime import timedelta
+
+from stepwire.relay import hosted, limits
+from stepwire.relay.auth import Authority
+from stepwire.relay.channel import Channel, unavailable
+from stepwire.relay.metrics import Metrics
+from stepwire.relay.protocol import Rejection
+from stepwire.relay.records import Clock, Publish, position_at
+from stepwire.relay.stores.base import Store
+
+_CHANGE_RIGHTS = [
+    f"message-{verb}-{whose}" for verb in ("update", "delete") for whose in ("own", "any")
+]
+_TIDY_S = 5.0
+_MAX_EXPIRY_PAUSE_S = 600.0
+
+
+class Hub:
+    def __init__(self, authority: Authority, store: Store, *, imitates_hosted: bool) -> None:
+        self.authority = authority
+        self.store = store
+        self.metrics = Metrics()
+        self.hosted = hosted.HostedLimits() if imitates_hosted else None
+        self.draining = False
+        self._clock = Clock()
+        self._channels: dict[str, Channel] = {}
+        self._idle_since: dict[str, float] = {}
+        self._callers = limits.Buckets(limits.CALLER_RATE, limits.CALLER_BURST)
+        self.metrics.channels.set_function(lambda: len(self._channels))
+
+    def channel(self, name: str) -> Channel:
+        """The channel, which the caller must enter or submit to before it next awaits."""
+        self._idle_since.pop(name, None)
+        channel = self._channels.get(name)
+        if channel is None:
+            channel = self._channels[name] = Channel(
+                name,
+                self.store,
+                self._clock,
+                enforces_rules=not self.hosted,
+                has_serials=not self.hosted or hosted.has_serials(name),
+                on_idle=self._note_idle,
+            )
+            self.store.watch(name, channel.announce)
+        return channel
+
+    def submit(self, publish: Publish) -> None:
+        """Answer the publish exactly once: now if it is turned away, or else once it is stored."""
+        try:
+            self._admit(publish)
+        except Rejection as rejection:
+            publish.answer(rejection)
+        else:
+            self.channel(publish.channel).submit(publish)
+
+    async def keep_tidy(self) -> None:
+        while True:
+            await asyncio.sleep(_TIDY_S)
+            oldest = time.monotonic() - limits.IDLE_CHANNEL_S
+            for name in [name for name, since in self._idle_since.items() if since < oldest]:
+                self._drop(name)
+            self._callers.forget_full()
+            self.authority.forget_old_nonces()
+            if self.hosted:
+                self.hosted.forget_full()
+            try:
+                await self.store.trim_logs(position_at(time.time() - limits.RESUME_WINDOW_S))
+            except Exception as error:
+                unavailable(error)
+
+    async def keep_expiring(self, retention: timedelta) -> None:
+        seconds = retention.total_seconds()
+        while True:
+            cutoff = position_at(time.time() - seconds)
+            try:
+                for name in await self.store.begun_before(cutoff):
+                    with self.channel(name) as channel:
+                        await channel.expire(cutoff)
+            except Exception as error:
+                unavailable(error)
+            await asyncio.sleep(min(seconds / 4, _MAX_EXPIRY_PAUSE_S))
+
+    async def close(self) -> None:
+        for channel in list(self._channels.values()):
+            await channel.close()
+
+    def _admit(self, publish: Publish) -> None:
+        credential, channel = publish.credential, publish.channel
+        changes = publish.messages[0]["action"]
+        if not changes:
+            credential.require(channel, "publish")
+        elif not credential.allows(channel, *_CHANGE_RIGHTS):
+            raise Rejection(40160, f"This token may not change messages on channel {channel!r}.")
+        if self.hosted:
+            self.hosted.admit(publish)
+        elif not changes and not credential.may_update(channel):
+            caller = f"{credential.client_id}\n{channel}"
+            if not self._callers.take(caller, len(publish.messages)):
+                raise Rejection(
+                    42911, f"A client publishes at most {limits.CALLER_RATE} messages a second."
+                )
+
+    def _note_idle(self, name: str) -> None:
+        self._idle_since[name] = time.monotonic()
+        if len(self._idle_since) > limits.MAX_IDLE_CHANNELS:
+            self._drop(next(iter(self._idle_since)))
+
+    def _drop(self, name: str) -> None:
+        del self._idle_since[name], self._channels[name]
+        self.store.unwatch(name)

@@ -1,0 +1,148 @@
+"""What the relay keeps: a log of publishes, and the latest version of each message.
+
+A position is a time in milliseconds, times 1,000, plus a counter. A serial is a position and the
+message's index in its publish. Both have a fixed width, since clients compare them as text.
+"""
+
+import base64
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import orjson
+
+from stepwire.relay.auth import Credential
+from stepwire.relay.protocol import Json, Rejection
+from stepwire.wire.message import Action
+
+START = 0
+"""The position of a channel that holds nothing."""
+END = 10**17 - 1
+
+_POSITION = re.compile(r"([0-9]{17})(:[0-9]{3})?")
+
+
+def position_at(seconds: float) -> int:
+    return max(START, int(seconds * 1000) * 1000)
+
+
+def spell(position: int) -> str:
+    """A position as text. It sorts before each serial at that position."""
+    return f"{position:017d}"
+
+
+def parse_position(text: object) -> int | None:
+    match = _POSITION.fullmatch(text) if isinstance(text, str) else None
+    return int(match[1]) if match else None
+
+
+class Clock:
+    """Hands out positions that only go up, whatever the system's time does."""
+
+    def __init__(self) -> None:
+        self._last = START
+
+    def observe(self, position: int) -> None:
+        self._last = max(self._last, position)
+
+    def after(self, position: int) -> int:
+        self._last = max(self._last + 1, position + 1, position_at(time.time()))
+        return self._last
+
+
+Outcome = Sequence[str | None] | Rejection
+
+
+@dataclass(slots=True)
+class Publish:
+    """A checked batch on its way to a channel."""
+
+    channel: str
+    messages: list[Json]
+    size: int
+    credential: Credential
+    answer: Callable[[Outcome], None]
+    connection: str | None = None
+    frames: Sequence[int] = ()
+    """The `msgSerial` that it came under; several after a rollup."""
+    resumed: bool = False
+    """Whether its connection had an earlier socket, which may have carried it already."""
+
+
+@dataclass(slots=True)
+class Record:
+    """One accepted publish in the log."""
+
+    position: int
+    previous: int
+    """The position before it, which lets any reader prove that it missed nothing."""
+    messages: list[Json]
+    connection: str | None
+    frames: Sequence[int]
+    settles: bool
+    """Whether the stored messages were brought up to date with it."""
+
+    def dump(self) -> bytes:
+        return orjson.dumps(self)
+
+    @classmethod
+    def load(cls, body: bytes) -> "Record":
+        return cls(**orjson.loads(body))
+
+
+class Cut(IntEnum):
+    """How good a place the point right before a message is to divide history."""
+
+    NEVER = 0
+    AT_REST = 1
+    NEW_TURN = 2
+
+
+@dataclass(slots=True)
+class Stored:
+    """The latest version of a message."""
+
+    message: Json
+    cut: int
+    size: int
+    """The bytes of its data as JSON, kept so that an append need not measure them again."""
+
+    @property
+    def version(self) -> str:
+        return version_of(self.message)
+
+    def after(self, change: Json) -> "Stored":
+        """This message with an append, update or delete applied, unless it holds that already."""
+        if version_of(change) <= self.version:
+            return self
+        if change["action"] != Action.APPEND:
+            return Stored(change, self.cut, data_size(change))
+        known, added = self.message.get("data", ""), change["data"]
+        if "encoding" in change:
+            data = base64.b64encode(base64.b64decode(known) + base64.b64decode(added)).decode()
+        else:
+            data = known + added
+        whole = {**change, "action": Action.UPDATE.value, "data": data}
+        return Stored(whole, self.cut, self.size + data_size(change))
+
+    def dump(self) -> bytes:
+        return orjson.dumps(self)
+
+    @classmethod
+    def load(cls, body: bytes) -> "Stored":
+        return cls(**orjson.loads(body))
+
+
+def version_of(message: Json) -> str:
+    version: str = message["version"]["serial"]
+    return version
+
+
+def data_size(message: Json) -> int:
+    return len(orjson.dumps(message.get("data", ""))) - len('""')
+
+
+def is_ephemeral(message: Json) -> bool:
+    return not message["action"] and bool(message.get("extras", {}).get("ephemeral"))

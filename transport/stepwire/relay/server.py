@@ -1,0 +1,113 @@
+"""Starting and stopping a relay."""
+
+import asyncio
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import Any, cast
+
+import uvicorn
+
+from stepwire.errors import ConfigurationError
+from stepwire.relay.auth import Authority
+from stepwire.relay.hub import Hub
+from stepwire.relay.origins import Origins
+from stepwire.relay.rest import rest_app
+from stepwire.relay.stores import open_store
+from stepwire.relay.websocket import Socket
+
+_DRAIN_S = 5
+_BACKLOG = 4096
+
+
+async def serve(
+    *,
+    key: str,
+    port: int,
+    host: str = "127.0.0.1",
+    store: str = "sqlite:///stepwire-relay.db",
+    hosted: bool = False,
+    retention: timedelta | None = None,
+    origins: Sequence[str] | None = None,
+) -> None:
+    """Run a relay until cancelled; then answer the publishes in flight, and close.
+
+    Args:
+        key: The relay's one key, as `app.key:secret`.
+        store: `sqlite:///FILE`, or a `redis://` URL that several relays may share.
+        hosted: Imitate hosted Ably, with its limits and without stepwire's rules.
+        retention: How long finished turns are kept. None keeps them for ever.
+        origins: The only browser origins to let in. Host names must then be loopback ones.
+
+    Raises:
+        ConfigurationError: A setting is malformed, or the port or the store cannot be had.
+    """
+    authority = Authority(key)
+    if retention is not None and retention <= timedelta(0):
+        raise ConfigurationError("The retention must be longer than zero.")
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port))
+        hub = Hub(authority, await open_store(store), imitates_hosted=hosted)
+        stack.push_async_callback(hub.store.close)
+        stack.push_async_callback(hub.close)
+        stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_tidy()))
+        if retention:
+            stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_expiring(retention)))
+        await _serve_clients(hub, Origins(origins), listener)
+
+
+async def _serve_clients(hub: Hub, origins: Origins, listener: socket.socket) -> None:
+    sockets: set[Socket] = set()
+    hub.metrics.connections.set_function(lambda: len(sockets))
+    server = _Server(
+        uvicorn.Config(
+            origins.guard(rest_app(hub)),
+            http="httptools",
+            ws=cast(Any, lambda **_: Socket(hub, origins, sockets)),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_DRAIN_S,
+        )
+    )
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        await asyncio.shield(serving)
+    finally:
+        hub.draining = server.should_exit = True
+        for each in list(sockets):
+            each.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_S):
+                while sockets:
+                    await asyncio.sleep(0.01)
+        for each in list(sockets):
+            each.abort()
+        await serving
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to whoever called `serve`."""
+        yield
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError) as error:
+        raise ConfigurationError(f"Cannot listen on {host}, port {port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,0 +1,19 @@
+"""Where channels are kept."""
+
+from pathlib import Path
+
+from stepwire.errors import ConfigurationError
+from stepwire.relay.stores.base import Store
+from stepwire.relay.stores.sqlite import SqliteStore
+
+
+async def open_store(url: str) -> Store:
+    """Open the store that a URL names. No error quotes the URL, which may hold a password."""
+    if url.startswith("sqlite:///"):
+        path, _, option = url.removeprefix("sqlite:///").partition("?")
+        if path in ("", ":memory:") or option not in ("", "synchronous=full"):
+            raise ConfigurationError(
+                "An SQLite store URL is sqlite:///FILE, optionally with ?synchronous=full."
+            )
+        return await SqliteStore.open(Path(path).expanduser(), sync_each_commit=bool(option))
+    raise ConfigurationError("The store URL must start with sqlite:/// or redis://.")

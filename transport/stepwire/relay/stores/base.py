@@ -1,0 +1,80 @@
+"""The seam between the relay and its storage. A store never looks inside a body."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+FORMAT_VERSION = 1
+
+
+class StoreUnavailable(Exception):
+    """The store could not do it. A write that fails this way may still have landed."""
+
+
+class Tip(NamedTuple):
+    head: int
+    """The position of the last record, or 0."""
+    settled: int
+    """The stored messages reflect the log up to here. The log past it is never trimmed."""
+    floor: int
+    """New positions must pass this one, so that none is used twice, even after an erasure."""
+
+
+@dataclass(slots=True)
+class Commit:
+    """Changes to one channel, to be made all or none."""
+
+    after: int
+    records: list[tuple[int, bytes]] = field(default_factory=list)
+    """Positions and bodies. One relay never uses a position twice, even across channels."""
+    messages: dict[str, bytes] = field(default_factory=dict)
+    """Bodies by serial."""
+    ids: dict[str, str] = field(default_factory=dict)
+    """Serials by the publisher's id for them."""
+    settled: int | None = None
+
+
+Listener = Callable[[int | None], None]
+
+
+class Store(Protocol):
+    """Every range leaves out both its ends. Every call may raise StoreUnavailable."""
+
+    async def tip(self, channel: str) -> Tip: ...
+
+    async def commit(self, channel: str, commit: Commit) -> bool:
+        """Store it, unless another relay has moved the head from `commit.after`."""
+
+    async def records(
+        self, channel: str, above: int, below: int, limit: int, *, backwards: bool = False
+    ) -> list[bytes]: ...
+
+    async def messages(
+        self, channel: str, above: str, below: str, limit: int, *, backwards: bool = False
+    ) -> list[bytes]: ...
+
+    async def message(self, channel: str, serial: str) -> bytes | None: ...
+
+    async def serials(self, channel: str, ids: Sequence[str]) -> dict[str, str]:
+        """The serials of those ids that are known."""
+
+    async def begun_before(self, position: int) -> list[str]:
+        """The channels that hold something older than the position."""
+
+    async def expire(self, channel: str, below: int) -> None:
+        """Remove what is older than the position, but for the part of the log not yet settled."""
+
+    async def erase(self, channel: str, head: int | None = None) -> None:
+        """Remove the channel; given a head, only if it is still the head."""
+
+    async def trim_logs(self, below: int) -> None:
+        """Let go of settled records that are too old to resume from."""
+
+    def watch(self, channel: str, listener: Listener) -> None:
+        """Report other relays' writes: with the new head, or with None if that is not known."""
+
+    def unwatch(self, channel: str) -> None: ...
+
+    async def ping(self) -> None: ...
+
+    async def close(self) -> None: ...

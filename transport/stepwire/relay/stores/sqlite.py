@@ -1,0 +1,247 @@
+"""The store for one relay: an SQLite file, used from one thread, with group commit."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from stepwire.errors import ConfigurationError
+from stepwire.relay.records import spell
+from stepwire.relay.stores.base import FORMAT_VERSION, Commit, Listener, StoreUnavailable, Tip
+
+T = TypeVar("T")
+
+_APPLICATION_ID = int.from_bytes(b"stpw")
+_ROWS_PER_STATEMENT = 256
+_TRIM_ROWS = 2000
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE channels (name TEXT PRIMARY KEY, oldest INTEGER, settled INTEGER) WITHOUT ROWID;
+CREATE TABLE log (position INTEGER PRIMARY KEY, channel TEXT, body BLOB);
+CREATE INDEX log_by_channel ON log (channel, position);
+CREATE TABLE messages (channel TEXT, serial TEXT, body BLOB, PRIMARY KEY (channel, serial));
+CREATE TABLE ids (channel TEXT, id TEXT, serial TEXT, PRIMARY KEY (channel, id)) WITHOUT ROWID;
+CREATE TABLE erased (floor INTEGER);
+INSERT INTO erased VALUES (0);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+_INSERT_RECORDS = "INSERT INTO log VALUES {}"
+_INSERT_IDS = "INSERT OR REPLACE INTO ids VALUES {}"
+_UPSERT_MESSAGES = "INSERT INTO messages VALUES {} ON CONFLICT DO UPDATE SET body = excluded.body"
+_UPSERT_CHANNELS = (
+    "INSERT INTO channels VALUES {} ON CONFLICT DO UPDATE SET settled = excluded.settled"
+)
+_IS_SETTLED = "position <= (SELECT settled FROM channels WHERE name = channel)"
+
+
+class SqliteStore:
+    """It holds the file's lock while open, so no other relay can move a channel's head."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="stepwire-store")
+        self._db: sqlite3.Connection
+        self._floor = 0
+        self._waiting: list[tuple[str, Commit, asyncio.Future[bool]]] = []
+        self._writer: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def open(cls, path: Path, *, sync_each_commit: bool = False) -> Self:
+        store = cls()
+        try:
+            await store._run(store._connect, path, sync_each_commit)
+        except BaseException:
+            store._thread.shutdown(wait=False)
+            raise
+        return store
+
+    async def tip(self, channel: str) -> Tip:
+        [(last, settled)] = await self._query(
+            "SELECT (SELECT max(position) FROM log WHERE channel = ?1),"
+            " (SELECT settled FROM channels WHERE name = ?1)",
+            channel,
+        )
+        return Tip(max(last or 0, settled or 0), settled or 0, self._floor)
+
+    async def commit(self, channel: str, commit: Commit) -> bool:
+        if not commit.records:
+            return True
+        stored = asyncio.get_running_loop().create_future()
+        self._waiting.append((channel, commit, stored))
+        self._writer = self._writer or asyncio.create_task(self._write_groups())
+        return bool(await stored)
+
+    async def records(
+        self, channel: str, above: int, below: int, limit: int, *, backwards: bool = False
+    ) -> list[bytes]:
+        return await self._range("log", "position", backwards, channel, above, below, limit)
+
+    async def messages(
+        self, channel: str, above: str, below: str, limit: int, *, backwards: bool = False
+    ) -> list[bytes]:
+        return await self._range("messages", "serial", backwards, channel, above, below, limit)
+
+    async def message(self, channel: str, serial: str) -> bytes | None:
+        sql = "SELECT body FROM messages WHERE channel = ? AND serial = ?"
+        return next((body for (body,) in await self._query(sql, channel, serial)), None)
+
+    async def serials(self, channel: str, ids: Sequence[str]) -> dict[str, str]:
+        sql = f"SELECT id, serial FROM ids WHERE channel = ? AND id IN ({','.join('?' * len(ids))})"
+        return dict(await self._query(sql, channel, *ids))
+
+    async def begun_before(self, position: int) -> list[str]:
+        rows = await self._query("SELECT name FROM channels WHERE oldest < ?", position)
+        return [name for (name,) in rows]
+
+    async def expire(self, channel: str, below: int) -> None:
+        await self._run(
+            self._transact,
+            {"channel": channel, "position": below, "serial": spell(below)},
+            "DELETE FROM messages WHERE channel = :channel AND serial < :serial",
+            "DELETE FROM ids WHERE channel = :channel AND serial < :serial",
+            f"DELETE FROM log WHERE channel = :channel AND position < :position AND {_IS_SETTLED}",
+            "UPDATE channels SET oldest = :position WHERE name = :channel",
+        )
+
+    async def erase(self, channel: str, head: int | None = None) -> None:
+        if head is not None and head != (await self.tip(channel)).head:
+            return
+        await self._run(
+            self._transact,
+            {"channel": channel, "floor": self._floor},
+            "DELETE FROM messages WHERE channel = :channel",
+            "DELETE FROM ids WHERE channel = :channel",
+            "DELETE FROM log WHERE channel = :channel",
+            "DELETE FROM channels WHERE name = :channel",
+            "UPDATE erased SET floor = :floor",
+        )
+
+    async def trim_logs(self, below: int) -> None:
+        sql = (
+            "DELETE FROM log WHERE position IN (SELECT position FROM log"
+            f" WHERE position < :below AND {_IS_SETTLED} LIMIT {_TRIM_ROWS})"
+        )
+        # In slices, so that commits get their turn in between.
+        while await self._run(self._transact, {"below": below}, sql) == _TRIM_ROWS:
+            pass
+
+    def watch(self, channel: str, listener: Listener) -> None:
+        """There is no other relay to hear of."""
+
+    def unwatch(self, channel: str) -> None:
+        """There is no other relay to hear of."""
+
+    async def ping(self) -> None:
+        await self._query("SELECT floor FROM erased")
+
+    async def close(self) -> None:
+        if self._writer:
+            await self._writer
+        await self._run(self._db.close)
+        self._thread.shutdown()
+
+    async def _write_groups(self) -> None:
+        """Whatever arrives during one transaction goes into the next."""
+        while self._waiting:
+            group, self._waiting = self._waiting, []
+            failure = None
+            try:
+                await self._run(self._write, [(channel, commit) for channel, commit, _ in group])
+            except Exception as error:
+                failure = error
+            for _, _, stored in group:
+                if stored.cancelled():
+                    continue
+                if failure:
+                    stored.set_exception(failure)
+                else:
+                    stored.set_result(True)
+        self._writer = None
+
+    async def _range(self, table: str, key: str, backwards: bool, *values: Any) -> list[bytes]:
+        sql = (
+            f"SELECT body FROM {table} WHERE channel = ? AND {key} > ? AND {key} < ?"
+            f" ORDER BY {key} {'DESC' if backwards else 'ASC'} LIMIT ?"
+        )
+        return [body for (body,) in await self._query(sql, *values)]
+
+    async def _query(self, sql: str, *values: Any) -> list[Any]:
+        return await self._run(lambda: self._db.execute(sql, values).fetchall())
+
+    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except sqlite3.Error as error:
+            raise StoreUnavailable(str(error)) from error
+
+    # The rest runs on the store's thread.
+
+    def _connect(self, path: Path, sync_each_commit: bool) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(path, timeout=1, isolation_level=None)
+            try:
+                self._prepare(path, sync_each_commit)
+            except BaseException:
+                self._db.close()
+                raise
+        except (OSError, sqlite3.Error) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+                raise ConfigurationError(f"{path} is in use by another relay.") from error
+            raise ConfigurationError(f"Cannot open the store {path}: {error}.") from error
+
+    def _prepare(self, path: Path, sync_each_commit: bool) -> None:
+        db = self._db
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        application, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master)"
+            " FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if tables and application != _APPLICATION_ID:
+            raise ConfigurationError(f"{path} is some other database, not a relay's store.")
+        if version > FORMAT_VERSION:
+            raise ConfigurationError(
+                f"{path} has format version {version}, and this relay reads up to "
+                f"{FORMAT_VERSION}. Upgrade stepwire."
+            )
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute(f"PRAGMA synchronous = {'FULL' if sync_each_commit else 'NORMAL'}")
+        db.executescript("BEGIN EXCLUSIVE; COMMIT" if tables else _SCHEMA)
+        [self._floor] = db.execute(
+            "SELECT max(floor, (SELECT ifnull(max(position), 0) FROM log),"
+            " (SELECT ifnull(max(settled), 0) FROM channels)) FROM erased"
+        ).fetchone()
+
+    def _write(self, group: list[tuple[str, Commit]]) -> None:
+        records: list[tuple[int, str, bytes]] = []
+        messages: list[tuple[str, str, bytes]] = []
+        ids: list[tuple[str, str, str]] = []
+        channels = []
+        for channel, commit in group:
+            records += [(position, channel, body) for position, body in commit.records]
+            messages += [(channel, *message) for message in commit.messages.items()]
+            ids += [(channel, *known) for known in commit.ids.items()]
+            if commit.settled:
+                channels.append((channel, commit.records[0][0], commit.settled))
+        self._floor = max(self._floor, max(records)[0])
+        with self._db:
+            self._db.execute("BEGIN")
+            self._insert(_INSERT_RECORDS, records)
+            self._insert(_UPSERT_MESSAGES, messages)
+            self._insert(_INSERT_IDS, ids)
+            self._insert(_UPSERT_CHANNELS, channels)
+
+    def _insert(self, sql: str, rows: Sequence[tuple[Any, Any, Any]]) -> None:
+        # executemany gives up the GIL for each row, and waits for a busy event loop each time.
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+            some = rows[start : start + _ROWS_PER_STATEMENT]
+            self._db.execute(sql.format(",".join(["(?,?,?)"] * len(some))), list(chain(*some)))
+
+    def _transact(self, values: dict[str, Any], *statements: str) -> int:
+        with self._db:
+            self._db.execute("BEGIN")
+            return sum(self._db.execute(sql, values).rowcount for sql in statements)
