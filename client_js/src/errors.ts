@@ -1,0 +1,20 @@
+/**
+ * - `invalid`: the call made no sense, or broke a limit. Nothing was sent.
+ * - `refused`: the rules turned it down, as they do the second answer to a tool call.
+ * - `denied`: the gateway does not allow this request.
+ * - `unreachable`: it was tried several times and did not get through.
+ * - `closed`: the session was closed first.
+ */
+export type ErrorKind = "invalid" | "refused" | "denied" | "unreachable" | "closed";
+
+/** Every failure of the client. `message` is a sentence that can be shown to the user. */
+export class StepwireError extends Error {
+  override readonly name = "StepwireError";
+
+  constructor(
+    readonly kind: ErrorKind,
+    message: string,
+  ) {
+    super(message);
+  }
+}

@@ -1,0 +1,4 @@
+export { type ErrorKind, StepwireError } from "./errors.ts";
+export { connect } from "./session/session.ts";
+export type * from "./types.ts";
+export type * from "./wire/ui.ts";

@@ -1,0 +1,72 @@
+/** Messages as viewers show them. The shapes are those of the AI SDK's `UIMessage`. */
+
+export interface TextPart {
+  readonly type: "text" | "reasoning";
+  readonly text: string;
+}
+
+export interface FilePart {
+  readonly type: "file";
+  readonly url: string;
+  readonly mediaType: string;
+  readonly filename?: string;
+}
+
+export interface SourcePart {
+  readonly type: "source-url" | "source-document";
+  readonly sourceId?: string;
+  readonly url?: string;
+  readonly title?: string;
+  readonly mediaType?: string;
+  readonly filename?: string;
+}
+
+export interface DataPart {
+  readonly type: `data-${string}`;
+  readonly id?: string;
+  readonly data: unknown;
+}
+
+export type ToolState =
+  | "input-streaming"
+  | "input-available"
+  | "approval-requested"
+  | "approval-responded"
+  | "output-available"
+  | "output-error"
+  | "output-denied";
+
+/** A tool call. `"toolCallId" in part` tells it from the other parts. */
+export interface ToolPart {
+  readonly type: `tool-${string}` | "dynamic-tool";
+  readonly toolCallId: string;
+  readonly state: ToolState;
+  /** Only on a `dynamic-tool`. Otherwise the name follows `tool-` in `type`. */
+  readonly toolName?: string;
+  readonly title?: string;
+  readonly providerExecuted?: boolean;
+  readonly input?: unknown;
+  readonly output?: unknown;
+  /** The output is progress, and the result is still to come. */
+  readonly preliminary?: boolean;
+  readonly errorText?: string;
+  readonly approval?: {
+    readonly id: string;
+    readonly approved?: boolean;
+    readonly reason?: string;
+  };
+}
+
+/** Marks the start of a model call. */
+export interface StepStartPart {
+  readonly type: "step-start";
+}
+
+export type Part = TextPart | FilePart | SourcePart | DataPart | ToolPart | StepStartPart;
+
+export interface UIMessage {
+  readonly id: string;
+  readonly role: "user" | "assistant";
+  readonly parts: readonly Part[];
+  readonly metadata?: unknown;
+}
