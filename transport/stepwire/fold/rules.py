@@ -186,7 +186,9 @@ def _judge_in_open_run(run: RunState, event: AgentEvent) -> Verdict:
         return _refuse("The run belongs to another invocation.")
     if isinstance(event, RunEnd):
         return COUNT
-    if run.suspension:
+    # Ending a suspended run starts with closing its calls.
+    closes_call = isinstance(event, Output) and is_result(event) and not event.step_id
+    if run.suspension and not closes_call:
         return IGNORE if isinstance(event, RunSuspend) else _refuse("The run is suspended.")
     if isinstance(event, StepStart):
         return _judge_step_start(run, event)

@@ -58,6 +58,12 @@ class Run:
         return self.end.error_message if self.end else None
 
     @property
+    def finish_reason(self) -> str | None:
+        """Why the model last stopped: `length` means that the reply was cut short."""
+        ends = (tries[-1].end for tries in reversed(self.steps.values()))
+        return next((end.finish_reason for end in ends if end and end.finish_reason), None)
+
+    @property
     def drafts(self) -> list[Draft]:
         return list(self.transcript.drafts.values())
 
