@@ -5,10 +5,8 @@ from dataclasses import fields
 from functools import cache
 from typing import Any, NamedTuple
 
-import orjson
-
 from stepwire.wire.events import Event
-from stepwire.wire.message import Headers, parse_json
+from stepwire.wire.message import Headers, json_text, parse_json
 
 
 class Header(NamedTuple):
@@ -103,4 +101,4 @@ def write_headers(event: Event) -> Headers:
 
 def header_text(value: Any) -> str:
     """A header's value: text as it is, and anything else as JSON."""
-    return value if isinstance(value, str) else orjson.dumps(value).decode()
+    return value if isinstance(value, str) else json_text(value)

@@ -7,10 +7,13 @@ from typing import Any
 
 import orjson
 
+from stepwire.errors import InvalidInput
+
 Headers = dict[str, str]
 
 MAX_PUBLISH_BYTES = 64 * 1024
 """The most that one publish may hold, on the relay and on hosted Ably's smaller plans."""
+_ENVELOPE_BYTES = 300  # the client id, and the JSON around the headers
 
 
 class Action(IntEnum):
@@ -71,7 +74,7 @@ class Message:
         if isinstance(self.data, str):
             raw["data"] = self.data
         elif self.data is not None:
-            raw["data"] = orjson.dumps(self.data).decode()
+            raw["data"] = json_text(self.data)
             raw["encoding"] = "json"
         if self.action:
             raw["action"] = self.action.value
@@ -84,6 +87,33 @@ class Message:
         if self.client_id:
             raw["clientId"] = self.client_id
         return raw
+
+
+def checked_size(*messages: Message) -> int:
+    """How many bytes a publish of `messages` counts for. Raises if that is past the limit."""
+    size = 0
+    for message in messages:
+        data = message.data if isinstance(message.data, str) else json_text(message.data)
+        headers = json_text([message.name, message.transport, message.codec])
+        size += len(well_formed(data).encode()) + len(headers.encode()) + _ENVELOPE_BYTES
+    if size > MAX_PUBLISH_BYTES:
+        raise InvalidInput(
+            f"{size:,} bytes is more than the {MAX_PUBLISH_BYTES:,} that one publish may hold."
+        )
+    return size
+
+
+def json_text(value: Any) -> str:
+    """`value` as JSON."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS).decode()
+    except TypeError as error:
+        raise InvalidInput(f"This value cannot be sent as JSON: {error}") from None
+
+
+def well_formed(text: str) -> str:
+    """`text` with the halves of split characters joined, and stray halves replaced."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def parse_json(text: str | None) -> Any:

@@ -1,0 +1,1 @@
+"""The pub/sub channel: a narrow seam, and its implementation on the `ably` package."""

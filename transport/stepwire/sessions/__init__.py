@@ -1,0 +1,1 @@
+"""Sessions: the agent's side and the client's side of one conversation."""

@@ -1,0 +1,89 @@
+"""The agent's side of a session. It needs no Temporal."""
+
+from contextlib import AsyncExitStack
+from typing import Self
+
+from stepwire.errors import InvalidInput
+from stepwire.sessions.feed import Feed
+from stepwire.sessions.invocation import Invocation
+from stepwire.sessions.pool import FeedPool, ambient_pool
+from stepwire.sessions.run import AgentRun, OutsideSignal
+from stepwire.sessions.tenure import Tenure
+from stepwire.settings import Settings
+
+
+class AgentSession:
+    """As a context manager it connects and then detaches, which leaves its runs open."""
+
+    def __init__(self, session_name: str, *, settings: Settings | None = None) -> None:
+        self.name = session_name
+        self._settings = settings
+        self._feed: Feed | None = None
+        self._runs: list[AgentRun] = []
+        self._resources = AsyncExitStack()
+
+    async def connect(self) -> None:
+        """Attach and read the conversation. Inside a worker, the connection is shared."""
+        if self._feed:
+            return
+        async with AsyncExitStack() as resources:
+            if self._settings or not (pool := ambient_pool.get()):
+                pool = FeedPool(self._settings)
+                resources.push_async_callback(pool.close)
+                await pool.check()
+            self._feed = await resources.enter_async_context(pool.feed(self.name))
+            self._resources = resources.pop_all()
+
+    def create_run(
+        self,
+        invocation: Invocation,
+        *,
+        invocation_id: str | None = None,
+        signal: OutsideSignal | None = None,
+    ) -> AgentRun:
+        """The run for an input. Without `invocation_id`, one is derived from the input."""
+        if invocation.session_name != self.name:
+            raise InvalidInput(
+                f"This invocation is for {invocation.session_name}, not {self.name}."
+            )
+        return self._keep(
+            AgentRun(Tenure(self._connected(), "", invocation_id), invocation, signal)
+        )
+
+    def adopt_run(
+        self, run_id: str, invocation_id: str, *, signal: OutsideSignal | None = None
+    ) -> AgentRun:
+        """A run that was started elsewhere, to publish more of it."""
+        return self._keep(AgentRun(Tenure(self._connected(), run_id, invocation_id), None, signal))
+
+    async def detach(self) -> None:
+        """Let go of the session. Its runs stay open, for others to adopt."""
+        runs, self._runs, self._feed = self._runs, [], None
+        for run in runs:
+            run._release()
+        await self._resources.aclose()
+
+    async def end(self) -> None:
+        """End, as cancelled, those of this object's runs that are still active; then detach."""
+        try:
+            for run in self._runs:
+                if run._watching and run.status == "active":
+                    await run.end("cancelled")
+        finally:
+            await self.detach()
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.detach()
+
+    def _connected(self) -> Feed:
+        if self._feed is None:
+            raise InvalidInput("Await the session's connect() first.")
+        return self._feed
+
+    def _keep(self, run: AgentRun) -> AgentRun:
+        self._runs.append(run)
+        return run

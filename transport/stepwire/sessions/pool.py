@@ -1,0 +1,72 @@
+"""The agent's connection and folds, shared among all that one process is doing."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from stepwire.channel.connection import Connection
+from stepwire.channel.tokens import Token, agent_token
+from stepwire.sessions.feed import Feed
+from stepwire.settings import Settings
+from stepwire.wire.identity import check_session_name
+
+_MAX_IDLE_FEEDS = 100  # hosted Ably allows 200 channels on a connection
+
+
+@dataclass
+class _Held:
+    feed: Feed
+    following: asyncio.Task[None]
+    holders: int = 0
+
+
+class FeedPool:
+    """An idle feed stays attached for a while, so that a session's next step reads no history."""
+
+    def __init__(self, settings: Settings | None = None) -> None:
+        self.settings = settings or Settings()
+        self.access = self.settings.require_channel()
+        self._connection = Connection(self._token)
+        self._held: dict[str, _Held] = {}
+        self._idle: dict[str, Feed] = {}
+
+    async def _token(self) -> Token:
+        return agent_token(self.access)
+
+    @asynccontextmanager
+    async def feed(self, session_name: str) -> AsyncIterator[Feed]:
+        """Hold a session's feed, in sync."""
+        if (held := self._held.get(session_name)) is None:
+            check_session_name(session_name, allow_reserved=True)
+            feed = self._idle.pop(session_name, None) or Feed(self._connection, session_name)
+            held = self._held[session_name] = _Held(feed, asyncio.create_task(feed.follow()))
+        held.holders += 1
+        try:
+            await self._evict()
+            await held.feed.patiently(held.feed.sync)
+            yield held.feed
+        finally:
+            held.holders -= 1
+            if not held.holders:
+                held.following.cancel()
+                del self._held[session_name]
+                self._idle[session_name] = held.feed
+
+    async def _evict(self) -> None:
+        while len(self._idle) > _MAX_IDLE_FEEDS:
+            await self._idle.pop(next(iter(self._idle))).detach()
+
+    async def check(self) -> None:
+        """Raise unless the channel's server can be reached."""
+        await self._connection.link()
+
+    async def close(self) -> None:
+        for held in self._held.values():
+            held.following.cancel()
+        await self._connection.close()
+
+
+ambient_pool: ContextVar[FeedPool | None] = ContextVar("stepwire_pool", default=None)
+"""The pool that an `AgentSession` joins, where a host such as a Temporal worker provides one."""

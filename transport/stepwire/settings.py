@@ -1,0 +1,74 @@
+"""Settings, from the environment."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from pydantic import Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from stepwire.errors import ConfigurationError
+
+_KEY = re.compile(r"[^\s.:]+\.[^\s:]+:\S+")
+
+
+class ChannelAccess(NamedTuple):
+    """A key, and the relay that it opens (None for hosted Ably)."""
+
+    key: SecretStr
+    relay_url: str | None
+
+
+class Settings(BaseSettings):
+    """Where the channel and the ledger are. Each field reads `STEPWIRE_<NAME>`."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="STEPWIRE_",
+        env_ignore_empty=True,
+        str_strip_whitespace=True,
+        validate_by_name=True,
+    )
+
+    relay_url: str | None = None
+    public_relay_url: str | None = None
+    """The relay's address for clients, if it differs from the one for workers."""
+    key: SecretStr | None = None
+    ably_api_key: SecretStr | None = Field(default=None, validation_alias="ABLY_API_KEY")
+    ledger: str | None = Field(default=None, repr=False)
+
+    def require_channel(self) -> ChannelAccess:
+        """The channel to use. Half a relay setting is an error, never a reason to call Ably."""
+        if self.relay_url and self.key:
+            return ChannelAccess(_checked("STEPWIRE_KEY", self.key), relay_origin(self.relay_url))
+        if self.relay_url or self.key:
+            missing = "STEPWIRE_KEY" if self.relay_url else "STEPWIRE_RELAY_URL"
+            raise ConfigurationError(f"A relay needs {missing} to be set as well.")
+        if self.ably_api_key:
+            return ChannelAccess(_checked("ABLY_API_KEY", self.ably_api_key), None)
+        raise ConfigurationError(
+            "No channel is set. Set STEPWIRE_RELAY_URL and STEPWIRE_KEY for a relay, "
+            "or ABLY_API_KEY for hosted Ably."
+        )
+
+
+def _checked(variable: str, key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()
+    if not _KEY.fullmatch(text):
+        raise ConfigurationError(f"{variable} must have the form app.key:secret.")
+    return SecretStr(text)
+
+
+def relay_origin(url: str) -> str:
+    """A relay's address as `http(s)://host:port`."""
+    try:
+        parts = urlsplit(url.strip())
+        scheme = {"http": "http", "ws": "http", "https": "https", "wss": "https"}[parts.scheme]
+        port = parts.port or (443 if scheme == "https" else 80)
+        host = parts.hostname or ""
+    except (KeyError, ValueError):
+        host = ""
+    if not host or parts.path.strip("/") or parts.username:
+        raise ConfigurationError(
+            "A relay's URL is a scheme, a host and a port, such as http://127.0.0.1:8001."
+        )
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
