@@ -1,0 +1,180 @@
+"""`stepwire chat`: a conversation in the terminal."""
+
+import asyncio
+import re
+import secrets
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from rich.console import Console
+from rich.text import Text
+
+from stepwire.errors import InvalidInput, StepwireError
+from stepwire.fold.run import Run
+from stepwire.wire.message import parse_json
+from stepwire.wire.ui import Part
+from stepwire_temporal.cli.display import Block, Display, Pipe, Screen, blocks_of, describe_call
+from stepwire_temporal.cli.keyboard import keyboard
+from stepwire_temporal.cli.terminal import inert, one_line
+from stepwire_temporal.cli.viewer import Viewer
+
+_YES = re.compile(r"y(es)?[.!]?", re.IGNORECASE)
+_NO = re.compile(r"no?(?:[\s,.:!]+(.*))?", re.IGNORECASE | re.DOTALL)
+_HELP = "Ctrl-C stops a reply, Ctrl-D leaves. Also: /regenerate, /edit TEXT."
+
+
+def run_chat(name: str | None, url: str, headers: Mapping[str, str]) -> None:
+    async def converse() -> bool:
+        session_name = name or f"chat-{secrets.token_hex(8)}"
+        async with Viewer(session_name, gateway=url, headers=headers) as session:
+            print(f"Session {session_name}. {_HELP}", file=sys.stderr)
+            chat = Chat(session)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, chat.interrupt)
+            with suppress(EOFError):
+                await chat.converse()
+            return chat.failed
+
+    try:
+        failed = asyncio.run(converse())
+    except asyncio.CancelledError:
+        sys.exit(128 + signal.SIGINT)
+    sys.exit(1 if failed and not sys.stdin.isatty() else 0)
+
+
+class Chat:
+    def __init__(self, session: Viewer) -> None:
+        self.failed = False
+        self._session = session
+        self._ask = keyboard()
+        self._console = Console()
+        self._printed: set[str] = set()
+        self._task = asyncio.current_task()
+        self._stop: asyncio.Event | None = None
+
+    async def converse(self) -> None:
+        while True:
+            with self._stoppable() as stop:
+                await self._catch_up(stop)
+            try:
+                await self._take_turn()
+            except StepwireError as error:
+                self.failed = True
+                print(f"Error: {one_line(str(error))}", file=sys.stderr)
+
+    def interrupt(self) -> None:
+        """Ctrl-C stops the reply. With no reply, or pressed again, it leaves."""
+        if self._stop and not self._stop.is_set():
+            self._stop.set()
+        elif self._task:
+            self._task.cancel()
+
+    async def _take_turn(self) -> None:
+        call = next(self._pending_calls(), None)
+        if call is None:
+            await self._say(await self._read("> "))
+        elif call["state"] == "approval-requested":
+            await self._decide(call)
+        else:
+            self._print(f"Type the result of {describe_call(call)}")
+            line = await self._read("JSON or text: ")
+            result = line if (value := parse_json(line)) is None else value
+            await self._session.answer(call["toolCallId"], result)
+
+    async def _decide(self, call: Part) -> None:
+        self._print(f"Allow {describe_call(call)}?")
+        line = await self._read("y, n [reason], or a new message: ")
+        if _YES.fullmatch(line):
+            await self._session.approve(call["toolCallId"])
+        elif refusal := _NO.fullmatch(line):
+            await self._session.deny(call["toolCallId"], refusal[1] or None)
+        else:
+            await self._say(line)
+
+    async def _read(self, prompt: str) -> str:
+        while not (line := (await self._ask(prompt)).strip()):
+            pass
+        return line
+
+    async def _say(self, line: str) -> None:
+        session = self._session
+        command, _, text = line.partition(" ")
+        with self._stoppable() as stop:
+            if command == "/regenerate":
+                run_id = await session.regenerate(self._last("assistant"))
+            elif command == "/edit":
+                run_id = await session.edit(self._last("user"), text.strip())
+            else:
+                run_id = await session.send(line)
+            run = await self._watch(run_id, stop)
+        self._printed.add(run.parent or "")  # the question is on the screen as it was typed
+        self.failed |= run.status == "error"
+
+    def _last(self, role: Literal["user", "assistant"]) -> str:
+        for message in reversed(self._session.messages):
+            if message["role"] == role:
+                return message["id"]
+        raise InvalidInput(f"There is no {role} message yet.")
+
+    async def _catch_up(self, stop: asyncio.Event) -> None:
+        """Show what is new: history, other devices' turns, and what an answer set going."""
+        for node, _ in self._session.conversation.tree.path():
+            if isinstance(node, Run):
+                was_open = node.end is None
+                await self._watch(node.id, stop)
+                self.failed |= was_open and node.status == "error"
+            elif node.draft.key not in self._printed:
+                self._printed.add(node.draft.key)
+                text = " ".join(slot.part.get("text", "") for slot in node.draft.slots)
+                self._print(f"> {inert(text)}")
+
+    async def _watch(self, run_id: str, stop: asyncio.Event) -> Run:
+        """Show a run until it ends or needs the user."""
+        display: Display = Screen(self._console) if self._console.is_terminal else Pipe()
+        blocks: list[Block] = []
+
+        def draw() -> bool:
+            run = self._session.conversation.runs_by_id.get(run_id)
+            blocks[:] = [b for b in blocks_of(run) if b.key not in self._printed] if run else []
+            display.show(blocks.copy())
+            return run is not None and (run.end is not None or self._needs_user(run))
+
+        async def stop_on_request() -> None:
+            await stop.wait()
+            try:
+                await self._session.cancel(run_id)
+            except StepwireError as error:
+                print(f"Could not stop: {one_line(str(error))}", file=sys.stderr)
+
+        stopper = asyncio.create_task(stop_on_request())
+        try:
+            await self._session.until(draw)
+        finally:
+            stopper.cancel()
+            display.finish()
+        self._printed.update(block.key for block in blocks)
+        return self._session.conversation.runs_by_id[run_id]
+
+    def _needs_user(self, run: Run) -> bool:
+        state = self._session.conversation.state.runs.get(run.id)
+        return bool(state and state.suspension and not (state.settled or state.cancelled))
+
+    def _pending_calls(self) -> Iterator[Part]:
+        conversation = self._session.conversation
+        for run in filter(self._needs_user, conversation.runs[-1:]):
+            for call_id, call in conversation.state.runs[run.id].calls.items():
+                if call.pending:
+                    yield run.transcript.calls[call_id].part
+
+    @contextmanager
+    def _stoppable(self) -> Iterator[asyncio.Event]:
+        self._stop = asyncio.Event()
+        try:
+            yield self._stop
+        finally:
+            self._stop = None
+
+    def _print(self, text: str) -> None:
+        self._console.print(Text(text, "bold"), soft_wrap=True)

@@ -1,0 +1,187 @@
+"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+
+import os
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option, Typer
+
+from stepwire_temporal.cli.ports import LOOPBACK, http_url, listen
+from stepwire_temporal.cli.running import announce, prepare, run_until_stopped
+
+DEFAULT_PORT = 8000
+DEFAULT_URL = http_url(LOOPBACK, DEFAULT_PORT)
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+
+commands = Typer(
+    help="Durable, resumable, stoppable AI streams for Python agents on Temporal.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def _duration(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise BadParameter(f"{text!r} is not a duration, like 90m, 72h or 30d.")
+    return timedelta(**{_UNITS[match[2]]: float(match[1])})
+
+
+_APP_HELP = "An Agent or App, as module:attribute or file.py:attribute."
+AppName = Annotated[str, Argument(metavar="APP", help=_APP_HELP)]
+Port = Annotated[int, Option(min=1, max=65535, metavar="PORT", help="The port to listen on.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")]
+Model = Annotated[
+    str | None, Option(metavar="NAME", help="A litellm model, in place of the agent's own.")
+]
+TaskQueue = Annotated[
+    str | None, Option(metavar="NAME", help="A task queue, in place of the app's own.")
+]
+HeaderLines = Annotated[
+    list[str] | None,
+    Option(
+        "--header",
+        "-H",
+        metavar="LINE",
+        help="'Name: value', sent to the gateway. May be repeated.",
+    ),
+]
+
+
+@commands.command()
+def dev(
+    app: Annotated[str | None, Argument(metavar="[APP]", help=_APP_HELP)] = None,
+    port: Port = DEFAULT_PORT,
+    model: Model = None,
+    data_dir: Annotated[Path, Option(help="Where conversations are kept.")] = Path(".stepwire"),
+) -> None:
+    """Run everything on this machine, with a chat page.
+
+    With no APP it runs a demo agent, and with no --model either, on a scripted offline model.
+    """
+    prepare()
+    from stepwire_temporal.cli.dev import run_dev
+
+    run_dev(app, port=port, model=model, data_dir=data_dir.expanduser().resolve())
+
+
+@commands.command()
+def relay(
+    port: Port,
+    host: Host = LOOPBACK,
+    store: Annotated[
+        str, Option(metavar="URL", help="Where messages are kept.")
+    ] = "sqlite:///stepwire-relay.db",
+    retention: Annotated[
+        timedelta | None,
+        Option(parser=_duration, metavar="DURATION", help="Like 72h. By default, for ever."),
+    ] = None,
+    imitate_hosted: Annotated[
+        bool, Option("--imitate-hosted", help="Have hosted Ably's limits, and none of our rules.")
+    ] = False,
+    origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="Let in only these pages. May be repeated.")
+    ] = None,
+) -> None:
+    """Run the channel server. Needs STEPWIRE_KEY."""
+    prepare()
+    from stepwire_temporal.cli.relaying import relay_key, relay_service
+
+    service = relay_service(
+        key=relay_key(),
+        host=host,
+        port=port,
+        store=store,
+        hosted=imitate_hosted,
+        retention=retention,
+        origins=origin,
+    )
+    run_until_stopped(announce(service, f"Relay ready at {http_url(host, port)}"))
+
+
+@commands.command()
+def worker(app: AppName, task_queue: TaskQueue = None, model: Model = None) -> None:
+    """Run a Temporal worker for APP."""
+    prepare()
+    from stepwire.settings import Settings
+    from stepwire_temporal.cli.loading import load_app
+    from stepwire_temporal.cli.services import worker_service
+
+    loaded = load_app(app, task_queue=task_queue, model=model)
+    Settings().require_channel()
+    line = f"Worker ready on task queue {loaded.task_queue}"
+    run_until_stopped(announce(worker_service(loaded), line))
+
+
+@commands.command()
+def serve(
+    app: AppName,
+    port: Port,
+    host: Host = LOOPBACK,
+    task_queue: TaskQueue = None,
+    allow_anonymous: Annotated[
+        bool, Option("--allow-anonymous", help="Let anyone use any session.")
+    ] = False,
+    authorize: Annotated[
+        str | None, Option(metavar="MODULE:FUNCTION", help="Decides who may use a session.")
+    ] = None,
+) -> None:
+    """Run the gateway for APP."""
+    prepare()
+    from stepwire.settings import Settings
+    from stepwire_temporal import Gateway
+    from stepwire_temporal.cli.loading import load_app
+    from stepwire_temporal.cli.services import web_service
+
+    loaded = load_app(app, task_queue=task_queue, authorize=authorize)
+    Settings().require_channel()
+    gateway = Gateway(loaded, allow_anonymous=allow_anonymous)
+    service = web_service(gateway, listen(host, port))
+    run_until_stopped(announce(service, f"Gateway ready at {http_url(host, port)}"))
+
+
+@commands.command()
+def chat(
+    session: Annotated[
+        str | None, Argument(help="The conversation to join. Without one, a new one starts.")
+    ] = None,
+    url: Annotated[str, Option(help="The gateway.")] = DEFAULT_URL,
+    header: HeaderLines = None,
+) -> None:
+    """Talk to an agent in the terminal."""
+    from stepwire_temporal.cli.chat import run_chat
+
+    run_chat(session, url, _headers(header))
+
+
+@commands.command()
+def tail(
+    session: Annotated[str, Argument(help="The conversation to watch.")],
+    url: Annotated[
+        str | None,
+        Option(help=f"The gateway. By default, the key in the environment, or else {DEFAULT_URL}."),
+    ] = None,
+    header: HeaderLines = None,
+) -> None:
+    """Watch a session's runs, steps and attempts."""
+    prepare()
+    from stepwire_temporal.cli.tail import run_tail
+
+    has_key = os.environ.get("STEPWIRE_KEY") or os.environ.get("ABLY_API_KEY")
+    gateway = url or (None if has_key else DEFAULT_URL)
+    run_until_stopped(run_tail(session, gateway, _headers(header)))
+
+
+def _headers(lines: list[str] | None) -> dict[str, str]:
+    headers = {}
+    for line in lines or []:
+        match = re.fullmatch(r"([\w-]+) *:([ -~]*)", line.strip(), re.ASCII)
+        if not match:
+            # The line itself may hold a secret.
+            raise BadParameter("write it as 'Name: value', in ASCII.", param_hint="--header")
+        headers[match[1]] = match[2].strip()
+    return headers

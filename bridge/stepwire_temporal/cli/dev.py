@@ -1,0 +1,138 @@
+"""`stepwire dev`: the whole stack on loopback, with its state in one directory."""
+
+import fcntl
+import os
+import secrets
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stepwire.errors import ConfigurationError, StepwireError
+from stepwire_temporal.cli.ports import LOOPBACK, http_url, listen, reserve_port
+from stepwire_temporal.cli.running import run_until_stopped
+from stepwire_temporal.cli.temporal import TemporalServer, is_connection_setting, temporal_server
+
+if TYPE_CHECKING:
+    from stepwire_temporal import Agent, App
+
+_DEMO = "stepwire_temporal.demo.agent:agent"
+
+
+def run_dev(spec: str | None, *, port: int, model: str | None, data_dir: Path) -> None:
+    with ExitStack() as cleanup:
+        key = cleanup.enter_context(_claim(data_dir))
+        listener = cleanup.enter_context(listen(LOOPBACK, port))
+        relay_port = cleanup.enter_context(reserve_port(f"{data_dir} relay"))
+        # Launched ahead of the slow imports, so that the two overlap.
+        temporal = cleanup.enter_context(temporal_server(data_dir, ui=True))
+        settings = {
+            "STEPWIRE_KEY": key,
+            "STEPWIRE_RELAY_URL": http_url(LOOPBACK, relay_port),
+            **temporal.env,
+        }
+        scripted = spec is None and model is None
+        if scripted:
+            from stepwire_temporal.demo.model import demo_model
+
+            settings |= cleanup.enter_context(demo_model()).env
+        app = _load(spec or _DEMO, model, settings)
+        if hasattr(app, "model"):
+            from stepwire_temporal.model.loading import preload
+
+            preload()
+        dev = _Dev(app, scripted, key, data_dir, listener, relay_port, temporal)
+        run_until_stopped(dev.serve())
+
+
+@contextmanager
+def _claim(data_dir: Path) -> Iterator[str]:
+    """Hold the directory against a second `stepwire dev`, and give its key."""
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(data_dir / "key", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise ConfigurationError(f"Cannot keep data in {data_dir}: {error.strerror}.") from None
+    with os.fdopen(descriptor, "r+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigurationError(
+                f"Another stepwire dev is using {data_dir}. Stop it, or pass another --data-dir."
+            ) from None
+        if not (key := file.read().strip()):
+            key = f"dev.key:{secrets.token_urlsafe(32)}"
+            print(key, file=file, flush=True)
+        yield key
+
+
+def _load(spec: str, model: str | None, settings: Mapping[str, str]) -> "Agent | App":
+    from stepwire_temporal.cli.loading import load_app
+
+    _use_only(settings)
+    app = load_app(spec, model=model)
+    _use_only(settings)  # the app may have loaded a .env file
+    return app
+
+
+def _use_only(settings: Mapping[str, str]) -> None:
+    for name in [*filter(is_connection_setting, os.environ)]:
+        del os.environ[name]
+    os.environ.update(settings)
+
+
+@dataclass
+class _Dev:
+    app: "Agent | App"
+    scripted: bool
+    key: str
+    data_dir: Path
+    listener: socket.socket
+    relay_port: int
+    temporal: TemporalServer
+
+    async def serve(self) -> None:
+        from stepwire_temporal import Gateway
+        from stepwire_temporal.cli.local import local_app, local_origins
+        from stepwire_temporal.cli.relaying import relay_service
+        from stepwire_temporal.cli.services import web_service, worker_service
+        from stepwire_temporal.demo import STARTERS
+        from stepwire_temporal.page import page_app
+
+        port = self.listener.getsockname()[1]
+        model = getattr(self.app, "model", "chosen by the workflow")
+        relay = relay_service(
+            key=self.key,
+            host=LOOPBACK,
+            port=self.relay_port,
+            store=f"sqlite:///{self.data_dir / 'relay.db'}",
+            origins=local_origins(port),
+        )
+        gateway = Gateway(self.app, allow_anonymous=self.app.authorize is None)
+        page = page_app(
+            model=model,
+            scripted=self.scripted,
+            temporal_ui=self.temporal.ui_url,
+            starters=STARTERS if self.scripted else [],
+        )
+        async with AsyncExitStack() as services:
+            await services.enter_async_context(relay)
+            await self.temporal.start()
+            await services.enter_async_context(worker_service(self.app))
+            web = web_service(local_app(gateway, page, port), self.listener)
+            await services.enter_async_context(web)
+            print(
+                f"stepwire dev is ready at {http_url(LOOPBACK, port)}",
+                f"  Model        {'scripted and offline, not an AI' if self.scripted else model}",
+                f"  Temporal UI  {self.temporal.ui_url}",
+                f"  Temporal     {self.temporal.address}",
+                f"  Relay        {http_url(LOOPBACK, self.relay_port)}",
+                f"  Data         {self.data_dir}",
+                "Press Ctrl-C to stop.",
+                sep="\n",
+                flush=True,
+            )
+            await self.temporal.wait(timeout=None)
+            raise StepwireError(f"Temporal stopped: see {self.data_dir / 'temporal.log'}.")

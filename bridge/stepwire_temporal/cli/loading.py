@@ -1,0 +1,86 @@
+"""Turning `module:attribute` from the command line into the object that it names."""
+
+import importlib
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from stepwire.errors import ConfigurationError, StepwireError
+from stepwire_temporal import Agent, App
+
+
+def load_app(
+    spec: str,
+    *,
+    task_queue: str | None = None,
+    model: str | None = None,
+    authorize: str | None = None,
+) -> Agent | App:
+    """The Agent or App that `spec` names, with the command line's overrides."""
+    app = load(spec, example="app:agent")
+    if not isinstance(app, Agent | App):
+        raise ConfigurationError(f"{spec} is a {type(app).__name__}, not an Agent or an App.")
+    if model is not None:
+        if not isinstance(app, Agent):
+            raise ConfigurationError(f"--model needs an Agent, and {spec} is an App.")
+        app = replace(app, model=model)
+    if task_queue is not None:
+        app = replace(app, task_queue=task_queue)
+    if authorize is not None:
+        function = load(authorize, example="app:authorize")
+        if not callable(function):
+            raise ConfigurationError(f"{authorize} is a {type(function).__name__}, not a function.")
+        app = replace(app, authorize=function)
+    return app
+
+
+def load(spec: str, *, example: str) -> Any:
+    location, _, attribute = spec.strip().rpartition(":")
+    if not location or not attribute:
+        raise ConfigurationError(f"{spec!r} is not of the form module:attribute, like {example}.")
+    found: Any = _import(location)
+    for name in attribute.split("."):
+        if not hasattr(found, name):
+            apps = [key for key, value in vars(found).items() if isinstance(value, Agent | App)]
+            hint = f" It has: {', '.join(apps)}." if apps else ""
+            raise ConfigurationError(f"{location} has no attribute {attribute!r}.{hint}")
+        found = getattr(found, name)
+    return found
+
+
+def _import(location: str) -> ModuleType:
+    roots, name, file = [Path.cwd()], location, None
+    if location.endswith(".py") or "/" in location:
+        file = Path(location.removesuffix(".py") + ".py").expanduser().resolve()
+        if not file.is_file():
+            raise ConfigurationError(f"There is no file {file}.")
+        root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
+        name = ".".join(file.relative_to(root).with_suffix("").parts)
+        roots.insert(0, root)
+    if name.startswith("."):
+        raise ConfigurationError(f"{location!r} is not a module name: drop the leading dot.")
+    # By name and not by path, because the workflow sandbox imports the module again by its name.
+    sys.path[:0] = map(str, roots)
+    try:
+        module = importlib.import_module(name)
+    except StepwireError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise ConfigurationError(f"There is no module {name!r} in {roots[0]}.") from None
+        _print_users_frames(error)
+        raise ConfigurationError(f"Importing {location} failed: {error!r}") from None
+    own_file = file or roots[0] / f"{name}.py"
+    if own_file.is_file() and Path(getattr(module, "__file__", "")).resolve() != own_file.resolve():
+        raise ConfigurationError(f"Rename {own_file.name}: another module is called {name!r}.")
+    return module
+
+
+def _print_users_frames(error: Exception) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_name != "<module>":
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
