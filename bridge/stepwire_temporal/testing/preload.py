@@ -1,0 +1,15 @@
+"""Imported once by the fork server, so that the processes forked from it start at once."""
+
+import importlib
+
+from stepwire_temporal.model.loading import preload
+
+preload()
+for _module in [
+    "stepwire_temporal.cli.commands",
+    "stepwire_temporal.cli.loading",
+    "stepwire_temporal.cli.relaying",
+    "stepwire_temporal.cli.services",
+    "stepwire_temporal.testing.forking",
+]:
+    importlib.import_module(_module)

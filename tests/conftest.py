@@ -1,0 +1,27 @@
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.stock.driver import StockChat, StockClient
+
+pytest_plugins = ["stepwire_temporal.testing"]
+
+
+@pytest.fixture
+async def stock():
+    """`await stock(stack, session=None, use_chat=False)` gives a connected stock client."""
+    async with AsyncExitStack() as cleanup:
+
+        async def connect(stack, session=None, *, use_chat=False, gateway=None, **options):
+            session = session or stack.session_name()
+            await stack.watch(session)
+            client = (StockChat if use_chat else StockClient)(
+                (gateway or stack.gateway).url,
+                session,
+                hosted=bool(os.environ.get("STEPWIRE_TEST_ABLY_KEY")),
+                **options,
+            )
+            return await cleanup.enter_async_context(client)
+
+        yield connect
