@@ -113,7 +113,7 @@ class Attachment:
                 await self._connection.drained()
                 frame = self._feed.frame(position, [stored.message], self._connection.format)
                 self._connection.write(frame)
-            await self._replay(position, skip={s.message["serial"]: s.version for s in backlog})
+            await self._replay(position)
         elif (since := parse_position(resume_from)) is not None and await self._can_resume(since):
             self._confirm(since, RESUMED | (HAS_BACKLOG if since < position else 0))
             await self._replay(since)
@@ -139,7 +139,7 @@ class Attachment:
         )
         return found
 
-    async def _replay(self, position: int, skip: dict[str, str] | None = None) -> None:
+    async def _replay(self, position: int) -> None:
         """Send the log past `position`, as fast as the client reads it, and then go live."""
         latest: dict[str, Stored | None] = {}
         while position != self._feed.position:
@@ -148,9 +148,6 @@ class Attachment:
                 self._start_afresh(_gap())
                 return
             for record in records:
-                first = record.messages[0]
-                if skip and version_of(first) <= skip.get(first["serial"], ""):
-                    continue
                 if self._connection.echo or record.connection != self._connection.id:
                     await self._replay_record(record, latest)
             position = records[-1].position

@@ -23,19 +23,7 @@ class History:
         tip = await self._store.tip(self._channel)
         found = await self._read(above, below, limit + 1, backwards)
         if whole_turns and len(found) > limit:
-            # In steps, so that the cost follows the length of a turn and not of the channel.
-            while not _page_length(found, limit, Cut.NEW_TURN) and len(found) <= MAX_PAGE:
-                wanted = min(len(found), MAX_PAGE + 1 - len(found))
-                older = await self._read(above, found[-1].message["serial"], wanted, backwards)
-                found += older
-                if len(older) < wanted:
-                    found[-1].cut = Cut.NEW_TURN
-                    break
-            limit = (
-                _page_length(found, limit, Cut.NEW_TURN)
-                or _page_length(found, limit, Cut.AT_REST)
-                or limit
-            )
+            limit = await self._align(found, above, limit)
         return await self._up_to_date(found[:limit], tip.settled, tip.head), len(found) > limit
 
     async def latest(self, serial: str) -> Stored | None:
@@ -66,6 +54,19 @@ class History:
                 yield (record := Record.load(body))
             below, limit = record.position, _SCAN
 
+    async def _align(self, found: list[Stored], above: str, limit: int) -> int:
+        """A page length that ends between turns. Extends `found` past it, if anything is older."""
+        # In steps, so that the cost follows the length of a turn and not of the channel.
+        while not (length := _page_length(found[:-1], limit, Cut.NEW_TURN)):
+            if len(found) > MAX_PAGE:
+                return _page_length(found[:-1], limit, Cut.AT_REST) or limit
+            wanted = min(len(found), MAX_PAGE + 1 - len(found))
+            older = await self._read(above, found[-1].message["serial"], wanted, backwards=True)
+            if not older:
+                return len(found)
+            found += older
+        return length
+
     async def _read(self, above: str, below: str, limit: int, backwards: bool) -> list[Stored]:
         bodies = await self._store.messages(self._channel, above, below, limit, backwards=backwards)
         return [Stored.load(body) for body in bodies]
@@ -83,5 +84,5 @@ class History:
 
 def _page_length(newest_first: list[Stored], limit: int, cut: Cut) -> int | None:
     """The longest page within the limit that ends at such a cut, or else the shortest past it."""
-    lengths = [n for n, stored in enumerate(newest_first[:MAX_PAGE], 1) if stored.cut >= cut]
+    lengths = [n for n, stored in enumerate(newest_first, 1) if stored.cut >= cut]
     return max((n for n in lengths if n <= limit), default=min(lengths, default=None))

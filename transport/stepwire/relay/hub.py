@@ -15,7 +15,6 @@ from stepwire.relay.stores.base import Store
 _CHANGE_RIGHTS = [
     f"message-{verb}-{whose}" for verb in ("update", "delete") for whose in ("own", "any")
 ]
-_TIDY_S = 5.0
 _MAX_EXPIRY_PAUSE_S = 600.0
 
 
@@ -59,7 +58,7 @@ class Hub:
 
     async def keep_tidy(self) -> None:
         while True:
-            await asyncio.sleep(_TIDY_S)
+            await asyncio.sleep(limits.TIDY_S)
             oldest = time.monotonic() - limits.IDLE_CHANNEL_S
             for name in [name for name, since in self._idle_since.items() if since < oldest]:
                 self._drop(name)

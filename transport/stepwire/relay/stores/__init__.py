@@ -16,4 +16,12 @@ async def open_store(url: str) -> Store:
                 "An SQLite store URL is sqlite:///FILE, optionally with ?synchronous=full."
             )
         return await SqliteStore.open(Path(path).expanduser(), sync_each_commit=bool(option))
+    if url.startswith(("redis://", "rediss://")):
+        try:
+            from stepwire.relay.stores.redis import RedisStore
+        except ModuleNotFoundError as error:
+            raise ConfigurationError(
+                "A Redis store needs: pip install 'stepwire[redis]'"
+            ) from error
+        return await RedisStore.open(url)
     raise ConfigurationError("The store URL must start with sqlite:/// or redis://.")

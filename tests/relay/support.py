@@ -1,0 +1,274 @@
+"""Relays to test, and a client that speaks the protocol frame by frame."""
+
+import asyncio
+import base64
+import itertools
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import asynccontextmanager, suppress
+from urllib.parse import quote, urlencode
+
+import httpx
+import jwt
+import msgpack
+import uvloop
+from prometheus_client.parser import text_string_to_metric_families
+from websockets.asyncio.client import connect
+
+from stepwire.relay import serve
+from stepwire.relay.protocol import Op
+
+SECRET = "a-secret-that-is-long-enough-for-hmac"
+KEY = f"app.key:{SECRET}"
+BROWSER = ["publish", "subscribe", "history"]
+TIMEOUT = 15
+
+_TLS = httpx.create_ssl_context()  # never used, but slow to make for each client
+_MAIN = """
+import sys, uvloop
+from stepwire.relay import serve
+uvloop.run(serve(key=sys.argv[1], port=int(sys.argv[2]), store=sys.argv[3]))
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def token(client_id=None, capability=None, ttl=600, secret=SECRET, kid="app.key"):
+    claims = {"exp": time.time() + ttl, "x-ably-capability": json.dumps(capability or {"*": ["*"]})}
+    if client_id:
+        claims["x-ably-clientId"] = client_id
+    return jwt.encode(claims, secret, headers={"kid": kid})
+
+
+async def eventually(check):
+    async with asyncio.timeout(TIMEOUT):
+        while not await check():
+            await asyncio.sleep(0.02)
+
+
+class Relay:
+    """A relay on a thread of its own."""
+
+    def __init__(self, store, **options):
+        self.store, self.options = store, options
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def start(self):
+        self._launch()
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            try:
+                return httpx.get(f"{self.url}/readyz", verify=_TLS, timeout=TIMEOUT)
+            except httpx.TransportError:
+                assert time.monotonic() < deadline, "the relay did not start"
+                time.sleep(0.01)
+
+    def stop(self):
+        self._cancel()
+        self._thread.join()
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def _launch(self):
+        async def run():
+            loop, task = asyncio.get_running_loop(), asyncio.current_task()
+            self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
+            with suppress(asyncio.CancelledError):
+                await serve(key=KEY, port=self.port, store=self.store, **self.options)
+
+        self._thread = threading.Thread(target=lambda: uvloop.run(run()), daemon=True)
+        self._thread.start()
+
+    @asynccontextmanager
+    async def client(self, token=None, *, socket_options=None, **query):
+        query = {"accessToken": token, **query} if token else {"key": KEY, **query}
+        url = f"ws://127.0.0.1:{self.port}/?{urlencode(query)}"
+        options = {"close_timeout": 0.1, "max_queue": None, "proxy": None, **(socket_options or {})}
+        async with connect(url, **options) as websocket:
+            client = Client(websocket, binary=query.get("format") == "msgpack")
+            client.greeting = await client.read()
+            yield client
+
+    async def request(self, method, path, token=None, headers=None, **options):
+        credential = (
+            f"Bearer {token}" if token else f"Basic {base64.b64encode(KEY.encode()).decode()}"
+        )
+        async with httpx.AsyncClient(verify=_TLS, timeout=TIMEOUT) as http:
+            headers = {"Authorization": credential, **(headers or {})}
+            return await http.request(method, self.url + path, headers=headers, **options)
+
+    async def pages(self, channel, **query):
+        base, pages = f"/channels/{quote(channel, safe='')}", []
+        link = f"./messages?{urlencode(query)}"
+        while link:
+            response = (await self.request("GET", base + link[1:])).raise_for_status()
+            pages.append(response.json())
+            link = response.links.get("next", {}).get("url")
+        return pages
+
+    async def history(self, channel):
+        return list(itertools.chain(*await self.pages(channel, direction="forwards", limit=1000)))
+
+    async def data(self, channel):
+        return [message.get("data") for message in await self.history(channel)]
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families((await self.request("GET", "/metrics")).text)
+        samples = [sample for family in families for sample in family.samples]
+        [value] = [
+            s.value for s in samples if (s.name, s.labels) == (f"stepwire_relay_{name}", labels)
+        ]
+        return value
+
+
+class RelayProcess(Relay):
+    """A relay in a process of its own, which `stop` kills."""
+
+    def _launch(self):
+        command = [sys.executable, "-c", _MAIN, KEY, str(self.port), self.store]
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Nack(Exception):
+    def __init__(self, error):
+        super().__init__(error["message"])
+        self.code, self.status = error["code"], error["statusCode"]
+
+
+class Client:
+    def __init__(self, websocket, binary):
+        self.websocket, self.binary = websocket, binary
+        self.numbers = itertools.count()
+        self.position = None
+        self._skipped = []
+
+    @property
+    def key(self):
+        return self.greeting["connectionDetails"]["connectionKey"]
+
+    async def send(self, **frame):
+        await self.websocket.send(msgpack.packb(frame) if self.binary else json.dumps(frame))
+
+    async def read(self):
+        async with asyncio.timeout(TIMEOUT):
+            raw = await self.websocket.recv()
+        return msgpack.unpackb(raw) if self.binary else json.loads(raw)
+
+    async def next(self, *actions):
+        """The first frame of one of these kinds. Frames of other kinds wait their turn."""
+        frame = next((each for each in self._skipped if each["action"] in actions), None)
+        if frame:
+            self._skipped.remove(frame)
+        else:
+            while (frame := await self.read())["action"] not in actions:
+                self._skipped.append(frame)
+        self.position = frame.get("channelSerial", self.position)
+        return frame
+
+    async def attach(self, channel, **fields):
+        await self.send(action=Op.ATTACH, channel=channel, **fields)
+        return await self.next(Op.ATTACHED, Op.ERROR)
+
+    async def submit(self, channel, *messages, number=None):
+        number = next(self.numbers) if number is None else number
+        await self.send(action=Op.MESSAGE, channel=channel, messages=messages, msgSerial=number)
+
+    async def reply(self):
+        frame = await self.next(Op.ACK, Op.NACK)
+        if frame["action"] == Op.NACK:
+            raise Nack(frame["error"])
+        return frame["res"][0]["serials"]
+
+    async def publish(self, channel, *messages, number=None):
+        await self.submit(channel, *messages, number=number)
+        return await self.reply()
+
+    async def refusal(self, channel, *messages):
+        try:
+            serials = await self.publish(channel, *messages)
+        except Nack as nack:
+            return nack
+        raise AssertionError(f"accepted as {serials}")
+
+    async def message(self):
+        [message] = (await self.next(Op.MESSAGE))["messages"]
+        return message
+
+    async def text_until(self, ending, text=""):
+        """Follow one stream, as a client would, until its text has this ending."""
+        while not text.endswith(ending):
+            message = await self.message()
+            text = text + message["data"] if message["action"] == 5 else message["data"]
+        return text
+
+
+def append(serial, data, **fields):
+    return {"action": 5, "serial": serial, "data": data, **fields}
+
+
+def event(name, transport, codec=None, **fields):
+    return {
+        "name": name,
+        "extras": {"ai": {"transport": transport, "codec": codec or {}}},
+        **fields,
+    }
+
+
+def question(turn, **fields):
+    transport = {
+        "event-id": f"event-{turn}",
+        "codec-message-id": f"question-{turn}",
+        "role": "user",
+        "stream": "false",
+        "discrete": "true",
+    }
+    codec = {"kind": "user-message", "messageId": f"question-{turn}", "partType": "text"}
+    return event("ai-input", transport, codec, data=f"question {turn}", **fields)
+
+
+def run_event(name, turn, **fields):
+    return event(name, {"run-id": f"run-{turn}", "invocation-id": f"run-{turn}"}, **fields)
+
+
+def stream(turn):
+    transport = {
+        "run-id": f"run-{turn}",
+        "invocation-id": f"run-{turn}",
+        "codec-message-id": f"answer-{turn}",
+        "role": "assistant",
+        "stream": "true",
+        "stream-id": "text",
+        "status": "streaming",
+    }
+    return event("ai-output", transport, {"kind": "text", "id": "text"}, data="")
+
+
+async def play_turn(client, channel, turn, outputs=1, end=True):
+    """A turn of `outputs` + 3 messages. Returns the serial of its last stream."""
+    await client.publish(channel, question(turn))
+    await client.publish(channel, run_event("ai-run-start", turn))
+    serials = await client.publish(channel, *[stream(turn)] * outputs)
+    if end:
+        await client.publish(channel, run_event("ai-run-end", turn))
+    return serials[-1]
