@@ -1,0 +1,42 @@
+"""Durable, resumable, stoppable AI streams for Python agents on Temporal."""
+
+from typing import TYPE_CHECKING
+
+from stepwire.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from stepwire_temporal.agent.agent import Agent
+    from stepwire_temporal.agent.tools import ToolContext, tool
+    from stepwire_temporal.app import App
+    from stepwire_temporal.gateway.app import Gateway
+    from stepwire_temporal.runs.context import step_id_for
+    from stepwire_temporal.runs.plugin import StepwirePlugin
+    from stepwire_temporal.runs.scope import WorkflowRun, open_run
+    from stepwire_temporal.runs.steps import open_step
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "agent.agent": ["Agent"],
+            "agent.tools": ["ToolContext", "tool"],
+            "app": ["App"],
+            "gateway.app": ["Gateway"],
+            "runs.context": ["step_id_for"],
+            "runs.plugin": ["StepwirePlugin"],
+            "runs.scope": ["WorkflowRun", "open_run"],
+            "runs.steps": ["open_step"],
+        },
+    )
+
+__all__ = [
+    "Agent",
+    "App",
+    "Gateway",
+    "StepwirePlugin",
+    "ToolContext",
+    "WorkflowRun",
+    "open_run",
+    "open_step",
+    "step_id_for",
+    "tool",
+]

@@ -1,7 +1,6 @@
 """Resumable, stoppable AI streams on a pub/sub channel. For Temporal, see `stepwire_temporal`."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from stepwire.errors import (
     ChannelUnavailable,
@@ -13,6 +12,7 @@ from stepwire.errors import (
     RunClosed,
     StepwireError,
 )
+from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
     from stepwire.fold.conversation import Update
@@ -27,6 +27,24 @@ if TYPE_CHECKING:
     from stepwire.wire.chunks import Chunk
     from stepwire.wire.identity import Caller
     from stepwire.wire.ui import UIMessage
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "fold.conversation": ["Update"],
+            "fold.run": ["Run"],
+            "sessions.abort": ["AbortSignal"],
+            "sessions.agent": ["AgentSession"],
+            "sessions.client": ["ClientSession"],
+            "sessions.invocation": ["Invocation"],
+            "sessions.run": ["AgentRun"],
+            "sessions.step": ["Outcome", "Step", "ToolCall"],
+            "settings": ["Settings"],
+            "wire.chunks": ["Chunk"],
+            "wire.identity": ["Caller"],
+            "wire.ui": ["UIMessage"],
+        },
+    )
 
 __all__ = [
     "AbortSignal",
@@ -52,28 +70,3 @@ __all__ = [
     "UIMessage",
     "Update",
 ]
-
-# Loaded on first use, so that the command line and the relay start without the channel's SDK.
-_HOMES = {
-    "AbortSignal": "sessions.abort",
-    "AgentRun": "sessions.run",
-    "AgentSession": "sessions.agent",
-    "Caller": "wire.identity",
-    "Chunk": "wire.chunks",
-    "ClientSession": "sessions.client",
-    "Invocation": "sessions.invocation",
-    "Outcome": "sessions.step",
-    "Run": "fold.run",
-    "Settings": "settings",
-    "Step": "sessions.step",
-    "ToolCall": "sessions.step",
-    "UIMessage": "wire.ui",
-    "Update": "fold.conversation",
-}
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import json
 import re
 import threading
 from collections.abc import Callable
@@ -201,6 +202,13 @@ async def _in_own_thread(call: Callable[[], R], name: str) -> R:
 
 
 def _jsonable(value: Any) -> Any:
-    # Never an error for an odd type: by now the tool has done its work.
-    encoded = pydantic_core.to_json(value, bytes_mode="base64", inf_nan_mode="null", fallback=str)
-    return pydantic_core.from_json(encoded)
+    """Data that any JSON library can carry. An odd value is no error: the tool's work is done."""
+    data = pydantic_core.to_jsonable_python(value, bytes_mode="base64", fallback=str)
+    text = json.dumps(data, ensure_ascii=False)
+    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return json.loads(text, parse_int=_portable_integer, parse_constant=lambda not_finite: None)
+
+
+def _portable_integer(digits: str) -> int | str:
+    number = int(digits)
+    return number if -(2**63) <= number < 2**64 else digits

@@ -153,7 +153,8 @@ class AblyLink:
         return await self._manager.send_protocol_message(frame)
 
     async def _ask(self, frame: dict[str, Any]) -> dict[str, Any]:
-        reply = self._replies[frame["channel"]] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[dict[str, Any]] = asyncio.Future()
+        self._replies[frame["channel"]] = reply
         try:
             await self._bounded(self._send(frame))
             return await self._bounded(reply)

@@ -197,6 +197,11 @@ class AgentRun:
             self._watching.close()
 
 
+def tenure_of(run: AgentRun) -> Tenure:
+    """For the bridge, which needs more of the fold than users should depend on."""
+    return run._tenure
+
+
 def _opening(feed: Feed, tenure: Tenure, trigger: Input) -> list[AgentEvent]:
     is_resume = isinstance(trigger, Answer) and not trigger.fork
     opening = (RunResume if is_resume else RunStart)(

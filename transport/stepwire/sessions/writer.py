@@ -107,6 +107,7 @@ class ChunkWriter:
         if kind not in _ONE_SHOTS:
             raise InvalidInput(f"{kind!r} is not a type of UI chunk.")
         headers, body = _ONE_SHOTS[kind]
+        data: Any
         if isinstance(body, tuple):
             data = {key: chunk.get(key) for key in body}
         else:

@@ -1,0 +1,97 @@
+"""One attempt at one tool call."""
+
+import asyncio
+import logging
+import traceback
+from contextlib import suppress
+from typing import Any
+
+from temporalio.exceptions import ApplicationError
+
+from stepwire.errors import InvalidInput
+from stepwire.sessions.run import AgentRun, tenure_of
+from stepwire.sessions.step import Step
+from stepwire.wire.message import well_formed
+from stepwire_temporal.agent.tools import Tool, ToolContext
+from stepwire_temporal.model import redact
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_INTERVAL = 0.1
+_MAX_ERROR_LENGTH = 2000
+
+
+async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step) -> None:
+    """Run `tool` on the arguments that the agent published, and publish its result."""
+    tenure = tenure_of(run)
+    # Temporal's single attempt is not enough: a reset schedules the activity afresh.
+    if tool.at_most_once and len(tenure.run.steps[step.id]) > 1:
+        message = "The call was interrupted and is not repeated. It may have taken effect."
+        raise ApplicationError(message, non_retryable=True)
+    progress = _Progress(step, call_id)
+    context = ToolContext(
+        session=tenure.feed.name,
+        caller=run.caller,
+        run_id=run.id,
+        idempotency_key=f"{run.id}-{call_id}",
+        abort_signal=step.abort_signal,
+        on_progress=progress.report,
+    )
+    try:
+        output = await tool.invoke(step.arguments(call_id), context)
+    except Exception as error:
+        log.warning("Tool %s failed:\n%s", tool.name, redact(traceback.format_exc()))
+        raise _as_failure(error) from None
+    finally:
+        progress.close()
+    try:
+        step.write({"type": "tool-output-available", "toolCallId": call_id, "output": output})
+    except InvalidInput as error:
+        raise InvalidInput(f"The tool ran, but its result cannot be delivered: {error}") from None
+
+
+def _as_failure(error: Exception) -> ApplicationError:
+    """The model, viewers and workflow history will all hold this, so it must hold no secret."""
+    is_ours = isinstance(error, ApplicationError)
+    text = error.message if isinstance(error, ApplicationError) else str(error)
+    text = text if is_ours else f"{type(error).__name__}: {text}".removesuffix(": ")
+    return ApplicationError(
+        well_formed(redact(text))[:_MAX_ERROR_LENGTH],
+        type=getattr(error, "type", None) if is_ours else type(error).__name__,
+        non_retryable=is_ours and getattr(error, "non_retryable", False),
+        next_retry_delay=getattr(error, "next_retry_delay", None) if is_ours else None,
+    )
+
+
+class _Progress:
+    """Publishes the first value at once, and then only the newest of each interval."""
+
+    def __init__(self, step: Step, call_id: str) -> None:
+        self._step = step
+        self._call_id = call_id
+        self._waiting: list[Any] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def report(self, value: Any) -> None:
+        self._waiting = [value]
+        if self._timer is None:
+            self._publish()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _publish(self) -> None:
+        self._timer = None
+        if self._closed or not self._waiting:
+            return
+        with suppress(InvalidInput):  # progress that is too large is no reason to fail the tool
+            self._step.write(
+                {
+                    "type": "tool-output-available",
+                    "toolCallId": self._call_id,
+                    "output": self._waiting.pop(),
+                    "preliminary": True,
+                }
+            )
+        self._timer = asyncio.get_running_loop().call_later(_PROGRESS_INTERVAL, self._publish)

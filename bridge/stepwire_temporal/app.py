@@ -1,0 +1,80 @@
+"""What the commands and the gateway run: a workflow that takes an `Invocation`, and its parts."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.client import Client
+from temporalio.worker import Worker
+
+from stepwire.errors import ConfigurationError
+from stepwire_temporal.access import Authorize
+from stepwire_temporal.agent.activities import AgentActivities
+from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE, Agent
+from stepwire_temporal.agent.workflow import AgentWorkflow
+from stepwire_temporal.model import warm_up
+
+_CONCURRENT_ACTIVITIES = 1000  # they mostly wait on a model
+
+
+@dataclass(frozen=True, kw_only=True)
+class App:
+    """Your own workflow. Its run method takes one `Invocation`.
+
+    Args:
+        activities: The activities that it calls.
+        workflows: Any other workflows for the worker, such as its children.
+        authorize: Decides who may do what, at the gateway.
+        prepare: Awaited before a worker takes its first task, to load what is slow.
+    """
+
+    workflow: type
+    activities: Sequence[Callable[..., Any]] = ()
+    workflows: Sequence[type] = ()
+    task_queue: str = DEFAULT_TASK_QUEUE
+    authorize: Authorize | None = None
+    prepare: Callable[[], Awaitable[None]] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.workflow, type) and workflow_name(self.workflow)):
+            raise ConfigurationError(f"{self.workflow!r} is not a class with @workflow.defn.")
+
+    async def worker(self, client: Client) -> Worker:
+        """A worker that is ready to run. `client` must have `StepwirePlugin`."""
+        if self.prepare:
+            await self.prepare()
+        return Worker(
+            client,
+            task_queue=self.task_queue,
+            workflows=[self.workflow, *self.workflows],
+            activities=self.activities,
+            activity_executor=ThreadPoolExecutor(_CONCURRENT_ACTIVITIES),
+            max_concurrent_activities=_CONCURRENT_ACTIVITIES,
+            # Both bound how long it takes to notice that a worker is gone.
+            max_heartbeat_throttle_interval=timedelta(seconds=1),
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            graceful_shutdown_timeout=timedelta(seconds=5),
+        )
+
+
+def workflow_name(workflow_class: type) -> str:
+    definition = workflow._Definition.from_class(workflow_class)
+    return (definition.name or "") if definition else ""
+
+
+def as_app(app: Agent | App) -> App:
+    """An `Agent` is an `App` whose workflow is ours."""
+    if isinstance(app, App):
+        return app
+    if not isinstance(app, Agent):
+        raise ConfigurationError(f"Expected an Agent or an App, not {type(app).__name__}.")
+    return App(
+        workflow=AgentWorkflow,
+        activities=AgentActivities(app).all,
+        task_queue=app.task_queue,
+        authorize=app.authorize,
+        prepare=warm_up,
+    )

@@ -1,0 +1,24 @@
+"""The Temporal client of our workers and gateways."""
+
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+
+from stepwire.errors import StepwireError
+from stepwire.settings import Settings
+from stepwire_temporal.runs.plugin import StepwirePlugin
+
+
+class TemporalUnavailable(StepwireError):
+    """Temporal cannot be reached."""
+
+
+async def connect(settings: Settings | None = None) -> Client:
+    """Connect as Temporal's own `TEMPORAL_*` variables and profile file say."""
+    config = ClientConfig.load_client_connect_config()
+    address = config.setdefault("target_host", "localhost:7233")
+    try:
+        return await Client.connect(**config, plugins=[StepwirePlugin(settings=settings)])
+    except RuntimeError as error:
+        raise TemporalUnavailable(
+            f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS. ({error})"
+        ) from None

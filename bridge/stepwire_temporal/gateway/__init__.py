@@ -1,0 +1,1 @@
+"""The HTTP side: tokens for clients, and a workflow for each input."""

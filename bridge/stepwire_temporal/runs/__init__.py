@@ -1,0 +1,1 @@
+"""Runs and steps on Temporal: the two scopes, and what keeps their guarantees."""

@@ -1,0 +1,141 @@
+"""The activities behind `open_run`. Each is safe to repeat."""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+from uuid import uuid4
+
+from temporalio import activity
+
+from stepwire.errors import Refused, RunClosed
+from stepwire.sessions.agent import AgentSession
+from stepwire.sessions.run import AgentRun, tenure_of
+from stepwire.sessions.step import Step
+from stepwire.sessions.tenure import Tenure
+from stepwire.wire.events import Cancel, StepStart
+from stepwire_temporal.model.redaction import redact
+from stepwire_temporal.runs import contracts
+from stepwire_temporal.runs.contracts import Opened, RunRef
+from stepwire_temporal.runs.failures import final_errors
+from stepwire_temporal.runs.steps import adopted_run
+from stepwire_temporal.runs.upkeep import Upkeep, seconds_to_expiry
+
+_TENDING_INTERVAL = 2.0
+_INTERRUPT_GRACE = 0.3
+
+
+@activity.defn(name=contracts.OPEN)
+async def open_run_activity(opening: contracts.Opening) -> Opened:
+    invocation = opening.invocation
+    with final_errors():
+        async with AgentSession(invocation.session_name) as session:
+            run = session.create_run(invocation, invocation_id=activity.info().workflow_id)
+            try:
+                await run.start()
+            except RunClosed:
+                if not _was_stopped_unstarted(run):
+                    raise
+                return Opened(RunRef(session.name, run.id, run.invocation_id), cancelled=True)
+            tenure = tenure_of(run)
+            if opening.seal_rank:
+                for attempt in tenure.run.active_attempts:
+                    await _seal(tenure, attempt.start.step_id, opening.seal_rank)
+            return Opened(
+                RunRef(session.name, run.id, run.invocation_id),
+                cancelled=run.abort_signal.aborted,
+                resumed=len(tenure.run.openings) > 1,
+                caller=run.caller,
+                approved_calls=run.approved_calls,
+                must_wait=bool(_earlier_runs(tenure)),
+            )
+
+
+def _was_stopped_unstarted(run: AgentRun) -> bool:
+    """Whether a gateway ended the run for a Stop, before any worker got to it."""
+    record = tenure_of(run).feed.conversation.runs_by_id.get(run.id)
+    return bool(record and record.status == "cancelled" and not record.steps)
+
+
+@activity.defn(name=contracts.WAIT)
+async def wait_for_turn(waiting: contracts.Waiting) -> str:
+    """Returns `go` once every earlier run has ended, or else `busy` or `cancelled`."""
+    async with adopted_run(waiting.ref) as run:
+        tenure, upkeep = tenure_of(run), _upkeep()
+        feed = tenure.feed
+        while (earlier := _earlier_runs(tenure)) and not run.abort_signal.aborted:
+            for run_id in earlier:
+                await upkeep.tend(feed, run_id)
+            earlier = _earlier_runs(tenure)
+            if earlier and waiting.overlap == "reject":
+                return "busy"
+            if waiting.overlap == "interrupt":
+                await asyncio.gather(*(_interrupt(upkeep, tenure, other) for other in earlier))
+            await _change_in(tenure, earlier)
+        return "cancelled" if run.abort_signal.aborted else "go"
+
+
+async def _change_in(tenure: Tenure, earlier: dict[str, bool]) -> None:
+    def has_changed() -> bool:
+        return not earlier or _earlier_runs(tenure) != earlier or tenure.abort_signal.aborted
+
+    await tenure.feed.until(has_changed, _TENDING_INTERVAL)
+
+
+def _earlier_runs(tenure: Tenure) -> dict[str, bool]:
+    """The open runs that are ahead of this one, and whether each is suspended."""
+    runs, own = tenure.feed.conversation.state.runs, tenure.state
+    return {
+        run_id: state.suspension is not None
+        for run_id, state in runs.items()
+        if own and state.queued_at < own.queued_at
+    }
+
+
+async def _interrupt(upkeep: Upkeep, tenure: Tenure, run_id: str) -> None:
+    feed = tenure.feed
+    await feed.publish(Cancel(event_id=str(uuid4()), run_id=run_id))
+    if not await feed.until(lambda: run_id not in feed.conversation.state.runs, _INTERRUPT_GRACE):
+        await upkeep.cancel_workflow(feed.conversation.runs_by_id[run_id].invocation_id)
+
+
+@activity.defn(name=contracts.SEAL)
+async def seal_step(sealing: contracts.Sealing) -> None:
+    async with adopted_run(sealing.ref) as run:
+        await _seal(tenure_of(run), sealing.step_id, sealing.rank)
+
+
+async def _seal(tenure: Tenure, step_id: str, rank: str) -> None:
+    step = Step(tenure, tenure.event(StepStart, step_id=step_id, rank=rank, seal=True))
+    with suppress(Refused):  # it is sealed already, or the run is over
+        await step.start()
+        await step.end("failed")
+
+
+@activity.defn(name=contracts.CLOSE)
+async def close_run(closing: contracts.Closing) -> None:
+    async with adopted_run(closing.ref) as run:
+        if closing.ending == "suspend" or (closing.ending == "complete" and run.needs_input):
+            seconds = closing.expiry_seconds
+            await run.suspend(expires_in=timedelta(seconds=seconds) if seconds else None)
+        else:
+            await run.end(closing.ending, error=closing.error and redact(closing.error))
+
+
+@activity.defn(name=contracts.TEND)
+async def tend_run(guarded: contracts.Guarded) -> float:
+    """Returns the seconds after which to come back, or 0 if there is no need."""
+    async with adopted_run(guarded.ref) as run:
+        tenure = tenure_of(run)
+        if tenure.state is None:
+            return 0
+        await _upkeep(guarded.workflow).tend(tenure.feed, run.id)
+        seconds = seconds_to_expiry(tenure.state) if tenure.state else None
+        return 0 if seconds is None else seconds + 0.01
+
+
+def _upkeep(workflow: str | None = None) -> Upkeep:
+    info = activity.info()
+    return Upkeep(activity.client(), workflow or info.workflow_type or "", info.task_queue)
+
+
+ACTIVITIES = [open_run_activity, wait_for_turn, seal_step, close_run, tend_run]

@@ -1,0 +1,57 @@
+"""How an activity learns its run and its step id, with no argument passed by hand."""
+
+import json
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from temporalio import activity
+from temporalio.api.common.v1 import Payload
+
+from stepwire_temporal.runs.contracts import RunRef
+
+HEADER = "stepwire"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a workflow tells each of its activities, in a header."""
+
+    run: RunRef | None = None
+    generation: str = ""
+    """Set after continue-as-new or a workflow retry, when activity ids start again."""
+    slot: str = ""
+    """Stands in for a local activity's id, which changes after a long back-off."""
+
+    def step_id(self, invocation_id: str, activity_id: str) -> str:
+        return "-".join(filter(None, (invocation_id, self.slot or activity_id, self.generation)))
+
+    def to_payload(self) -> Payload:
+        # Not through the payload converter, which is the user's.
+        return Payload(metadata={"encoding": b"json/plain"}, data=json.dumps(asdict(self)).encode())
+
+    @classmethod
+    def from_payload(cls, payload: Payload | None) -> "Origin":
+        if payload is None:
+            return cls()
+        fields = json.loads(payload.data)
+        return cls(fields["run"] and RunRef(**fields["run"]), fields["generation"], fields["slot"])
+
+
+@dataclass
+class ActivityContext:
+    origin: Origin = field(default_factory=Origin)
+    heartbeat_details: tuple[Any, ...] | None = None
+    """The activity's own last details, which our heartbeats must not erase."""
+
+
+activity_context: ContextVar[ActivityContext | None] = ContextVar("stepwire", default=None)
+
+
+def step_id_for(invocation_id: str) -> str:
+    """The current activity's step id, `<invocation id>-<activity id>`. Its retries share it.
+
+    With `StepwirePlugin` it also stays unique across continue-as-new and workflow retries.
+    """
+    origin = (activity_context.get() or ActivityContext()).origin
+    return origin.step_id(invocation_id, activity.info().activity_id)

@@ -1,0 +1,82 @@
+"""What passes between workflows and activities. All of it is stored in workflow history."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from stepwire.sessions.invocation import Invocation
+from stepwire.sessions.step import ToolCall
+
+OPEN = "stepwire.run.open"
+WAIT = "stepwire.run.wait"
+SEAL = "stepwire.run.seal"
+CLOSE = "stepwire.run.close"
+TEND = "stepwire.run.tend"
+RUN_ACTIVITIES = (OPEN, WAIT, SEAL, CLOSE, TEND)
+
+RUN_CANCELLED = "RunCancelled"
+"""The type of the failure that an activity reports when its run was stopped."""
+
+Overlap = Literal["queue", "interrupt", "reject"]
+
+_LAST_ATTEMPT = 999_999
+
+
+def attempt_rank(scheduled: datetime, attempt: int = _LAST_ATTEMPT) -> str:
+    """Orders a step's attempts. The number alone would not do: a reset starts it again."""
+    return f"{int(scheduled.timestamp() * 1000):015d}.{attempt:06d}"
+
+
+@dataclass(frozen=True)
+class RunRef:
+    """All that a process needs to adopt a run."""
+
+    session_name: str
+    run_id: str
+    invocation_id: str
+
+
+@dataclass(frozen=True)
+class Opening:
+    invocation: Invocation
+    seal_rank: str | None
+    """Set when this continues another workflow run, whose unfinished steps it must seal."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    ref: RunRef
+    cancelled: bool = False
+    resumed: bool = False
+    caller: str | None = None
+    approved_calls: list[ToolCall] = field(default_factory=list)
+    must_wait: bool = False
+
+
+@dataclass(frozen=True)
+class Waiting:
+    ref: RunRef
+    overlap: str
+
+
+@dataclass(frozen=True)
+class Sealing:
+    ref: RunRef
+    step_id: str
+    rank: str
+
+
+@dataclass(frozen=True)
+class Closing:
+    ref: RunRef
+    ending: Literal["complete", "suspend", "cancelled", "error"]
+    error: str | None = None
+    expiry_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """A run, and the workflow type that continues it."""
+
+    ref: RunRef
+    workflow: str

@@ -1,0 +1,27 @@
+"""Terminate and timeout run no workflow code, so a small child workflow outlives each parent."""
+
+import asyncio
+from contextlib import suppress
+from datetime import timedelta
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+
+from stepwire_temporal.runs.contracts import TEND, Guarded
+
+
+@workflow.defn(name="stepwire.guard")
+class Guard:
+    """Waits for the cancel that its parent's close sends, then sees that the run is not stuck."""
+
+    @workflow.run
+    async def run(self, guarded: Guarded) -> None:
+        with suppress(asyncio.CancelledError):
+            await workflow.wait_condition(lambda: False)
+        while seconds_to_expiry := await workflow.execute_local_activity(
+            TEND,
+            guarded,
+            start_to_close_timeout=timedelta(minutes=2),
+            retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=5)),
+        ):
+            await workflow.sleep(seconds_to_expiry)

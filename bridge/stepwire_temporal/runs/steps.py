@@ -1,0 +1,108 @@
+"""`open_step`: an activity's side of a run."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from temporalio import activity
+
+from stepwire.errors import ConfigurationError, RunCancelled
+from stepwire.sessions.agent import AgentSession
+from stepwire.sessions.run import AgentRun
+from stepwire.sessions.step import Step
+from stepwire_temporal.runs.context import activity_context, step_id_for
+from stepwire_temporal.runs.contracts import RunRef, attempt_rank
+from stepwire_temporal.runs.failures import final_errors
+
+_GRACE_SECONDS = 0.3
+_LONGEST_HEARTBEAT_PAUSE = 5.0
+
+
+@asynccontextmanager
+async def open_step(*, label: str | None = None, call_id: str | None = None) -> AsyncIterator[Step]:
+    """In an activity started inside `open_run`: this attempt at the activity's one step.
+
+    The block is not entered if the run was stopped, and is cancelled if it outlasts the step's
+    abort signal by more than a moment. Heartbeats are sent for it.
+
+    Args:
+        label: What viewers call the step. The default is the activity's name.
+        call_id: The tool call that the step runs, if it runs one.
+    """
+    async with adopted_run() as run, attempt(run, label=label, call_id=call_id) as step:
+        yield step
+
+
+@asynccontextmanager
+async def adopted_run(ref: RunRef | None = None) -> AsyncIterator[AgentRun]:
+    """A run, by default the one that this activity was started in."""
+    with final_errors(), heartbeating():
+        ref = ref or current_ref()
+        async with AgentSession(ref.session_name) as session:
+            run = session.adopt_run(ref.run_id, ref.invocation_id)
+            await run.load()
+            yield run
+
+
+@asynccontextmanager
+async def attempt(
+    run: AgentRun, *, label: str | None = None, call_id: str | None = None
+) -> AsyncIterator[Step]:
+    info = activity.info()
+    step = run.create_step(
+        step_id_for(run.invocation_id),
+        rank=attempt_rank(info.current_attempt_scheduled_time, info.attempt),
+        label=label or info.activity_type,
+        call_id=call_id,
+    )
+    interrupted = True
+    async with step:
+        try:
+            async with step.abort_signal.interrupting(_GRACE_SECONDS):
+                yield step
+                interrupted = False
+        except asyncio.CancelledError:
+            # A shutdown or a timeout is a failed attempt. Only the workflow's wish is a cancel.
+            details = activity.cancellation_details()
+            step.abort_signal.abort(
+                "cancelled" if details and details.cancel_requested else "failed"
+            )
+            raise
+    if interrupted:
+        raise RunCancelled("The run was stopped.")
+
+
+def current_ref() -> RunRef:
+    context = activity_context.get()
+    if context is None:
+        raise ConfigurationError(
+            "open_step works in an activity whose Temporal client has StepwirePlugin."
+        )
+    if context.origin.run is None:
+        raise ConfigurationError("open_step works in an activity started inside open_run's block.")
+    return context.origin.run
+
+
+@contextmanager
+def heartbeating() -> Iterator[None]:
+    """Heartbeat throughout the block, however silent its work is."""
+    context = activity_context.get()
+    if context is None or (info := activity.info()).is_local:
+        yield
+        return
+    pause = _LONGEST_HEARTBEAT_PAUSE
+    if info.heartbeat_timeout:
+        pause = min(pause, info.heartbeat_timeout.total_seconds() / 4)
+
+    def beat() -> None:
+        nonlocal timer
+        details = context.heartbeat_details
+        activity.heartbeat(*(info.heartbeat_details if details is None else details))
+        timer = loop.call_later(pause, beat)
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(pause, beat)
+    try:
+        yield
+    finally:
+        timer.cancel()

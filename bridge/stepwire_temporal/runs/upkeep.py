@@ -1,0 +1,133 @@
+"""Moving a run on when no workflow of its own will. Any process may do this, at any time."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from uuid import uuid4
+
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from stepwire.errors import Refused
+from stepwire.fold.state import RunState
+from stepwire.sessions.closing import end_run
+from stepwire.sessions.feed import Feed
+from stepwire.sessions.invocation import Invocation, Plan, final_answer, plan
+from stepwire.sessions.tenure import Tenure
+from stepwire.wire.events import Answer, RunReason
+
+Ending = tuple[RunReason, str | None]
+
+_RPC_TIMEOUT = timedelta(seconds=5)
+_FORGOTTEN_AFTER_MS = 3_600_000
+_EXPIRED = "Nobody answered in time, so the request expired."
+_ENDINGS: dict[WorkflowExecutionStatus | None, Ending] = {
+    WorkflowExecutionStatus.COMPLETED: ("error", "The workflow finished and left the run open."),
+    WorkflowExecutionStatus.FAILED: ("error", "The workflow failed."),
+    WorkflowExecutionStatus.CANCELED: ("cancelled", None),
+    WorkflowExecutionStatus.TERMINATED: ("error", "The workflow was terminated."),
+    WorkflowExecutionStatus.TIMED_OUT: ("error", "The workflow timed out."),
+}
+
+
+@dataclass(frozen=True)
+class Upkeep:
+    """Acts on what the log has already decided, so two callers never disagree."""
+
+    temporal: Client
+    workflow: str
+    task_queue: str
+
+    async def launch(self, session_name: str, planned: Plan) -> bool:
+        """Start the workflow for an input. False if that was done before."""
+        if planned.trigger is None:
+            return False
+        try:
+            await self.temporal.start_workflow(
+                self.workflow,
+                Invocation(session_name, planned.trigger.event_id),
+                id=planned.invocation_id,
+                task_queue=self.task_queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                rpc_timeout=_RPC_TIMEOUT,
+            )
+        except WorkflowAlreadyStartedError:
+            return False
+        return True
+
+    async def check(self) -> None:
+        """Raise unless Temporal answers."""
+        await self.temporal.service_client.check_health(timeout=_RPC_TIMEOUT)
+
+    async def cancel_workflow(self, invocation_id: str | None) -> None:
+        """Wake a workflow that no activity can tell. If this fails, the log still stops it."""
+        with suppress(RPCError):
+            handle = self.temporal.get_workflow_handle(invocation_id or "")
+            await handle.cancel(rpc_timeout=_RPC_TIMEOUT)
+
+    async def ending_of(self, invocation_id: str | None, since: int) -> Ending | None:
+        """How an invocation's run should end, if nothing continues its workflow."""
+        handle = self.temporal.get_workflow_handle(invocation_id or "none")
+        try:
+            return _ENDINGS.get((await handle.describe(rpc_timeout=_RPC_TIMEOUT)).status)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+        # Either it is past Temporal's retention, or its agent does not use Temporal.
+        is_old = time.time() * 1000 - since > _FORGOTTEN_AFTER_MS
+        return ("error", "The run's workflow no longer exists.") if is_old else None
+
+    async def tend(self, feed: Feed, run_id: str) -> None:
+        """End a run whose workflow is gone, or settle a suspension whose fate is known."""
+        if (state := feed.conversation.state.runs.get(run_id)) is None:
+            return
+        tenure = Tenure(feed, run_id, state.invocations[-1])
+        if state.suspension:
+            await self._tend_suspended(tenure, state)
+        elif ending := await self.ending_of(
+            tenure.invocation_id, tenure.run.openings[-1].timestamp
+        ):
+            await feed.refresh()  # it may have closed the run itself, just now
+            if tenure.state and not tenure.state.suspension:
+                await end_run(tenure, *ending)
+
+    async def _tend_suspended(self, tenure: Tenure, state: RunState) -> None:
+        feed = tenure.feed
+        if seconds_to_expiry(state) == 0 and not state.cancelled:
+            await _expire(tenure, state)
+        answer = final_answer(feed.conversation, tenure.run)
+        if answer and not state.cancelled:
+            planned = plan(feed, answer)
+            if await self.launch(feed.name, planned):
+                return
+            if ending := await self.ending_of(planned.invocation_id, answer.timestamp):
+                await feed.refresh()
+                await end_run(tenure, *ending)  # does nothing if the run did resume
+        elif state.cancelled or feed.conversation.state.overtaken(state):
+            await end_run(tenure, "cancelled")
+
+
+def seconds_to_expiry(state: RunState) -> float | None:
+    """How much longer a suspended run waits for its answers, if there is a limit."""
+    if state.suspension and state.suspension.expires_at and not state.settled:
+        return max(0.0, state.suspension.expires_at / 1000 - time.time())
+    return None
+
+
+async def _expire(tenure: Tenure, state: RunState) -> None:
+    """Expiry is an answer like any other: if a person's came first, that one counts."""
+    for call_id, call in list(state.calls.items()):
+        if call.pending:
+            answer = Answer(
+                event_id=str(uuid4()),
+                message_id=call.message_id,
+                run_id=tenure.run_id,
+                call_id=call_id,
+                decision="denied" if call.asked else "error",
+                value=_EXPIRED,
+            )
+            with suppress(Refused):
+                await tenure.feed.publish(answer)
