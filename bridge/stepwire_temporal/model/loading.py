@@ -5,7 +5,9 @@ import functools
 import gc
 import logging
 import os
+import warnings
 from types import ModuleType
+from typing import Any
 
 import httpx
 
@@ -30,6 +32,8 @@ def preload() -> ModuleType:
     # Each of these is otherwise downloaded.
     os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     os.environ.setdefault("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
+    # litellm's own types set this off, many times, as each provider's adapter loads.
+    warnings.filterwarnings("ignore", "Items? .* using the `ReadOnly` qualifier", UserWarning)
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -56,6 +60,7 @@ async def _rehearse(litellm: ModuleType) -> None:
 
     get_ssl_configuration()  # reads the certificate store, once
     transport = httpx.MockTransport(lambda request: httpx.Response(200, text="data: [DONE]\n\n"))
+    http: Any  # the SDK takes an httpx client, though its hints name another library
     async with httpx.AsyncClient(transport=transport) as http:
         stream = await litellm.acompletion(
             model="openai/warm-up",

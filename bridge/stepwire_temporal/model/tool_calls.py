@@ -1,5 +1,6 @@
 """Puts tool calls together from their deltas, however loosely the provider labels them."""
 
+import json
 import re
 import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -85,7 +86,7 @@ class ToolCalls:
         given_id, index = delta.get("id") or None, delta.get("index")
         name, piece = function.get("name") or "", function.get("arguments") or ""
         if not isinstance(piece, str):
-            piece = orjson.dumps(piece).decode()
+            piece = json.dumps(piece)
         call = self._continued(given_id, index, name, piece)
         if call is None:
             if not (given_id or name or piece):
@@ -129,7 +130,10 @@ class ToolCalls:
         new_id = given_id is not None and not same_id
         new_index = index is not None and not same_index
         if not name:
-            return None if new_id and new_index else call
+            if new_id and new_index:
+                return None
+            # More arguments for a call that has them all: the label is wrong.
+            return self._calls[-1] if piece.strip() and call.is_whole() else call
         if new_index or (new_id and call.name):
             return None
         if name != call.name:

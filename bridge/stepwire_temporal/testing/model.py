@@ -17,7 +17,7 @@ Any `openai/...` model name reaches it, and with `anthropic_env` any `anthropic/
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from stepwire_temporal.testing.model_moves import (
     PATIENCE,
@@ -76,7 +76,10 @@ class Script:
             raise ValueError(f"The script for {name} needs at least one reply.")
         self.requests: list[ModelRequest] = []
         self._name = name
-        self._replies = [reply if callable(reply) else _moves(reply) for reply in replies]
+        self._replies = [
+            reply if callable(reply) and not isinstance(reply, type) else _moves(reply)
+            for reply in replies
+        ]
         self._served = 0
         self._arrivals: dict[int, Latch] = {}
 
@@ -193,7 +196,7 @@ class ScriptedModel:
         return script._next_moves(request)
 
 
-def _moves(reply: Move | Sequence[Move]) -> Sequence[Move]:
+def _moves(reply: Any) -> Sequence[Move]:
     moves = list(reply) if isinstance(reply, Sequence) and not isinstance(reply, str) else [reply]
     for move in moves:
         if not isinstance(move, Move):
