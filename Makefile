@@ -2,15 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint
+PAGE := bridge/stepwire_temporal/page/static
 
-demo: .venv/installed
+.PHONY: page lint-page browser demo test lint
+
+demo: .venv/installed page
 	stepwire dev
 
-test: lint tests/stock/node_modules/.installed
+test: lint page browser tests/stock/node_modules/.installed
 	pytest -q -n 2
 
-lint: .venv/installed
+lint: .venv/installed lint-page
 	ruff check .
 	ruff format --check .
 	mypy
@@ -24,4 +26,23 @@ lint: .venv/installed
 
 tests/stock/node_modules/.installed: tests/stock/package-lock.json
 	cd tests/stock && npm ci --no-audit --no-fund --loglevel=error
+	touch $@
+
+page: $(PAGE)/main.js
+
+$(PAGE)/main.js: client_js/node_modules/.installed $(shell find client_js/src client_js/page -type f)
+	cd client_js && npm run --silent build:page -- ../$(PAGE)
+
+lint-page: client_js/node_modules/.installed
+	cd client_js && npm run --silent lint:page
+
+# The tests use the chromium on PATH, or else Playwright's own.
+browser: .venv/installed
+	command -v chromium \
+		|| { test "$$(id -u)" = 0 && apt-get update -qq \
+			&& DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; } \
+		|| playwright install chromium
+
+client_js/node_modules/.installed: client_js/package-lock.json
+	cd client_js && npm ci --no-audit --no-fund --loglevel=error
 	touch $@

@@ -1,0 +1,70 @@
+import { useEffect, useState } from "preact/hooks";
+
+import { Chat } from "./chat/Chat.tsx";
+import type { Config } from "./config.ts";
+import { Sidebar } from "./conversations/Sidebar.tsx";
+import { useSessionName } from "./conversations/address.ts";
+import { rememberConversation } from "./conversations/store.ts";
+import { Header } from "./Header.tsx";
+import { excerpt } from "./session/parts.ts";
+import { SessionContext, useSession } from "./session/useSession.ts";
+import { Timeline } from "./timeline/Timeline.tsx";
+import { Panel, type PanelState, usePanel } from "./widgets/Panel.tsx";
+
+export function App({ config }: { config: Config }) {
+  const [name, open] = useSessionName();
+  const sidebar = usePanel("56rem");
+  const timeline = usePanel("74rem");
+
+  function choose(chosen?: string) {
+    if (!sidebar.docked) sidebar.setOpen(false);
+    open(chosen);
+  }
+
+  return (
+    <>
+      <Panel label="Conversations" side="start" state={sidebar}>
+        <Sidebar config={config} current={name} onChoose={choose} />
+      </Panel>
+      <Conversation key={name} {...{ name, config, sidebar, timeline }} />
+    </>
+  );
+}
+
+interface ConversationProps {
+  name: string;
+  config: Config;
+  sidebar: PanelState;
+  timeline: PanelState;
+}
+
+function Conversation({ name, config, sidebar, timeline }: ConversationProps) {
+  const [session, snapshot] = useSession(name);
+  const first = snapshot.messages[0];
+  const opening = first && excerpt(first);
+  const title = useTitle(name, opening, snapshot.hasOlder);
+
+  return (
+    <SessionContext.Provider value={session}>
+      <main>
+        <Header {...{ title, sidebar, timeline }} connection={snapshot.connection} />
+        <Chat {...{ name, config, snapshot }} />
+      </main>
+      <Panel label="Timeline" side="end" state={timeline}>
+        <Timeline snapshot={snapshot} temporalUi={config.temporalUi} />
+      </Panel>
+    </SessionContext.Provider>
+  );
+}
+
+/** Lists the conversation once it has a message, and names it after its first one. */
+function useTitle(name: string, oldestLoaded: string | undefined, hasOlder: boolean): string {
+  const [title, setTitle] = useState("New conversation");
+  useEffect(() => {
+    if (oldestLoaded) setTitle(rememberConversation(name, oldestLoaded, { rename: !hasOlder }));
+  }, [name, oldestLoaded, hasOlder]);
+  useEffect(() => {
+    document.title = `${title} · stepwire`;
+  }, [title]);
+  return title;
+}

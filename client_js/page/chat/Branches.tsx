@@ -1,0 +1,53 @@
+import { useLayoutEffect, useRef } from "preact/hooks";
+
+import type { Branch } from "../../src/index.ts";
+import { useCurrentSession } from "../session/useSession.ts";
+import { IconButton } from "../widgets/Icon.tsx";
+
+interface BranchesProps {
+  /** A message's key or a run's id. */
+  of: string;
+  branch?: Branch;
+  noun: "version" | "reply";
+}
+
+/** Changing branch replaces the arrows with those of the other branch, which then take the focus. */
+let handedOver: { noun: string; index: number; arrow: number } | undefined;
+
+export function Branches({ of, branch, noun }: BranchesProps) {
+  const session = useCurrentSession();
+  const group = useRef<HTMLSpanElement>(null);
+  useLayoutEffect(() => {
+    if (handedOver?.noun !== noun || handedOver.index !== branch?.index) return;
+    group.current?.querySelectorAll("button")[handedOver.arrow]?.focus({ preventScroll: true });
+    handedOver = undefined;
+  }, [noun, branch?.index]);
+
+  if (!branch || branch.count < 2) return null;
+  const { count } = branch;
+
+  function arrowTo(index: number, arrow: number) {
+    if (index < 0 || index >= count) return { "aria-disabled": true };
+    return {
+      onClick: () => {
+        handedOver = { noun, index, arrow };
+        session.selectBranch(of, index);
+      },
+    };
+  }
+
+  return (
+    <span
+      ref={group}
+      class="branches"
+      role="group"
+      aria-label={`${noun} ${branch.index + 1} of ${count}`}
+    >
+      <IconButton icon="previous" label={`Previous ${noun}`} {...arrowTo(branch.index - 1, 0)} />
+      <span aria-hidden="true">
+        {branch.index + 1}/{count}
+      </span>
+      <IconButton icon="next" label={`Next ${noun}`} {...arrowTo(branch.index + 1, 1)} />
+    </span>
+  );
+}

@@ -1,0 +1,130 @@
+import { memo } from "preact/compat";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
+
+import type { Message } from "../../src/index.ts";
+import { isFile, textOf } from "../session/parts.ts";
+import { useAction } from "../session/useAction.ts";
+import { useCurrentSession } from "../session/useSession.ts";
+import { CopyButton } from "../widgets/CopyButton.tsx";
+import { IconButton } from "../widgets/Icon.tsx";
+import { Problem } from "../widgets/Problem.tsx";
+import { TextBox } from "../widgets/TextBox.tsx";
+import { Attachment } from "./Attachment.tsx";
+import { Branches } from "./Branches.tsx";
+import { focusComposer } from "./Composer.tsx";
+
+const STEERS = {
+  pending: "Steer: the model reads it at its next step",
+  consumed: "Steer: read by the model",
+  unconsumed: "Steer: the reply ended before the model read it",
+};
+
+export const Question = memo(function Question({
+  message,
+  busy,
+}: {
+  message: Message;
+  busy: boolean;
+}) {
+  const session = useCurrentSession();
+  const action = useAction();
+  const [edited, setEdited] = useState<string>();
+  const text = textOf(message);
+  const files = message.parts.filter(isFile);
+
+  function save() {
+    if (action.pending || (!edited?.trim() && files.length === 0)) return;
+    action.run(async () => {
+      focusComposer();
+      await session.edit(message.key, { text: edited, files });
+      setEdited(undefined);
+    });
+  }
+
+  function cancel() {
+    setEdited(undefined);
+    focusComposer();
+  }
+
+  return (
+    <article class={`question ${message.delivery} ${message.steer ? "steer" : ""}`}>
+      <h2 class="unseen">You</h2>
+      {files.length > 0 && (
+        <div class="files">
+          {files.map((file, index) => (
+            <Attachment key={index} file={file} />
+          ))}
+        </div>
+      )}
+      {edited !== undefined ? (
+        <Editor value={edited} onInput={setEdited} onSave={save} onCancel={cancel} />
+      ) : (
+        <>
+          {text && <p class="bubble">{text}</p>}
+          <div class="actions">
+            {message.steer && <span>{STEERS[message.steer]}</span>}
+            <span class="quiet">
+              <CopyButton label="Copy message" text={() => text} />
+              {message.delivery === "sent" && !message.steer && (
+                <IconButton
+                  icon="edit"
+                  label="Edit message"
+                  disabled={busy}
+                  onClick={() => setEdited(text)}
+                />
+              )}
+            </span>
+            <Branches of={message.key} branch={message.branch} noun="version" />
+          </div>
+        </>
+      )}
+      {message.delivery === "failed" ? (
+        <Problem text={`Not delivered. ${message.error?.message ?? ""}`}>
+          <button
+            type="button"
+            class="button"
+            onClick={() => action.run(() => session.retry(message.key))}
+          >
+            Try again
+          </button>
+          <button type="button" class="button" onClick={() => session.discard(message.key)}>
+            Discard
+          </button>
+        </Problem>
+      ) : (
+        <Problem text={action.problem} />
+      )}
+    </article>
+  );
+});
+
+interface EditorProps {
+  value: string;
+  onInput: (value: string) => void;
+  onSave: () => void;
+  onCancel: () => void;
+}
+
+function Editor({ value, onInput, onSave, onCancel }: EditorProps) {
+  const input = useRef<HTMLTextAreaElement>(null);
+  useLayoutEffect(() => input.current?.focus(), []);
+  return (
+    <div class="editor">
+      <TextBox
+        label="Edited message"
+        inputRef={input}
+        {...{ value, onInput }}
+        onEnter={onSave}
+        onEscape={onCancel}
+      />
+      <div class="composer-bar">
+        <button type="button" class="button" onClick={onCancel}>
+          Cancel
+        </button>
+        <button type="button" class="button primary" onClick={onSave}>
+          Ask again
+        </button>
+      </div>
+    </div>
+  );
+}

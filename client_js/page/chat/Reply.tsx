@@ -1,0 +1,64 @@
+import { memo } from "preact/compat";
+
+import type { Message, Part, Run } from "../../src/index.ts";
+import { CodeBlock } from "../markdown/CodeBlock.tsx";
+import { ExternalLink, Markdown } from "../markdown/Markdown.tsx";
+import { isTool, joined } from "../session/parts.ts";
+import { Icon } from "../widgets/Icon.tsx";
+import { Attachment } from "./Attachment.tsx";
+import { ToolCard } from "./ToolCard.tsx";
+
+export const Reply = memo(function Reply({ message, run }: { message: Message; run?: Run }) {
+  const parts = joined(message.parts).filter((part) => part.type !== "step-start");
+  const active = message.runStatus === "active";
+  return (
+    <article class="reply" aria-busy={active}>
+      <h2 class="unseen">Assistant</h2>
+      {parts.map((part, index) => (
+        <div class="node" key={isTool(part) ? part.toolCallId : `${index} ${part.type}`}>
+          <PartView part={part} run={run} growing={active && index === parts.length - 1} />
+        </div>
+      ))}
+    </article>
+  );
+});
+
+function PartView({ part, run, growing }: { part: Part; run?: Run; growing: boolean }) {
+  if (isTool(part)) return <ToolCard part={part} run={run} />;
+  switch (part.type) {
+    case "text":
+      return <Markdown text={part.text} />;
+    case "reasoning":
+      return (
+        <details class="aside" open={growing}>
+          <summary>
+            Reasoning <Icon name="next" />
+          </summary>
+          <Markdown text={part.text} />
+        </details>
+      );
+    case "file":
+      return <Attachment file={part} />;
+    case "source-url":
+    case "source-document":
+      return (
+        <p class="aside">
+          Source:{" "}
+          <ExternalLink href={part.url ?? ""}>
+            {part.title ?? part.filename ?? part.url}
+          </ExternalLink>
+        </p>
+      );
+    case "step-start":
+      return null;
+    default:
+      return (
+        <details class="aside">
+          <summary>
+            {part.type} <Icon name="next" />
+          </summary>
+          <CodeBlock language="json" code={JSON.stringify(part.data ?? null, null, 2)} />
+        </details>
+      );
+  }
+}

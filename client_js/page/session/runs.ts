@@ -1,0 +1,56 @@
+import type { Attempt, Message, Run, Step } from "../../src/index.ts";
+import { textOf } from "./parts.ts";
+
+export function stepsOf(run: Run): Step[] {
+  return run.invocations.flatMap((invocation) => invocation.steps);
+}
+
+export function statusOf(run: Run, queued = false): string {
+  switch (run.status) {
+    case "active":
+      if (run.cancelRequested) return "Stopping";
+      if (queued) return "Queued";
+      return stepsOf(run).some(awaitsRetry) ? "Retrying" : "Working";
+    case "suspended":
+      return run.cancelRequested ? "Stopping" : "Waiting for you";
+    case "complete":
+      return "Done";
+    case "cancelled":
+      return "Stopped";
+    case "error":
+      return "Failed";
+  }
+}
+
+/** A tool that fails for good leaves a failed step too, but the run then goes on without it. */
+function awaitsRetry(step: Step, index: number, steps: Step[]): boolean {
+  return index === steps.length - 1 && step.attempts.at(-1)?.status === "failed";
+}
+
+/** The time that workflows held the run, which leaves out waiting for the user. */
+export function durationOf(run: Run, now: number): number {
+  return sum(run.invocations.map(({ startedAt, endedAt }) => (endedAt ?? now) - startedAt));
+}
+
+export function tokensOf(attempts: readonly Attempt[]): { input: number; output: number } {
+  const total = (name: string) => sum(attempts.map((attempt) => attempt.usage?.[name] ?? 0));
+  return { input: total("inputTokens"), output: total("outputTokens") };
+}
+
+export function replyText(messages: readonly Message[], run: Run): string {
+  return messages
+    .filter((message) => message.runId === run.id && message.role === "assistant")
+    .map(textOf)
+    .join("\n\n");
+}
+
+export function formatDuration(milliseconds: number): string {
+  const seconds = Math.round(milliseconds / 1000);
+  if (milliseconds < 1000) return `${Math.max(0, Math.round(milliseconds))} ms`;
+  if (seconds < 60) return `${(milliseconds / 1000).toFixed(1)} s`;
+  return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+}
+
+function sum(numbers: number[]): number {
+  return numbers.reduce((total, number) => total + number, 0);
+}

@@ -1,0 +1,34 @@
+import { createContext } from "preact";
+import { useContext, useEffect, useState } from "preact/hooks";
+
+import { connect, type Session, type Snapshot } from "../../src/index.ts";
+import { answerBrowserTools } from "./browserTools.ts";
+
+export const SessionContext = createContext<Session | undefined>(undefined);
+
+/** Connects for as long as the component lives, and renders it at most once a frame. */
+export function useSession(name: string): [Session, Snapshot] {
+  const [session] = useState(() => connect({ gateway: "", session: name }));
+  const [snapshot, setSnapshot] = useState(session.snapshot);
+  useEffect(() => {
+    let frame = 0;
+    const show = () => {
+      frame = 0;
+      setSnapshot(session.snapshot);
+    };
+    const stopShowing = session.subscribe(() => (frame ||= requestAnimationFrame(show)));
+    const stopAnswering = answerBrowserTools(session);
+    show();
+    return () => {
+      stopShowing();
+      stopAnswering();
+      cancelAnimationFrame(frame);
+      session.close();
+    };
+  }, [session]);
+  return [session, snapshot];
+}
+
+export function useCurrentSession(): Session {
+  return useContext(SessionContext) as Session;
+}

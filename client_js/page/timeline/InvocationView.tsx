@@ -1,0 +1,74 @@
+import type { Attempt, Invocation, Step } from "../../src/index.ts";
+import { formatDuration, tokensOf } from "../session/runs.ts";
+import { Icon } from "../widgets/Icon.tsx";
+
+interface InvocationViewProps {
+  invocation: Invocation;
+  now: number;
+  temporalUi: string;
+}
+
+/** One workflow, with a bar for each attempt on that workflow's own time scale. */
+export function InvocationView({ invocation, now, temporalUi }: InvocationViewProps) {
+  const { id, startedAt, endedAt = now } = invocation;
+  const url = id && `${temporalUi}/namespaces/default/workflows/${encodeURIComponent(id)}`;
+  const share = (time: number) => `${(100 * time) / Math.max(endedAt - startedAt, 1)}%`;
+
+  function row(step: Step, attempt: Attempt, index: number) {
+    const duration = (attempt.endedAt ?? endedAt) - attempt.startedAt;
+    const replaced = index < step.attempts.length - 1;
+    const Name = replaced ? "s" : "span";
+    return (
+      <li key={`${step.id} ${index}`} class={`attempt ${replaced ? "superseded" : attempt.status}`}>
+        {/* The keyboard reaches the same address through the workflow's link. */}
+        <a href={url} target="_blank" rel="noreferrer" tabIndex={-1} title={step.id}>
+          <Name class="step-name">
+            {step.label ?? "step"}
+            {step.attempts.length > 1 && <small> attempt {index + 1}</small>}
+          </Name>
+          <span class="outcome">{replaced ? "superseded" : OUTCOMES[attempt.status]}</span>
+          <Tokens attempts={[attempt]} />
+          <span class="duration">{formatDuration(duration)}</span>
+          <span class="track">
+            <span style={{ left: share(attempt.startedAt - startedAt), width: share(duration) }} />
+          </span>
+        </a>
+      </li>
+    );
+  }
+
+  return (
+    <div class="invocation">
+      <p>
+        <a href={url} target="_blank" rel="noreferrer" title={`Open ${id ?? ""} in Temporal`}>
+          Workflow <code>{id?.slice(-8)}</code> <Icon name="external" />
+        </a>
+        <span class="duration">{formatDuration(endedAt - startedAt)}</span>
+      </p>
+      <ol>
+        {invocation.steps.flatMap((step) =>
+          step.attempts.map((attempt, index) => row(step, attempt, index)),
+        )}
+      </ol>
+    </div>
+  );
+}
+
+const OUTCOMES = {
+  active: "running",
+  complete: "",
+  failed: "failed",
+  cancelled: "stopped",
+  superseded: "superseded",
+};
+
+export function Tokens({ attempts }: { attempts: readonly Attempt[] }) {
+  const { input, output } = tokensOf(attempts);
+  if (input + output === 0) return null;
+  return (
+    <span class="tokens" title="Tokens">
+      {input.toLocaleString()} in · {output.toLocaleString()} out
+      <span class="unseen"> tokens</span>
+    </span>
+  );
+}

@@ -1,0 +1,82 @@
+import { memo } from "preact/compat";
+import { useEffect, useState } from "preact/hooks";
+
+import type { Message, Run, Snapshot } from "../../src/index.ts";
+import { excerpt } from "../session/parts.ts";
+import { durationOf, formatDuration, statusOf, stepsOf } from "../session/runs.ts";
+import { InvocationView, Tokens } from "./InvocationView.tsx";
+
+export function Timeline({ snapshot, temporalUi }: { snapshot: Snapshot; temporalUi: string }) {
+  const messages = new Map(snapshot.messages.map((message) => [message.key, message]));
+  const firstActive = snapshot.runs.find((run) => run.status === "active");
+  return (
+    <>
+      <h2 class="panel-title">Timeline</h2>
+      {snapshot.runs.length === 0 ? (
+        <Legend />
+      ) : (
+        <ol class="runs" reversed tabIndex={0} aria-label="Runs, newest first">
+          {snapshot.runs.toReversed().map((run) => (
+            <RunView
+              key={run.id}
+              run={run}
+              question={messages.get(run.parent ?? "")}
+              queued={run.status === "active" && run !== firstActive}
+              temporalUi={temporalUi}
+            />
+          ))}
+        </ol>
+      )}
+    </>
+  );
+}
+
+function Legend() {
+  return (
+    <dl class="legend">
+      <dt>Run</dt>
+      <dd>One reply. Send a message and it appears here.</dd>
+      <dt>Workflow</dt>
+      <dd>Drives the run. A new one takes over after an approval.</dd>
+      <dt>Step</dt>
+      <dd>One model call or tool call, as a Temporal activity.</dd>
+      <dt>Attempt</dt>
+      <dd>One try at a step. A retry replaces what the last try wrote.</dd>
+    </dl>
+  );
+}
+
+interface RunViewProps {
+  run: Run;
+  question?: Message;
+  queued: boolean;
+  temporalUi: string;
+}
+
+const RunView = memo(function RunView({ run, question, queued, temporalUi }: RunViewProps) {
+  const now = useNow(run.status === "active");
+  return (
+    <li class="run">
+      <h3 dir="auto">{question ? excerpt(question) : "Run"}</h3>
+      <p class="run-summary">
+        <span class={`status ${queued ? "suspended" : run.status}`}>{statusOf(run, queued)}</span>
+        <Tokens attempts={stepsOf(run).flatMap((step) => step.attempts)} />
+        <span class="duration">{formatDuration(durationOf(run, now))}</span>
+      </p>
+      {run.invocations.map((invocation, index) => (
+        <InvocationView key={index} {...{ invocation, now, temporalUi }} />
+      ))}
+    </li>
+  );
+});
+
+function useNow(ticking: boolean): number {
+  const [, tick] = useState(0);
+  useEffect(() => {
+    if (!ticking) return;
+    const calm = matchMedia("(prefers-reduced-motion: reduce)").matches;
+    const timer = setInterval(() => tick(Date.now()), calm ? 1000 : 100);
+    return () => clearInterval(timer);
+  }, [ticking]);
+  return Date.now();
+}
