@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Literal
 
 from rich.console import Console
 from rich.text import Text
@@ -103,20 +102,19 @@ class Chat:
         command, _, text = line.partition(" ")
         with self._stoppable() as stop:
             if command == "/regenerate":
-                run_id = await session.regenerate(self._last("assistant"))
+                run_id = await session.regenerate()
             elif command == "/edit":
-                run_id = await session.edit(self._last("user"), text.strip())
+                run_id = await session.edit(self._last_question(), text.strip())
             else:
                 run_id = await session.send(line)
             run = await self._watch(run_id, stop)
         self._printed.add(run.parent or "")  # the question is on the screen as it was typed
         self.failed |= run.status == "error"
 
-    def _last(self, role: Literal["user", "assistant"]) -> str:
-        for message in reversed(self._session.messages):
-            if message["role"] == role:
-                return message["id"]
-        raise InvalidInput(f"There is no {role} message yet.")
+    def _last_question(self) -> str:
+        if ids := [message["id"] for message in self._session.messages if message["role"] == "user"]:
+            return ids[-1]
+        raise InvalidInput("There is no message to edit.")
 
     async def _catch_up(self, stop: asyncio.Event) -> None:
         """Show what is new: history, other devices' turns, and what an answer set going."""

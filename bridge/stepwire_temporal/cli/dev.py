@@ -51,7 +51,9 @@ def run_dev(spec: str | None, *, port: int, model: str | None, data_dir: Path) -
 def _claim(data_dir: Path) -> Iterator[str]:
     """Hold the directory against a second `stepwire dev`, and give its key."""
     try:
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not data_dir.exists():
+            data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (data_dir / ".gitignore").write_text("*\n")
         descriptor = os.open(data_dir / "key", os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise ConfigurationError(f"Cannot keep data in {data_dir}: {error.strerror}.") from None
@@ -134,5 +136,6 @@ class _Dev:
                 sep="\n",
                 flush=True,
             )
+            services.callback(print, "Stopping. Press Ctrl-C again not to wait.", flush=True)
             await self.temporal.wait(timeout=None)
             raise StepwireError(f"Temporal stopped: see {self.data_dir / 'temporal.log'}.")

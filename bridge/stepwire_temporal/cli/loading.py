@@ -6,7 +6,6 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
@@ -37,14 +36,15 @@ def load_app(
     return app
 
 
-def load(spec: str, *, example: str) -> Any:
+def load(spec: str, *, example: str) -> object:
     location, _, attribute = spec.strip().rpartition(":")
     if not location or not attribute:
         raise ConfigurationError(f"{spec!r} is not of the form module:attribute, like {example}.")
-    found: Any = _import(location)
+    found: object = _import(location)
     for name in attribute.split("."):
         if not hasattr(found, name):
-            apps = [key for key, value in vars(found).items() if isinstance(value, Agent | App)]
+            members = getattr(found, "__dict__", {})
+            apps = [key for key, value in members.items() if isinstance(value, Agent | App)]
             hint = f" It has: {', '.join(apps)}." if apps else ""
             raise ConfigurationError(f"{location} has no attribute {attribute!r}.{hint}")
         found = getattr(found, name)

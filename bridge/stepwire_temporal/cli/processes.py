@@ -52,8 +52,8 @@ class Program:
         return self._popen.poll()
 
     def close(self) -> None:
-        self._popen.kill()
-        self._popen.communicate()
+        with self._popen:  # on exit, closes the tether and waits
+            self._popen.kill()
 
 
 class Process:
@@ -126,6 +126,7 @@ class Process:
         await _poll(lambda: child.poll() is not None, timeout)
         if (status := child.poll()) is None:
             raise TimeoutError(f"{self.name} is still running after {timeout} s.")
+        child.close()
         return status
 
     def close(self) -> None:

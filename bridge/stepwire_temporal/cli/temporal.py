@@ -17,6 +17,7 @@ _OPTIONS = [
     # The default throttles workflows that start back to back.
     "--dynamic-config-value=history.transferProcessorMaxPollRPS=1000",
     "--dynamic-config-value=system.enableActivityEagerExecution=true",
+    "--dynamic-config-value=frontend.enableServerVersionCheck=false",  # it reports usage
 ]
 
 

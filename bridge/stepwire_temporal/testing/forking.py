@@ -34,15 +34,14 @@ class ForkedCommand:
         self._status: int | None = None
 
     def poll(self) -> int | None:
-        if self._status is None:
-            self._status = self._process.exitcode
-        return self._status
+        return self._process.exitcode if self._status is None else self._status
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self.poll()
-        self._process.close()
+        if self._status is None:
+            self._process.kill()
+            self._process.join()
+            self._status = self._process.exitcode
+            self._process.close()
 
 
 def _run(arguments: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> None:

@@ -10,6 +10,7 @@ for _module in [
     "stepwire_temporal.cli.loading",
     "stepwire_temporal.cli.relaying",
     "stepwire_temporal.cli.services",
+    "stepwire_temporal.gateway.app",
     "stepwire_temporal.testing.forking",
 ]:
     importlib.import_module(_module)
