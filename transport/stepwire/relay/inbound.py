@@ -12,6 +12,7 @@ from stepwire.relay.protocol import Json, Rejection
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
 
 _ACTIONS = (Action.CREATE, Action.APPEND, Action.UPDATE, Action.DELETE)
+_NOT_TEXT = "Text, and the keys of objects, must be Unicode text with no lone surrogate."
 _BINARY_ENCODING = re.compile(r"((json/)?(utf-8/)?cipher\+[a-z0-9-]{1,32}/)?base64")
 
 
@@ -37,7 +38,7 @@ def read_batch(raw: Any) -> tuple[list[Json], int]:
         messages = [_read_message(each) for each in raw]
         size = sum(map(_size, messages))
     except (UnicodeError, orjson.JSONEncodeError):
-        raise Rejection(40013, "Text must be valid Unicode, with no lone surrogate.") from None
+        raise Rejection(40013, _NOT_TEXT) from None
     if size > MAX_PUBLISH_BYTES:
         raise Rejection(40009, f"A publish is at most {MAX_PUBLISH_BYTES} bytes; this is {size}.")
     if len(messages) > 1:
@@ -54,16 +55,15 @@ def check_plain(value: Any) -> None:
     try:
         orjson.dumps(value)
     except orjson.JSONEncodeError:
-        raise Rejection(40013, "Text must be valid Unicode, with no lone surrogate.") from None
+        raise Rejection(40013, _NOT_TEXT) from None
 
 
 def _check_shape(value: Any, depth: int) -> None:
+    """What orjson would let through, or report without a cause. It checks text and keys itself."""
     kind = type(value)
     if kind is dict or kind is list:
         if not depth:
             raise Rejection(40013, f"A value nests at most {MAX_DEPTH} levels deep.")
-        if kind is dict and not set(map(type, value)) <= {str}:
-            raise Rejection(40013, "The keys of an object must be text.")
         for item in value.values() if kind is dict else value:
             if type(item) is not str:
                 _check_shape(item, depth - 1)

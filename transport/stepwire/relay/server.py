@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from stepwire.relay.hub import Hub
 from stepwire.relay.origins import Origins
 from stepwire.relay.rest import rest_app
 from stepwire.relay.stores import open_store
-from stepwire.relay.websocket import Socket
+from stepwire.relay.websocket import Socket, Sockets
 
 _DRAIN_S = 5
 _BACKLOG = 4096
@@ -58,7 +58,7 @@ async def serve(
 
 
 async def _serve_clients(hub: Hub, origins: Origins, listener: socket.socket) -> None:
-    sockets: set[Socket] = set()
+    sockets = Sockets()
     hub.metrics.connections.set_function(lambda: len(sockets))
     server = _Server(
         uvicorn.Config(
@@ -80,14 +80,7 @@ async def _serve_clients(hub: Hub, origins: Origins, listener: socket.socket) ->
         await asyncio.shield(serving)
     finally:
         hub.draining = server.should_exit = True
-        for each in list(sockets):
-            each.drain()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_DRAIN_S):
-                while sockets:
-                    await asyncio.sleep(0.01)
-        for each in list(sockets):
-            each.abort()
+        await sockets.drain(_DRAIN_S)
         await serving
 
 

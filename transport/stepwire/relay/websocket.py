@@ -18,13 +18,40 @@ from stepwire.relay.origins import Origins
 from stepwire.relay.protocol import Op
 
 _LINGER_S = 2.0
+_SEND_AT_BYTES = 64 * 1024
 _DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
 # At debug level, websockets logs the request line, which holds the key or token.
 _SILENT = logging.Logger("stepwire.relay.websocket", logging.CRITICAL)
 
 
+class Sockets(set["Socket"]):
+    """The open sockets of one relay."""
+
+    def __init__(self) -> None:
+        self._with_output: list[Socket] = []
+
+    def send_soon(self, socket: "Socket") -> None:
+        if not self._with_output:
+            asyncio.get_running_loop().call_soon(self._send)
+        self._with_output.append(socket)
+
+    async def drain(self, timeout: float) -> None:
+        for socket in list(self):
+            socket.drain()
+        deadline = time.monotonic() + timeout
+        while self and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        for socket in list(self):
+            socket.abort()
+
+    def _send(self) -> None:
+        sockets, self._with_output = self._with_output, []
+        for socket in sockets:
+            socket.send_now()
+
+
 class Socket(asyncio.Protocol):
-    def __init__(self, hub: Hub, origins: Origins, sockets: set["Socket"]) -> None:
+    def __init__(self, hub: Hub, origins: Origins, sockets: Sockets) -> None:
         self._hub = hub
         self._origins = origins
         self._sockets = sockets
@@ -33,6 +60,8 @@ class Socket(asyncio.Protocol):
         self._timer: asyncio.TimerHandle
         self._connection: Connection | None = None
         self._fragments = bytearray()
+        self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
         self._heard = time.monotonic()
         self._writable = asyncio.Event()
         self._writable.set()
@@ -60,7 +89,7 @@ class Socket(asyncio.Protocol):
                 self._handshake(event)
             elif event.__class__ is Frame and event.opcode in _DATA and self._listening:
                 self._receive(event)
-        self._flush()
+        self._write_protocol_output()
         if self._protocol.close_expected() or self._protocol.handshake_exc:
             self.close()
 
@@ -79,13 +108,23 @@ class Socket(asyncio.Protocol):
             self._transport.resume_reading()
 
     def write(self, data: bytes) -> None:
-        transport = self._transport
-        if not self._open or transport.is_closing():
+        """What is written in one turn of the event loop goes out in one system call."""
+        if not self._open:
             return
-        transport.write(data)
-        if transport.get_write_buffer_size() > limits.MAX_BUFFERED_BYTES:
-            self._hub.metrics.slow_readers.inc()
-            self.abort()
+        if not self._unsent:
+            self._sockets.send_soon(self)
+        self._unsent.append(data)
+        self._unsent_bytes += len(data)
+        if self._unsent_bytes > _SEND_AT_BYTES:
+            self.send_now()
+
+    def send_now(self) -> None:
+        unsent, self._unsent, self._unsent_bytes = self._unsent, [], 0
+        if unsent and not self._transport.is_closing():
+            self._transport.write(b"".join(unsent))
+            if self._transport.get_write_buffer_size() > limits.MAX_BUFFERED_BYTES:
+                self._hub.metrics.slow_readers.inc()
+                self.abort()
 
     async def drained(self) -> None:
         while not self._writable.is_set():
@@ -104,7 +143,8 @@ class Socket(asyncio.Protocol):
             return
         if self._protocol.state is State.OPEN:
             self._protocol.send_close(code)
-        self._flush()
+        self._write_protocol_output()
+        self.send_now()
         self._open = self._listening = False
         # Closing with input unread would reset the socket, and could lose the last frames sent.
         self._timer.cancel()
@@ -126,7 +166,7 @@ class Socket(asyncio.Protocol):
         else:
             response = self._protocol.accept(request)
         self._protocol.send_response(response)
-        self._flush()
+        self._write_protocol_output()
         query = dict(parse_qsl(request.path.partition("?")[2]))
         if response.status_code == 101 and query:
             self._connection = Connection(self._hub, self, query)
@@ -145,7 +185,7 @@ class Socket(asyncio.Protocol):
             whole, self._fragments = bytes(self._fragments), bytearray()
             self._connection.receive(whole)
 
-    def _flush(self) -> None:
+    def _write_protocol_output(self) -> None:
         for data in self._protocol.data_to_send():
             if data:
                 self.write(data)
@@ -158,4 +198,4 @@ class Socket(asyncio.Protocol):
         self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._beat)
         self._connection.send({"action": Op.HEARTBEAT})
         self._protocol.send_ping(b"")
-        self._flush()
+        self._write_protocol_output()
