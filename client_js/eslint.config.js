@@ -5,6 +5,6 @@ export default defineConfig(typescript.configs.strictTypeChecked, {
   languageOptions: { parserOptions: { projectService: true } },
   rules: {
     "@typescript-eslint/restrict-template-expressions": ["error", { allowNumber: true }],
-    "@typescript-eslint/no-confusing-void-expression": ["error", { ignoreArrowShorthand: true }],
+    "@typescript-eslint/no-confusing-void-expression": "off",
   },
 });

@@ -1,4 +1,283 @@
-import type { ConnectOptions, Session } from "../types.ts";
+/** The session: what a user can do, in terms of the feed, the outbox and the view. */
+
+import { StepwireError } from "../errors.ts";
+import type { Conversation, Outcome } from "../fold/conversation.ts";
+import { Run } from "../fold/run.ts";
+import { type Node, Question } from "../fold/tree.ts";
+import type { ConnectOptions, Content, Message, Receipt, Session, Snapshot } from "../types.ts";
+import { input, type InputPart, toAbly, userMessage } from "../wire/encode.ts";
+import { isTransient } from "../wire/events.ts";
+import { defined, type Headers, isText } from "../wire/message.ts";
+import type { DataPart } from "../wire/ui.ts";
+import { Feed } from "./feed.ts";
+import { Gateway } from "./gateway.ts";
+import { newId, Outbox, type Outgoing } from "./outbox.ts";
+import { View } from "./view.ts";
 
 /** Joins a session. It returns at once, with a snapshot whose connection is `connecting`. */
-export declare function connect(options: ConnectOptions): Session;
+export function connect(options: ConnectOptions): Session {
+  const session = new LiveSession(options);
+  session.open();
+  return session;
+}
+
+function invalid(message: string): StepwireError {
+  return new StepwireError("invalid", message);
+}
+
+/** A session that does nothing until `open`, and can be opened again after `close`. */
+export class LiveSession implements Session {
+  readonly #feed: Feed;
+  readonly #outbox: Outbox;
+  readonly #view: View;
+  readonly #listeners = new Set<() => void>();
+  #willNotify = false;
+
+  constructor(options: ConnectOptions) {
+    this.#feed = new Feed(new Gateway(options), (outcome) => this.#changed(outcome));
+    this.#outbox = new Outbox(this.#feed, (read) => this.#until(read));
+    this.#view = new View(this.#feed, this.#outbox);
+  }
+
+  open(): void {
+    this.#feed.open();
+  }
+
+  close(): void {
+    this.#feed.stop();
+  }
+
+  get snapshot(): Snapshot {
+    return this.#view.snapshot;
+  }
+
+  get ready(): Promise<void> {
+    return this.#until(() => this.#feed.log.start !== undefined).then(() => undefined);
+  }
+
+  subscribe(listener: (snapshot: Snapshot) => void): () => void {
+    let last = this.snapshot;
+    return this.#listen(() => {
+      if (last !== this.snapshot) listener((last = this.snapshot));
+    });
+  }
+
+  async send(content: Content): Promise<Receipt> {
+    return this.#say(content, (key) => ({ parent: this.#keyBefore(key) }));
+  }
+
+  async steer(content: Content): Promise<void> {
+    const { state } = this.#conversation;
+    const runId = this.snapshot.runs.find(({ id }) => state.runs.has(id))?.id;
+    if (!runId) throw invalid("No run is open, so there is nothing to steer.");
+    await this.#say(content, () => ({ "run-id": runId }));
+  }
+
+  async edit(key: string, content: Content): Promise<Receipt> {
+    const question = this.#node(key);
+    if (!(question instanceof Question)) throw invalid("Only a question can be edited.");
+    return this.#say(content, () => ({ parent: question.parent, "fork-of": key }));
+  }
+
+  async regenerate(keyOrRunId: string): Promise<Receipt> {
+    const run = this.#node(keyOrRunId);
+    if (!(run instanceof Run)) throw invalid("Only a reply can be regenerated.");
+    const keys = run.drafts.map(({ key }) => key);
+    const index = Math.max(keys.indexOf(keyOrRunId), 0);
+    const key = newId();
+    const transport = {
+      "codec-message-id": key,
+      "msg-regenerate": keys[index] ?? run.id,
+      parent: keys[index - 1] ?? run.parent,
+    };
+    const pieces = () => [input(transport, { kind: "regenerate" })];
+    return this.#outbox.deliver({ key, kind: "regenerate", pieces });
+  }
+
+  async cancel(runId?: string): Promise<void> {
+    if (this.#feed.log.start === undefined && !runId) {
+      // Which runs are open is not yet known, but what was sent so far must not get ahead.
+      const early = this.#cancelEach(this.#cancelTargets());
+      await Promise.all([early, this.ready.then(() => this.#cancelEach(this.#openRuns()))]);
+    } else {
+      await this.#cancelEach(runId ? [{ "run-id": runId }] : this.#cancelTargets());
+    }
+  }
+
+  async approve(toolCallId: string): Promise<Receipt> {
+    return this.#answer(toolCallId, { kind: "tool-approval-response", approved: "true" });
+  }
+
+  async deny(toolCallId: string, reason?: string): Promise<Receipt> {
+    return this.#answer(toolCallId, { kind: "tool-approval-response", approved: "false", reason });
+  }
+
+  async answer(toolCallId: string, result: { output: unknown } | { error: string }) {
+    return "error" in result
+      ? this.#answer(toolCallId, { kind: "tool-result-error" }, { message: result.error })
+      : this.#answer(toolCallId, { kind: "tool-result" }, { output: result.output });
+  }
+
+  async retry(key: string): Promise<Receipt> {
+    return this.#outbox.deliver(this.#outbox.failed(key));
+  }
+
+  discard(key: string): void {
+    this.#outbox.remove(this.#outbox.failed(key));
+  }
+
+  selectBranch(keyOrRunId: string, index: number): void {
+    const { tree } = this.#conversation;
+    const sibling = tree.siblings.get(this.#node(keyOrRunId))?.[index];
+    if (!sibling) throw invalid(`'${keyOrRunId}' has no branch ${index}.`);
+    tree.selected.push(sibling);
+    this.#changed();
+  }
+
+  async loadOlder(): Promise<void> {
+    await this.ready;
+    await this.#feed.extend(true);
+  }
+
+  get #conversation(): Conversation {
+    return this.#feed.log.conversation;
+  }
+
+  #node(keyOrRunId: string): Node {
+    const { runs, tree } = this.#conversation;
+    const node = tree.owners.get(keyOrRunId) ?? runs.get(keyOrRunId);
+    if (!node) throw invalid(`No message or run is called '${keyOrRunId}'.`);
+    return node;
+  }
+
+  /** The last message before `key` that the channel holds, or is about to. */
+  #keyBefore(key: string): string | undefined {
+    const { messages } = this.snapshot;
+    const { owners } = this.#conversation.tree;
+    const end = messages.findIndex((message) => message.key === key);
+    return messages
+      .slice(0, end < 0 ? undefined : end)
+      .findLast((message) => message.delivery !== "failed" || owners.has(message.key))?.key;
+  }
+
+  /** Sends a question, an edit or a steer. `place` gives the headers that say where it goes. */
+  #say(content: Content, place: (key: string) => Headers): Promise<Receipt> {
+    const key = newId();
+    const given = isText(content) ? { text: content } : content;
+    const { text = "", files = [], data = [], id = key } = given;
+    const attachments = [...files];
+    const words: InputPart[] = text.trim() ? [{ type: "text", text }, ...data] : [...data];
+    if (words.length + attachments.length === 0) throw invalid("The message is empty.");
+
+    const { "run-id": runId, "fork-of": replaces } = place(key);
+    const encode = (parts: InputPart[]) =>
+      userMessage({ "codec-message-id": key, ...place(key) }, id, parts);
+    const show = (parts: InputPart[]) => {
+      toAbly(key, encode(parts)); // throws if it is too large
+      const steer = runId ? "pending" : undefined;
+      event.message = defined<Message>({
+        key,
+        id,
+        role: "user",
+        parts,
+        delivery: "sending",
+        runId,
+        steer,
+      });
+      this.#changed();
+      return parts;
+    };
+    const event: Outgoing = {
+      key,
+      kind: runId ? "steer" : "question",
+      replaces,
+      pieces: async () => encode(await parts),
+    };
+    if (attachments.length === 0) show(words);
+    const parts = this.#fileParts(attachments).then((read) => show([...read, ...words]));
+    // The event joins the queue before its files are read, so that nothing later overtakes it.
+    const receipt = this.#outbox.deliver(event);
+    parts.catch(() => this.#outbox.remove(event));
+    return Promise.all([parts, receipt]).then(() => receipt);
+  }
+
+  #fileParts(files: (Blob | InputPart)[]): Promise<InputPart[]> {
+    const { gateway } = this.#feed;
+    return Promise.all(files.map(async (file) => ("size" in file ? gateway.filePart(file) : file)));
+  }
+
+  #openRuns(): Headers[] {
+    return [...this.#conversation.state.runs.keys()].map((id) => ({ "run-id": id }));
+  }
+
+  #cancelTargets(): Headers[] {
+    const inputs = new Set(this.#outbox.awaitingRun);
+    // A question from another tab, or from before a reload, may also be waiting for its run.
+    const last = this.snapshot.messages.at(-1);
+    const isUnanswered = last && !last.runId && !this.#conversation.state.served.has(last.key);
+    if (isUnanswered && last.delivery === "sent") inputs.add(last.key);
+    return [...this.#openRuns(), ...[...inputs].map((key) => ({ "input-codec-message-id": key }))];
+  }
+
+  async #cancelEach(targets: Headers[]): Promise<void> {
+    const cancel = (transport: Headers) =>
+      this.#outbox.deliver({
+        key: newId(),
+        kind: "cancel",
+        pieces: () => [{ name: "ai-cancel", transport }],
+      });
+    await Promise.all(targets.map(cancel));
+  }
+
+  #answer(toolCallId: string, codec: Headers, data?: object): Promise<Receipt> {
+    const { runs, state } = this.#conversation;
+    const run = [...runs.values()].findLast(({ transcript }) => transcript.calls.has(toolCallId));
+    if (!run) throw invalid(`No tool call has the id '${toolCallId}'.`);
+    const messageId = state.runs.get(run.id)?.calls.get(toolCallId)?.messageId ?? run.id;
+    const transport = { "run-id": run.id, "codec-message-id": messageId };
+    const pieces = [input(transport, { ...codec, toolCallId }, data)];
+    toAbly(newId(), pieces); // throws if it is too large
+    return this.#outbox.deliver({ key: toolCallId, kind: "answer", pieces: () => pieces });
+  }
+
+  #changed(outcome?: Outcome): void {
+    const event = outcome?.verdict?.kind === "count" ? outcome.event : undefined;
+    if (event?.type === "output" && isTransient(event.codec)) {
+      const part = defined({ type: event.codec.kind, id: event.codec.id, data: event.data });
+      queueMicrotask(() => this.#feed.gateway.options.onData?.(part as DataPart));
+      return;
+    }
+    this.#view.note(outcome);
+    if (this.#willNotify) return;
+    this.#willNotify = true;
+    queueMicrotask(() => {
+      this.#willNotify = false;
+      // Each in a task of its own, so that one that throws does not silence the others.
+      for (const listener of this.#listeners) {
+        queueMicrotask(() => {
+          if (this.#listeners.has(listener)) listener();
+        });
+      }
+    });
+  }
+
+  #listen(listener: () => void): () => void {
+    this.#listeners.add(listener);
+    return () => void this.#listeners.delete(listener);
+  }
+
+  #until<T>(read: () => T | undefined): Promise<T> {
+    const { signal } = this.#feed;
+    return new Promise((resolve, reject) => {
+      const check = () => {
+        const value = read();
+        if (value) resolve(value);
+        else if (signal.aborted) reject(signal.reason as StepwireError);
+        else return;
+        stop();
+      };
+      const stop = this.#listen(check);
+      check();
+    });
+  }
+}

@@ -1,0 +1,186 @@
+/** Keeps a log up to date with its channel, through every kind of interruption. */
+
+import { StepwireError } from "../errors.ts";
+import type { Outcome } from "../fold/conversation.ts";
+import type { Connection, Snapshot } from "../types.ts";
+import { callerOf } from "../wire/identity.ts";
+import type { ChannelMessage } from "../wire/message.ts";
+import type { Gateway, Grant } from "./gateway.ts";
+import { Link, type Page } from "./link.ts";
+import { Log } from "./log.ts";
+import { asFailure, backOff, retrying } from "./retry.ts";
+
+export class Feed {
+  log = new Log();
+  error?: StepwireError;
+  caller: Snapshot["caller"];
+  #life = new AbortController();
+  #link?: Link;
+  #isUp = false;
+  /** Live messages, held back while history is read. */
+  #held?: ChannelMessage[];
+  #failures = 0;
+  #extending: Promise<unknown> = Promise.resolve();
+
+  /** `changed` gets the outcome of a delivery, or nothing when anything may have changed. */
+  constructor(
+    readonly gateway: Gateway,
+    readonly changed: (outcome?: Outcome) => void,
+  ) {}
+
+  /** Aborts, with the reason, when the session is closed or fails. */
+  get signal(): AbortSignal {
+    return this.#life.signal;
+  }
+
+  get connection(): Connection {
+    if (this.signal.aborted) return this.error ? "failed" : "closed";
+    if (this.log.start === undefined) return "connecting";
+    return this.#isUp && !this.#held ? "live" : "reconnecting";
+  }
+
+  /** The link, if the log is up to date. */
+  get liveLink(): Link | undefined {
+    return this.connection === "live" ? this.#link : undefined;
+  }
+
+  open(): void {
+    if (this.signal.aborted) this.#life = new AbortController();
+    this.#report(undefined);
+    void this.#connect(this.signal);
+  }
+
+  /** Ends the session: with an error it has failed, and without one it is closed. */
+  stop(error?: StepwireError): void {
+    this.#dropLink();
+    this.#life.abort(error ?? new StepwireError("closed", "The session is closed."));
+    this.#report(error);
+  }
+
+  /** Loads pages until the fold stands alone again or, with `older`, until it starts earlier. */
+  extend(older: boolean): Promise<void> {
+    const extended = this.#extending.then(async () => {
+      const { log } = this;
+      while (log.hasOlder && !log.refold(older)) {
+        log.prepend(await retrying(this.signal, () => this.#pageBefore(log.oldest)));
+      }
+      this.changed();
+    });
+    this.#extending = extended.catch(() => undefined);
+    return extended;
+  }
+
+  #pageBefore(message?: ChannelMessage): Promise<Page> {
+    if (!this.#link) throw new StepwireError("unreachable", "The session is not connected.");
+    return this.#link.pageBefore(message);
+  }
+
+  #report(error: StepwireError | undefined): void {
+    this.error = error;
+    this.changed();
+  }
+
+  #dropLink(): void {
+    this.#link?.close();
+    this.#link = this.#held = undefined;
+    this.#isUp = false;
+  }
+
+  async #token(signal: AbortSignal): Promise<Grant> {
+    try {
+      const grant = await this.gateway.token(signal);
+      this.caller = callerOf(grant.clientId ?? "");
+      return grant;
+    } catch (error) {
+      const failure = asFailure(error);
+      if (failure.kind !== "unreachable" && !signal.aborted) this.stop(failure);
+      throw failure;
+    }
+  }
+
+  async #connect(signal: AbortSignal): Promise<void> {
+    try {
+      const grant = await this.#token(signal);
+      if (signal.aborted) return;
+      this.#link = new Link(this.gateway.options.session, grant, {
+        renew: () => this.#token(signal),
+        message: (message) => this.#receive(message),
+        up: (resumed) => {
+          this.#isUp = true;
+          if (!resumed) void this.#synchronize(signal);
+          this.#report(undefined);
+        },
+        down: (error) => {
+          this.#isUp = false;
+          this.#report(error ?? this.error);
+        },
+        broken: (error) => void this.#recover(error, signal),
+      });
+    } catch (error) {
+      await this.#recover(asFailure(error), signal);
+    }
+  }
+
+  async #recover(error: StepwireError, signal: AbortSignal): Promise<void> {
+    if (signal.aborted) return;
+    if (error.kind !== "unreachable") return this.stop(error);
+    this.#dropLink();
+    this.#report(error);
+    await backOff(this.#failures++, signal);
+    await this.#connect(signal);
+  }
+
+  /** Reads what came before the live messages. A later call makes an earlier one give up. */
+  async #synchronize(signal: AbortSignal): Promise<void> {
+    const held: ChannelMessage[] = (this.#held = []);
+    const settled = this.log.conversation.settledSerial;
+    const fresh = new Log();
+    let missed: ChannelMessage[] = [];
+    try {
+      for (;;) {
+        const page = await this.#pageBefore(fresh.oldest);
+        if (this.#held !== held) return;
+        fresh.prepend(page);
+        missed = [...page.messages, ...missed];
+        if (fresh.oldest?.serial === "") throw noSerials();
+        if (fresh.oldest && fresh.oldest.serial <= settled) break;
+        // If history no longer reaches back to what is shown, show what a newcomer would see.
+        if ((!settled || !page.hasOlder) && fresh.refold()) {
+          this.log = fresh;
+          missed = [];
+          break;
+        }
+      }
+    } catch (error) {
+      if (this.#held === held) await this.#recover(asFailure(error), signal);
+      return;
+    }
+    this.#held = undefined;
+    this.#failures = 0;
+    for (const message of missed) if (message.serial >= settled) this.#receive(message);
+    for (const message of held) this.#receive(message);
+    this.changed();
+  }
+
+  #receive(message: ChannelMessage): void {
+    if (!message.serial) return this.stop(noSerials());
+    if (this.#held) {
+      this.#held.push(message);
+      return;
+    }
+    const outcome = this.log.apply(message);
+    if (outcome.event && message.action !== "append" && this.log.reachesBack(outcome.event)) {
+      // The fold is wrong until this succeeds, so a failure must not pass in silence.
+      this.extend(false).catch((error: unknown) => {
+        this.log = new Log();
+        return this.#recover(asFailure(error), this.signal);
+      });
+    }
+    this.changed(outcome);
+  }
+}
+
+function noSerials(): StepwireError {
+  const remedy = "switch on Ably's mutableMessages rule for its namespace";
+  return new StepwireError("invalid", `The channel's messages have no serials: ${remedy}.`);
+}

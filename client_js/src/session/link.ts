@@ -1,0 +1,135 @@
+/** One ably-js client, attached to the session's channel. */
+
+import type {
+  ClientOptions,
+  ErrorInfo,
+  InboundMessage,
+  Message,
+  PaginatedResult,
+  RealtimeChannel,
+  RealtimeClient,
+} from "ably";
+
+import { StepwireError } from "../errors.ts";
+import { type ChannelMessage, fromAbly } from "../wire/message.ts";
+import { errorKind, type Grant } from "./gateway.ts";
+import { createRealtime } from "./realtime.ts";
+import { asFailure } from "./retry.ts";
+
+const PAGE_SIZE = 200;
+
+/** A stretch of history, oldest first. */
+export interface Page {
+  messages: ChannelMessage[];
+  hasOlder: boolean;
+  /** Whether the page is known not to begin inside a user's message. */
+  beginsWhole: boolean;
+}
+
+export interface LinkHandlers {
+  renew(): Promise<Grant>;
+  message(message: ChannelMessage): void;
+  /** Messages flow. Unless `resumed`, some before them were missed. */
+  up(resumed: boolean): void;
+  /** The link is down, and ably-js is trying to mend it. */
+  down(error?: StepwireError): void;
+  /** ably-js has given up, so a new link is needed. */
+  broken(error: StepwireError): void;
+}
+
+export class Link {
+  readonly #client: RealtimeClient;
+  readonly #channel: RealtimeChannel;
+  readonly #isRelay: boolean;
+  #cursor?: { serial: string | undefined; page: PaginatedResult<InboundMessage> };
+
+  constructor(session: string, { relayUrl, ...token }: Grant, handlers: LinkHandlers) {
+    this.#isRelay = Boolean(relayUrl);
+    this.#client = createRealtime({
+      ...(relayUrl && relayOptions(new URL(relayUrl))),
+      tokenDetails: token,
+      authCallback: (_, reply) => {
+        handlers.renew().then(
+          (renewed) => reply(null, renewed),
+          (error: unknown) => reply(asFailure(error).message, null),
+        );
+      },
+      transports: ["web_socket"],
+      useBinaryProtocol: false,
+      disconnectedRetryTimeout: 1000,
+      suspendedRetryTimeout: 5000,
+      logLevel: 0,
+    });
+    this.#channel = this.#client.channels.get(session);
+    this.#client.connection.on(({ current, reason }) => {
+      if (current === "failed" || current === "closed")
+        handlers.broken(asFailure(reason ?? current));
+      else if (current !== "connected") handlers.down(reason && asFailure(reason));
+    });
+    this.#channel.on(({ current, resumed, reason }) => {
+      if (current === "attached") handlers.up(resumed);
+      else if (current === "failed") handlers.broken(asFailure(reason ?? current));
+      else handlers.down();
+    });
+    // A failure to attach is also a change of state, which is heard above.
+    this.#channel.subscribe((raw) => handlers.message(fromAbly(raw))).catch(() => undefined);
+  }
+
+  async publish(messages: Message[]): Promise<void> {
+    try {
+      await this.#channel.publish(messages);
+    } catch (error) {
+      const { code, statusCode, message } = error as ErrorInfo;
+      // Codes from 40000 to 49999 are verdicts on the publish. The rest are about the link.
+      const isVerdict = code >= 40000 && code < 50000 && !(code >= 40140 && code < 40150);
+      throw isVerdict ? new StepwireError(errorKind(statusCode), message) : error;
+    }
+  }
+
+  /** The page before a message or, with none, the page before the live messages. */
+  async pageBefore(before?: ChannelMessage): Promise<Page> {
+    const cursor = this.#cursor;
+    this.#cursor = undefined;
+    const bound = before ? { end: before.timestamp } : { untilAttach: true };
+    let page = await (before && cursor?.serial === before.serial
+      ? cursor.page.next()
+      : this.#channel.history({ ...bound, limit: PAGE_SIZE }));
+    for (; page; page = await page.next()) {
+      const messages = page.items
+        .map(fromAbly)
+        .filter(({ serial }) => !before || serial < before.serial)
+        .reverse();
+      if (messages.length > 0) {
+        this.#cursor = { serial: messages[0]?.serial, page };
+        return { messages, hasOlder: page.hasNext(), beginsWhole: this.#isRelay && !before };
+      }
+    }
+    return { messages: [], hasOlder: false, beginsWhole: true };
+  }
+
+  close(): void {
+    this.#channel.off();
+    this.#channel.unsubscribe();
+    this.#client.connection.off();
+    this.#client.close();
+  }
+}
+
+/** With these, ably-js talks to the relay and to no other host. */
+function relayOptions({ protocol, hostname, port, origin }: URL): ClientOptions {
+  if (!/[.:]|^localhost$/.test(hostname)) {
+    // ably-js would take it for one of Ably's own routing names, and send the token there.
+    throw new StepwireError("invalid", `The relay's host name, ${hostname}, needs a dot in it.`);
+  }
+  const tls = protocol === "https:";
+  return {
+    endpoint: hostname,
+    tls,
+    port: Number(port || 80),
+    tlsPort: Number(port || 443),
+    fallbackHosts: [],
+    disableConnectivityCheck: true,
+    connectivityCheckUrl: `${origin}/time`,
+    wsConnectivityCheckUrl: `${origin.replace("http", "ws")}/`,
+  };
+}

@@ -1,0 +1,38 @@
+import { StepwireError } from "../errors.ts";
+
+const ATTEMPTS = 7;
+
+/** Any failure as ours. One that is not ours already is taken to be the network's. */
+export function asFailure(error: unknown): StepwireError {
+  if (error instanceof StepwireError) return error;
+  const { message = String(error) } = error as Partial<Error>;
+  return new StepwireError("unreachable", `The server could not be reached (${message}).`);
+}
+
+/** Waits longer after each failure, from about 0.2 s to about 5 s, or until `signal` aborts. */
+export function backOff(failures: number, signal: AbortSignal): Promise<void> {
+  const delay = Math.min(200 * 2 ** failures, 5000) * (0.75 + Math.random() / 2);
+  return new Promise((resolve) => {
+    const wake = () => {
+      clearTimeout(timer);
+      signal.removeEventListener("abort", wake);
+      resolve();
+    };
+    const timer = setTimeout(wake, signal.aborted ? 0 : delay);
+    signal.addEventListener("abort", wake);
+  });
+}
+
+/** Tries `work` again, for about 11 s, for as long as it fails to get through. */
+export async function retrying<T>(signal: AbortSignal, work: () => Promise<T>): Promise<T> {
+  for (let failures = 0; ; failures++) {
+    signal.throwIfAborted();
+    try {
+      return await work();
+    } catch (error) {
+      const failure = asFailure(error);
+      if (failure.kind !== "unreachable" || failures === ATTEMPTS - 1) throw failure;
+    }
+    await backOff(failures, signal);
+  }
+}

@@ -1,0 +1,153 @@
+/** Makes snapshots, only when asked, and keeps the identity of whatever has not changed. */
+
+import type { Outcome } from "../fold/conversation.ts";
+import { Run as FoldedRun } from "../fold/run.ts";
+import type { Draft } from "../fold/transcript.ts";
+import type { Node } from "../fold/tree.ts";
+import type { Message, Run, Snapshot } from "../types.ts";
+import type { Json } from "../wire/message.ts";
+import { describeMessage, describeRun } from "./describe.ts";
+import type { Feed } from "./feed.ts";
+import type { Outbox } from "./outbox.ts";
+
+export class View {
+  #snapshot: Snapshot = {
+    messages: [],
+    runs: [],
+    busy: false,
+    connection: "connecting",
+    hasOlder: false,
+  };
+  #isStale = false;
+  readonly #grown = new Set<Draft>();
+  #positions = new Map<string, number>();
+  /** Describing a run is costly, and one that has ended rarely changes. */
+  readonly #endedRuns = new WeakMap<FoldedRun, Run>();
+
+  constructor(
+    readonly feed: Pick<Feed, "log" | "connection" | "error" | "caller">,
+    readonly outbox: Pick<Outbox, "events" | "awaitingRun">,
+  ) {}
+
+  note(outcome?: Outcome): void {
+    if (outcome?.grown) {
+      this.#grown.add(outcome.grown);
+    } else if (!outcome || outcome.verdict?.kind === "count") {
+      this.#isStale = true;
+      if (outcome?.run) this.#endedRuns.delete(outcome.run);
+    }
+  }
+
+  get snapshot(): Snapshot {
+    if (this.#isStale) this.#snapshot = this.#build();
+    else if (this.#grown.size > 0) this.#snapshot = this.#patch();
+    this.#isStale = false;
+    this.#grown.clear();
+    return this.#snapshot;
+  }
+
+  /** The path of a token, which visits no message but its own. */
+  #patch(): Snapshot {
+    const messages = this.#snapshot.messages.slice();
+    for (const { key, parts } of this.#grown) {
+      const index = this.#positions.get(key) ?? -1;
+      const message = messages[index];
+      if (message) messages[index] = { ...message, parts: parts.slice() };
+    }
+    return { ...this.#snapshot, messages };
+  }
+
+  #build(): Snapshot {
+    const { log, connection, error, caller } = this.feed;
+    const previous = this.#snapshot;
+    const previousRuns = new Map(previous.runs.map((run) => [run.id, run]));
+    const shown: Message[] = [];
+    const runs: Run[] = [];
+    for (const [node, drafts] of log.conversation.tree.path()) {
+      const run = node instanceof FoldedRun ? node : undefined;
+      const branch = this.#branch(node);
+      if (run) runs.push(reuse(previousRuns.get(run.id), this.#describeRun(run, branch)));
+      shown.push(
+        ...drafts.map((draft, at) => describeMessage(draft, run, at ? undefined : branch)),
+      );
+    }
+    const messages = this.#withOutgoing(shown).map((message) =>
+      reuse(previous.messages[this.#positions.get(message.key) ?? -1], message),
+    );
+    this.#positions = new Map(messages.map(({ key }, index) => [key, index]));
+    const next = {
+      messages: sameItems(previous.messages, messages),
+      runs: sameItems(previous.runs, runs),
+      busy: this.outbox.awaitingRun.length > 0 || runs.some(isAtWork),
+      connection,
+      error,
+      hasOlder: log.hasOlder,
+      caller: reuse(previous.caller, caller),
+    };
+    const names = Object.keys(next) as (keyof Snapshot)[];
+    return names.every((name) => next[name] === previous[name]) ? previous : next;
+  }
+
+  #branch(node: Node): Message["branch"] {
+    const siblings = this.feed.log.conversation.tree.siblings.get(node) ?? [];
+    const count = siblings.length;
+    return count > 1 ? { index: siblings.indexOf(node), count } : undefined;
+  }
+
+  #describeRun(run: FoldedRun, branch: Run["branch"]): Run {
+    const { state } = this.feed.log.conversation;
+    const ended = this.#endedRuns.get(run);
+    if (ended && ended.branch?.count === branch?.count) return ended;
+    const described = describeRun(run, state, branch);
+    if (state.ended.has(run.id)) this.#endedRuns.set(run, described);
+    return described;
+  }
+
+  #withOutgoing(messages: Message[]): Message[] {
+    const { owners } = this.feed.log.conversation.tree;
+    for (const { key, message, replaces, error } of this.outbox.events) {
+      if (!message) continue;
+      const state = error && ({ delivery: "failed", error } as const);
+      if (owners.has(key)) {
+        const index = messages.findIndex((echo) => echo.key === key);
+        const echo = messages[index];
+        if (echo) messages[index] = { ...echo, ...state };
+      } else {
+        const edited = messages.findIndex((original) => original.key === replaces);
+        if (edited >= 0) messages.length = edited;
+        messages.push({ ...message, ...state });
+      }
+    }
+    return messages;
+  }
+}
+
+/** A suspended run with nothing left to answer is about to resume or to end. */
+function isAtWork({ status, pendingCalls }: Run): boolean {
+  return status === "active" || (status === "suspended" && pendingCalls.length === 0);
+}
+
+function sameItems<T>(old: readonly T[], next: T[]): readonly T[] {
+  return old.length === next.length && next.every((item, at) => item === old[at]) ? old : next;
+}
+
+/** `old` if `next` equals it, or else a copy of `next` that shares its equal pieces with `old`. */
+function reuse<T>(old: T | undefined, next: T, depth = 32): T {
+  // Any client may send data that nests deeper than the stack allows.
+  if (old === next || !depth || !isPlain(old) || !isPlain(next)) return next;
+  const entries = Object.entries(next).map(
+    ([name, value]) => [name, reuse(old[name], value, depth - 1)] as const,
+  );
+  const isEqual =
+    Array.isArray(old) === Array.isArray(next) &&
+    entries.length === Object.keys(old).length &&
+    entries.every(([name, value]) => value === old[name]);
+  if (isEqual) return old;
+  return (
+    Array.isArray(next) ? entries.map(([, value]) => value) : Object.fromEntries(entries)
+  ) as T;
+}
+
+function isPlain(value: unknown): value is Json {
+  return typeof value === "object" && value !== null && !(value instanceof Error);
+}

@@ -1,0 +1,75 @@
+/** What a client publishes, as Ably messages. */
+
+import { StepwireError } from "../errors.ts";
+import { defined, type Headers, isText } from "./message.ts";
+import type { DataPart, FilePart } from "./ui.ts";
+
+/** The most that one publish may hold, on the relay and on hosted Ably's smaller plans. */
+const MAX_PUBLISH_BYTES = 64 * 1024;
+const MAX_PARTS = 50;
+
+export type InputPart = { type: "text"; text: string } | FilePart | DataPart;
+
+/** One channel message of an event. */
+export interface Piece {
+  name: "ai-input" | "ai-cancel";
+  transport: Headers;
+  codec?: Headers;
+  data?: unknown;
+}
+
+export function input(transport: Headers, codec: Headers, data: unknown = ""): Piece {
+  return {
+    name: "ai-input",
+    transport: { role: "user", stream: "false", ...transport },
+    codec,
+    data,
+  };
+}
+
+export function userMessage(transport: Headers, uiId: string, parts: InputPart[]): Piece[] {
+  return parts.map((part) => {
+    const piece = (data: unknown, codec?: Headers) =>
+      input(
+        { ...transport, discrete: "true" },
+        { kind: "user-message", messageId: uiId, partType: part.type, ...codec },
+        data,
+      );
+    if (part.type === "text") return piece(part.text);
+    if (part.type !== "file") return piece(part.data, { id: part.id });
+    return piece(part.url, { mediaType: part.mediaType, filename: part.filename });
+  });
+}
+
+/** One publish. Its message ids make publishing it a second time harmless. */
+export function toAbly(eventId: string, pieces: Piece[]): object[] {
+  if (pieces.length > MAX_PARTS) {
+    throw new StepwireError("invalid", `A message has at most ${MAX_PARTS} parts.`);
+  }
+  const json = stringify(
+    pieces.map(({ name, transport, codec, data }, index) => ({
+      id: `${eventId}:${index}`,
+      name,
+      extras: { ai: defined({ transport: { ...transport, "event-id": eventId }, codec }) },
+      ...(isText(data ?? "") ? { data } : { data: stringify(data), encoding: "json" }),
+    })),
+  );
+  checkSize(new TextEncoder().encode(json).length);
+  return JSON.parse(json) as object[];
+}
+
+export function checkSize(bytes: number): void {
+  if (bytes > MAX_PUBLISH_BYTES) {
+    const size = Math.ceil(bytes / 1024);
+    throw new StepwireError("invalid", `This takes ${size} KiB to send, and the limit is 64 KiB.`);
+  }
+}
+
+/** Half of a surrogate pair, as left by cutting an emoji in two, is not text that Python reads. */
+function stringify(value: unknown): string {
+  try {
+    return JSON.stringify(value, (_, item: unknown) => (isText(item) ? item.toWellFormed() : item));
+  } catch (error) {
+    throw new StepwireError("invalid", `This cannot be sent as JSON: ${String(error)}`);
+  }
+}

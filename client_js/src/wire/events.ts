@@ -1,0 +1,151 @@
+/** Typed events: what a channel message means. */
+
+import type { Action, Headers } from "./message.ts";
+import type { Part } from "./ui.ts";
+
+export type RunReason = "complete" | "cancelled" | "error";
+export type StepReason = "complete" | "failed" | "cancelled";
+export type Decision = "approved" | "denied" | "result" | "error";
+
+interface Stamped {
+  serial: string;
+  timestamp: number;
+  sender: string | undefined;
+}
+
+/** A message with one of our names that cannot be read. */
+export interface Malformed extends Stamped {
+  type: "malformed";
+  problem: string;
+}
+
+/** Asks to stop a run, named by its id or by the input that it answers. */
+export interface Cancel extends Stamped {
+  type: "cancel";
+  eventId?: string;
+  runId?: string;
+  inputId?: string;
+}
+
+interface Input extends Stamped {
+  eventId?: string;
+  messageId: string;
+  parent?: string;
+}
+
+/** One part of a user's message. With `forkOf` it is an edit, with `runId` a steer. */
+export interface UserPart extends Input {
+  type: "user-part";
+  part: Part;
+  uiId: string;
+  forkOf?: string;
+  runId?: string;
+}
+
+export interface Regenerate extends Input {
+  type: "regenerate";
+}
+
+/** Settles a tool call. With `fork`, the run goes on as a new one, under the ids in `forkIds`. */
+export interface Answer extends Input {
+  type: "answer";
+  runId: string;
+  callId: string;
+  decision: Decision;
+  /** A reason, a result or an error's text. */
+  value: unknown;
+  fork: boolean;
+  forkIds: string[];
+}
+
+interface FromAgent extends Stamped {
+  runId: string;
+  invocationId?: string;
+  inputId?: string;
+  parent?: string;
+}
+
+export interface Opening extends FromAgent {
+  type: "run-start" | "run-resume";
+  regenerates?: string;
+}
+
+/** An event after which some attempts may write no more. */
+export interface Closing extends FromAgent {
+  /** How many code points of each stream were accepted. Hosted Ably stores later ones too. */
+  streamLengths?: Partial<Record<string, number>>;
+}
+
+export interface RunSuspend extends Closing {
+  type: "run-suspend";
+  expiresAt?: number;
+}
+
+export interface RunEnd extends Closing {
+  type: "run-end";
+  reason: RunReason;
+  errorMessage?: string;
+}
+
+/** Opens an attempt. A `seal` is an empty one that stands for a failure already acted on. */
+export interface StepStart extends FromAgent {
+  type: "step-start";
+  stepId: string;
+  rank?: string;
+  seal: boolean;
+  label?: string;
+  callId?: string;
+}
+
+export interface StepEnd extends Closing {
+  type: "step-end";
+  stepId: string;
+  startSerial: string;
+  reason: StepReason;
+  finishReason?: string;
+  usage?: Record<string, number>;
+}
+
+/** One UI chunk or, with a `status`, a stream: its creation, an append or its whole text. */
+export interface Output extends FromAgent {
+  type: "output";
+  messageId: string;
+  codec: Headers;
+  data: unknown;
+  action: Action;
+  status?: string;
+  stepId?: string;
+  startSerial?: string;
+  steers?: string[];
+}
+
+export type ClientEvent = Cancel | UserPart | Regenerate | Answer;
+export type AgentEvent = Opening | RunSuspend | RunEnd | StepStart | StepEnd | Output;
+export type Event = Malformed | ClientEvent | AgentEvent;
+
+const AGENT_TYPES = [
+  "run-start",
+  "run-resume",
+  "run-suspend",
+  "run-end",
+  "step-start",
+  "step-end",
+  "output",
+] as const;
+
+/** The type of event that a message of this name holds, if only the agent may publish it. */
+export function agentType(name: string | undefined): AgentEvent["type"] | undefined {
+  return TYPES_BY_NAME.get(name);
+}
+
+const TYPES_BY_NAME = new Map<unknown, AgentEvent["type"]>(
+  AGENT_TYPES.map((type) => [`ai-${type}`, type]),
+);
+
+export function isAgentEvent(event: Event): event is AgentEvent {
+  return (AGENT_TYPES as readonly string[]).includes(event.type);
+}
+
+export function isTransient({ kind, transient }: Headers): boolean {
+  return transient === "true" && !!kind?.startsWith("data-");
+}
