@@ -56,12 +56,15 @@ async def test_chat_on_pipes(stack, command):
     assert "too late" in denied.requests[1].tool_results[0]
     assert "Europe/Oslo" in answered.requests[1].tool_results[0]
 
-    model.on("Break", HttpError(401))
+    model.on("Break", HttpError(400, HOSTILE))
     rejoined = command("chat", "piped", "--url", stack.gateway.url)
     rejoined.type("Break\n")
     rejoined.end_input()
     assert await rejoined.exit_status() == 1
     assert "> Changed\nThree.\n[failed: " in rejoined.output
+    assert "ModelError" in stack.worker.log
+    assert "Traceback" not in stack.worker.log
+    assert "\x1b" not in rejoined.output + stack.worker.log
 
 
 async def test_chat_on_a_terminal_replaces_a_failed_attempt_and_stops(stack, command):
@@ -106,13 +109,9 @@ async def test_tail_by_key_and_by_gateway(stack, command):
     late = command("tail", "watched", "--url", stack.gateway.url, "-H", "Authorization: Bearer ada")
     await late.shows("Watching")
 
-    assert re.findall(rf"run {run_id} (\w+)", live.output) == [
-        "started",
-        "suspended",
-        "resumed",
-        "complete",
-    ]
     for tail in (live, late):
+        statuses = re.findall(rf"run {run_id} (\w+)", tail.output)
+        assert statuses == ["started", "suspended", "resumed", "complete"]
         assert f"started {HOSTILE_SHOWN}" in tail.output
         assert "attempt 1 superseded" in tail.output
         assert "attempt 2 complete" in tail.output

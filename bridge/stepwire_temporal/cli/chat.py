@@ -112,9 +112,10 @@ class Chat:
         self.failed |= run.status == "error"
 
     def _last_question(self) -> str:
-        if ids := [message["id"] for message in self._session.messages if message["role"] == "user"]:
-            return ids[-1]
-        raise InvalidInput("There is no message to edit.")
+        asked = [message for message in self._session.messages if message["role"] == "user"]
+        if not asked:
+            raise InvalidInput("There is no message to edit.")
+        return asked[-1]["id"]
 
     async def _catch_up(self, stop: asyncio.Event) -> None:
         """Show what is new: history, other devices' turns, and what an answer set going."""

@@ -11,7 +11,20 @@ from typing import Any
 
 import uvloop
 
+from stepwire_temporal.cli.terminal import inert
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return inert(super().format(record))  # errors quote what users and models wrote
+
+    def formatException(self, exc_info: Any) -> str:
+        # A provider's failure is no bug, and our frames would only bury its message.
+        if getattr(exc_info[1], "type", None) == "ModelError":
+            return str(exc_info[1])
+        return super().formatException(exc_info)
 
 
 def prepare() -> None:
@@ -22,8 +35,9 @@ def prepare() -> None:
 
 def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
     """The first signal cancels `server`, which drains. A second one exits at once."""
-    # Does nothing if the app has set up logging of its own.
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    logging.basicConfig(handlers=[handler])  # does nothing if the app has set up its own logging
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(server)

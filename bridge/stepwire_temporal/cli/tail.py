@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
+from itertools import zip_longest
 from typing import NamedTuple
 
 from rich.console import Console
@@ -64,7 +65,8 @@ def _render(line: Line) -> Text:
 
 def _lines_of_run(run: Run, conversation: Conversation) -> Iterator[Line]:
     subject = f"run {one_line(run.id)}"
-    for opening in run.openings:
+    attempts = [pair for tries in run.steps.values() for pair in enumerate(tries, 1)]
+    for opening, next_opening in zip_longest(run.openings, run.openings[1:]):
         if isinstance(opening, RunStart):
             asked = conversation.tree.owners.get(opening.input_id or "")
             parts = asked.drafts[0].message["parts"] if asked and asked is not run else []
@@ -73,15 +75,15 @@ def _lines_of_run(run: Run, conversation: Conversation) -> Iterator[Line]:
         else:
             workflow = f"by workflow {one_line(opening.invocation_id or 'unknown')}"
             yield Line(opening.timestamp, subject, "resumed", workflow, opening.serial)
-    latest = run.openings[-1].timestamp
-    for attempts in run.steps.values():
-        for number, attempt in enumerate(attempts, 1):
-            yield from _lines_of_attempt(run, attempt, number)
-            latest = max(latest, attempt.ended_at or 0)
+        latest = opening.timestamp
+        for number, attempt in attempts:
+            if attempt.start.invocation_id == opening.invocation_id:
+                yield from _lines_of_attempt(run, attempt, number)
+                latest = max(latest, attempt.ended_at or 0)
+        if next_opening or run.status == "suspended":
+            yield Line(latest, subject, "suspended", occasion=opening.serial)
     if run.end:
         yield Line(run.end.timestamp, subject, run.status, clip(run.error or ""))
-    elif run.status == "suspended":
-        yield Line(latest, subject, "suspended", occasion=run.openings[-1].serial)
 
 
 def _lines_of_attempt(run: Run, attempt: Attempt, number: int) -> Iterator[Line]:
