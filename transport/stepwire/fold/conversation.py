@@ -100,15 +100,16 @@ class Conversation:
 
     def _take_output(self, output: Output, version: str) -> Update:
         run = self.runs_by_id[output.run_id]
+        if output.transient:
+            return Update(output, run)
         entry = output
         if output.status:
             # A stream's creation carries no text, but history gives it whole, as an update.
             entry = replace(output, data=(output.action and output.data) or "")
         if output.status == "streaming":
             self._streams[output.serial] = _OpenStream(run, entry, version)
-        if not output.flag("transient"):
-            run.transcript.add(entry)
-            self.tree.owners.setdefault(output.message_id, run)
+        run.transcript.add(entry)
+        self.tree.owners.setdefault(output.message_id, run)
         return Update(output, run, entry.data if output.status and output.kind == "text" else "")
 
     def _grow(self, stream: _OpenStream, change: Output, version: str) -> Update:

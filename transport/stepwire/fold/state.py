@@ -114,6 +114,13 @@ class State:
 
     def advance(self, event: Event) -> None:
         """Take in an event that counts."""
+        # History holds neither appends nor transient chunks, so they must not sway a later verdict.
+        if isinstance(event, Output) and event.serial in self.streams:
+            if event.status != "streaming":
+                del self.streams[event.serial]
+            return
+        if isinstance(event, Output) and event.transient:
+            return
         self.open_message = event if isinstance(event, UserPart) else None
         match event:
             case Output():
@@ -176,10 +183,6 @@ class State:
         run.steps[start.step_id] = StepState(start.serial, start.rank)
 
     def _take_output(self, output: Output) -> None:
-        if output.serial in self.streams:
-            if output.status != "streaming":
-                del self.streams[output.serial]
-            return
         if output.status == "streaming":
             self.streams[output.serial] = output
         self.message_ids.add(output.message_id)

@@ -204,6 +204,11 @@ class Output(AgentEvent):
     def call_id(self) -> str:
         return self.codec.get("toolCallId", "")
 
+    @property
+    def transient(self) -> bool:
+        """Whether it is a data chunk for live viewers alone."""
+        return self.flag("transient") and self.kind.startswith("data-")
+
     def flag(self, name: str) -> bool:
         return self.codec.get(name) == "true"
 
