@@ -118,8 +118,15 @@ class Transcript:
         elif slot := self.calls.get(entry.call_id):
             slot.replace(after_answer(slot.part, entry))
 
+    def _key(self, message_id: str, role: Literal["user", "assistant"]) -> str:
+        key = self._new_keys.get(message_id, message_id)
+        # A steer may be sent under a reply's id. It must not become part of that reply.
+        while key in self.drafts and self.drafts[key].role != role:
+            key += "'"
+        return key
+
     def _draft(self, key: str, ui_id: str, role: Literal["user", "assistant"]) -> Draft:
-        key = self._new_keys.get(key, key)
+        key = self._key(key, role)
         if key not in self.drafts:
             self.drafts[key] = Draft(key, ui_id, role)
         return self.drafts[key]
@@ -127,7 +134,7 @@ class Transcript:
     def _reply(self, output: Output) -> Draft:
         draft = self._draft(output.message_id, output.message_id, "assistant")
         for key in output.steers or ():
-            if (key := self._new_keys.get(key, key)) not in draft.steers:
+            if (key := self._key(key, "user")) not in draft.steers:
                 draft.steers.append(key)
         return draft
 
@@ -155,7 +162,7 @@ class Transcript:
         self._in_model_call = True
 
     def _set_metadata(self, output: Output) -> None:
-        if draft := self.drafts.get(self._new_keys.get(output.message_id, output.message_id)):
+        if draft := self.drafts.get(self._key(output.message_id, "assistant")):
             if (metadata := parse_json(output.codec.get("messageMetadata"))) is not None:
                 draft.metadata = metadata
             draft.touch()
