@@ -55,7 +55,7 @@ class Message:
             data=_decode_data(raw.get("data"), raw.get("encoding")),
             transport=_headers(headers.get("transport")),
             codec=_headers(headers.get("codec")),
-            ephemeral=bool(extras.get("ephemeral")),
+            ephemeral=extras.get("ephemeral") not in (None, False, ""),
             action=_ACTIONS.get(raw.get("action") or 0, Action.META),
             serial=serial,
             version=_mapping(raw.get("version")).get("serial") or serial,
