@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
 PAGE := bridge/stepwire_temporal/page/static
 

@@ -2,6 +2,8 @@
 
 import importlib
 
+from temporalio.worker._worker import load_default_build_id
+
 from stepwire_temporal.model.loading import preload
 
 preload()
@@ -14,3 +16,4 @@ for _module in [
     "stepwire_temporal.testing.forking",
 ]:
     importlib.import_module(_module)
+load_default_build_id()  # a hash of every loaded module, which Temporal then remembers
