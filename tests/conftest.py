@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from tests.apps.journal import VARIABLE, Journal
 from tests.stock.driver import StockChat, StockClient
 
 pytest_plugins = ["stepwire_temporal.testing"]
@@ -25,3 +26,11 @@ async def stock():
             return await cleanup.enter_async_context(client)
 
         yield connect
+
+
+@pytest.fixture(autouse=True)
+def journal(tmp_path_factory, monkeypatch):
+    """What test apps record. Every process that a test starts finds it in the environment."""
+    directory = tmp_path_factory.mktemp("journal")
+    monkeypatch.setenv(VARIABLE, str(directory))
+    return Journal(directory)

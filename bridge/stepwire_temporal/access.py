@@ -6,5 +6,5 @@ from starlette.requests import Request
 
 from stepwire.wire.identity import Caller
 
-Authorize = Callable[[Request, str], Caller | None | Awaitable[Caller | None]]
+Authorize = Callable[[Request, str], Awaitable[Caller | None] | Caller | None]
 """Takes the request and the session's name. Returns the caller and their rights, or None."""

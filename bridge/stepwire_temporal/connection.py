@@ -16,8 +16,9 @@ async def connect(settings: Settings | None = None) -> Client:
     """Connect as Temporal's own `TEMPORAL_*` variables and profile file say."""
     config = ClientConfig.load_client_connect_config()
     address = config.setdefault("target_host", "localhost:7233")
+    config["plugins"] = [*config.get("plugins", ()), StepwirePlugin(settings=settings)]
     try:
-        return await Client.connect(**config, plugins=[StepwirePlugin(settings=settings)])
+        return await Client.connect(**config)
     except RuntimeError as error:
         raise TemporalUnavailable(
             f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS. ({error})"

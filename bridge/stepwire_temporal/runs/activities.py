@@ -1,8 +1,10 @@
 """The activities behind `open_run`. Each is safe to repeat."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 from uuid import uuid4
 
 from temporalio import activity
@@ -138,4 +140,10 @@ def _upkeep(workflow: str | None = None) -> Upkeep:
     return Upkeep(activity.client(), workflow or info.workflow_type or "", info.task_queue)
 
 
-ACTIVITIES = [open_run_activity, wait_for_turn, seal_step, close_run, tend_run]
+ACTIVITIES: list[Callable[..., Any]] = [
+    open_run_activity,
+    wait_for_turn,
+    seal_step,
+    close_run,
+    tend_run,
+]

@@ -99,7 +99,7 @@ class WorkflowRun:
     ) -> None:
         self._invocation = invocation
         self._overlap = overlap
-        self._expiry = approval_expiry and approval_expiry.total_seconds()
+        self._expiry = approval_expiry.total_seconds() if approval_expiry else None
         self._suspending = False
         self._over_before_it_began = False
         self._activity_count = 0

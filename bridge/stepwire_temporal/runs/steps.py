@@ -94,6 +94,8 @@ def heartbeating() -> Iterator[None]:
     if info.heartbeat_timeout:
         pause = min(pause, info.heartbeat_timeout.total_seconds() / 4)
 
+    timer: asyncio.TimerHandle
+
     def beat() -> None:
         nonlocal timer
         details = context.heartbeat_details

@@ -1,0 +1,65 @@
+"""Stop, over the channel and from Temporal."""
+
+import pytest
+
+from stepwire_temporal.testing.model import Hang, ToolCall
+from tests.support import assert_all_agree, attempts, calls, history_events, texts
+
+pytestmark = pytest.mark.stack("tests.apps.agents:agent")
+
+
+async def test_a_cancel_reaches_the_activity_over_the_channel_alone(stack, stock):
+    script = stack.model.on("Story", ["Once upon", Hang()])
+    sender = await stock(stack)
+    client = await stack.client(sender.session)
+    run_id = await sender.send("Story")
+    await sender.until(lambda: texts(sender) == ["Story", "Once upon"])
+    await stack.gateway.kill()  # so that nothing can pass the cancel on to Temporal
+
+    await sender.cancel()
+    await script.requests[0].wait_for_disconnect()
+    run = await client.wait(run_id)
+
+    assert run.status == "cancelled"
+    assert attempts(run) == [["cancelled"]]
+    assert texts(client) == ["Story", "Once upon"]
+    events = await history_events(stack, run_id)
+    assert events[-1] == "WORKFLOW_EXECUTION_COMPLETED"
+    assert not [event for event in events if "SIGNAL" in event or "CANCEL" in event]
+    await assert_all_agree(stack, client, sender)
+
+
+async def test_a_workflow_cancel_closes_the_socket_and_ends_the_run(stack, stock):
+    script = stack.model.on("Story", ["Once upon", Hang()])
+    client = await stack.client()
+    watcher = await stock(stack, client.name)
+    run_id = await client.send("Story")
+    await client.until(lambda: texts(client) == ["Story", "Once upon"])
+
+    await (await stack.temporal_client()).get_workflow_handle(run_id).cancel()
+    await script.requests[0].wait_for_disconnect()
+    run = await client.wait(run_id)
+
+    assert run.status == "cancelled"
+    assert texts(client) == ["Story", "Once upon"]
+    assert (await history_events(stack, run_id))[-1] == "WORKFLOW_EXECUTION_CANCELED"
+    await assert_all_agree(stack, client, watcher)
+
+
+async def test_a_cancel_interrupts_a_tool_and_the_next_prompt_says_so(stack, stock, journal):
+    script = stack.model.on("Wait", ToolCall("hold", {"gate": "never"}))
+    follow_up = stack.model.on("And?", "It was stopped.")
+    client = await stack.client()
+    run_id = await client.send("Wait")
+    await journal.wait_for("hold")
+
+    await client.cancel()
+    run = await client.wait(run_id)
+
+    assert run.status == "cancelled"
+    assert (await journal.wait_for("hold cancelled"))["reason"] == "cancelled"
+    assert calls(client)[0]["errorText"].startswith("Interrupted")
+    assert (await client.wait(await client.send("And?"))).status == "complete"
+    assert "Interrupted" in follow_up.requests[0].messages[-2]["content"]
+    assert len(script.requests) == 1
+    await assert_all_agree(stack, client, await stock(stack, client.name))

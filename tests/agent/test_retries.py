@@ -1,0 +1,84 @@
+"""A retry lands under the failed attempt's step id, and replaces what it wrote."""
+
+import pytest
+
+from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall
+from tests.support import assert_all_agree, attempts, calls, history_events, texts
+
+pytestmark = pytest.mark.stack("tests.apps.agents:agent")
+
+
+async def test_a_retry_after_a_cut_stream_replaces_its_text(stack, stock):
+    gate = Gate()
+    script = stack.model.on("Hi", ["A doomed start", gate, Cut()], "A fine answer.")
+    client = await stack.client()
+    watcher = await stock(stack, client.name)
+
+    run_id = await client.send("Hi")
+    await watcher.until(lambda: texts(watcher) == ["Hi", "A doomed start"])
+    gate.open()
+    run = await client.wait(run_id)
+
+    assert texts(client) == ["Hi", "A fine answer."]
+    assert attempts(run) == [["superseded", "complete"]]
+    assert script.requests[1].messages == script.requests[0].messages
+    await assert_all_agree(stack, client, watcher, await stock(stack, client.name))
+
+
+@pytest.mark.stack("tests.apps.agents:watchful")
+async def test_a_killed_worker_is_replaced_and_its_finished_tool_does_not_rerun(
+    stack, stock, journal
+):
+    stack.model.on("Hi", ToolCall("lookup", {"key": "k"}), ["Half an", Hang()], "A whole answer.")
+    client = await stack.client()
+    watcher = await stock(stack, client.name)
+
+    run_id = await client.send("Hi")
+    await client.until(lambda: texts(client) == ["Hi", "Half an"])
+    await stack.worker.kill()
+    await stack.add_worker()
+    run = await client.wait(run_id)
+
+    assert texts(client) == ["Hi", "A whole answer."]
+    assert attempts(run) == [["complete"], ["complete"], ["superseded", "complete"]]
+    assert len(journal.entries("lookup")) == 1
+    await assert_all_agree(stack, client, watcher)
+
+
+async def test_exhausted_retries_end_the_run_with_an_error(stack, stock):
+    script = stack.model.on("Hi", HttpError(500, "Out of cheese."))
+    client = await stack.client()
+    watcher = await stock(stack, client.name)
+
+    run = await client.wait(await client.send("Hi"))
+
+    assert run.status == "error"
+    assert "Out of cheese." in run.error
+    assert len(script.requests) == 3
+    assert (await history_events(stack, run.id))[-1] == "WORKFLOW_EXECUTION_FAILED"
+    await assert_all_agree(stack, client, watcher)
+    assert "Out of cheese." in watcher.errors[0]
+
+
+async def test_a_tool_keeps_its_idempotency_key_across_retries(stack, journal):
+    script = stack.model.on("Print", ToolCall("flaky", {"failures": 2}), "Printed.")
+    client = await stack.client()
+
+    run = await client.wait(await client.send("Print"))
+
+    assert attempts(run)[1] == ["superseded", "superseded", "complete"]
+    assert len({entry["key"] for entry in journal.entries("flaky")}) == 1
+    assert script.requests[1].tool_results == ["printed"]
+
+
+async def test_a_tool_that_fails_for_good_is_reported_to_the_model(stack, stock, journal):
+    script = stack.model.on("Print", ToolCall("flaky", {"failures": 9}), "It would not print.")
+    client = await stack.client()
+
+    run = await client.wait(await client.send("Print"))
+
+    assert run.status == "complete"
+    assert len(journal.entries("flaky")) == 3
+    assert calls(client)[0]["errorText"] == "RuntimeError: the printer is on fire"
+    assert script.requests[1].tool_results == ["Error: RuntimeError: the printer is on fire"]
+    await assert_all_agree(stack, client, await stock(stack, client.name))

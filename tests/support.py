@@ -1,0 +1,62 @@
+"""Ways to read a conversation in tests. They take our clients and stock ones alike."""
+
+from temporalio.api.enums.v1 import EventType
+
+
+def texts(viewer):
+    """The text of each message."""
+    return [
+        "".join(part["text"] for part in message["parts"] if part["type"] == "text")
+        for message in viewer.messages
+    ]
+
+
+def calls(viewer):
+    """Every tool part, in order."""
+    return [
+        part for message in viewer.messages for part in message["parts"] if "toolCallId" in part
+    ]
+
+
+def states(viewer):
+    return [call["state"] for call in calls(viewer)]
+
+
+def attempts(run):
+    """For each step, the statuses of its attempts."""
+    return [[attempt.status for attempt in step] for step in run.steps.values()]
+
+
+async def assert_all_agree(stack, client, *stock_clients):
+    """Our viewers agree with each other, and these stock ones with them."""
+    await stack.assert_agreement(client)
+    statuses = {run.id: run.status for run in client.runs}
+    for stock in stock_clients:
+        await stock.until(
+            lambda stock=stock: (
+                _comparable(stock.messages) == _comparable(client.messages)
+                and {run_id: run["status"] for run_id, run in stock.runs.items()} == statuses
+            ),
+            timeout=10,
+        )
+
+
+def _comparable(messages):
+    """The stock client forgets which request was denied, and why."""
+    return [
+        message | {"parts": [_without_denial(part) for part in message["parts"]]}
+        for message in messages
+    ]
+
+
+def _without_denial(part):
+    return part | {"approval": None} if part.get("state") == "output-denied" else part
+
+
+async def history_events(stack, workflow_id):
+    """The names of a workflow's history events, once it has closed."""
+    handle = (await stack.temporal_client()).get_workflow_handle(workflow_id)
+    return [
+        EventType.Name(event.event_type).removeprefix("EVENT_TYPE_")
+        async for event in handle.fetch_history_events(wait_new_event=True)
+    ]
