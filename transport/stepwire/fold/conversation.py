@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stepwire.fold.rules import COUNT, Rules, Verdict
-from stepwire.fold.run import Attempt, Run
+from stepwire.fold.run import Attempt, Run, RunStatus
 from stepwire.fold.transcript import Draft
 from stepwire.fold.tree import Question, Tree
 from stepwire.wire.events import (
@@ -28,15 +28,19 @@ from stepwire.wire.message import Action, Message
 from stepwire.wire.ui import UIMessage
 
 
-class Update(NamedTuple):
-    """An event that counted, with the run that it changed and any reply text that it added.
-
-    A `StepStart` for a step that already has text withdraws that text.
-    """
+@dataclass(slots=True)
+class Update:
+    """An event that counted, and what it changed."""
 
     event: Event
     run: Run | None = None
+    """The run as it is now, which may be past this event."""
     text: str = ""
+    """The reply text that the event added."""
+    withdrawn: bool = False
+    """Whether it took back the output of an earlier attempt."""
+    status: RunStatus | None = None
+    """The run's new status, if it set one."""
 
 
 class Received(NamedTuple):
@@ -95,7 +99,7 @@ class Conversation:
                 return verdict, self._grow(stream, event, message.version)
             return verdict, self._take_output(event, message.version)
         if isinstance(event, AgentEvent):
-            return verdict, Update(event, self._take_lifecycle(event))
+            return verdict, _lifecycle_update(event, self._take_lifecycle(event))
         return verdict, Update(event, self._take_client_event(event))
 
     def _take_output(self, output: Output, version: str) -> Update:
@@ -217,3 +221,9 @@ class Conversation:
                 entry.data = entry.data[: closing.stream_lengths.get(entry.serial, 0)]
                 entry.status = "cancelled"
         run.transcript.rebuild()
+
+
+def _lifecycle_update(event: AgentEvent, run: Run) -> Update:
+    if isinstance(event, StepStart):
+        return Update(event, run, withdrawn=len(run.steps[event.step_id]) > 1)
+    return Update(event, run, status=None if isinstance(event, StepEnd) else run.status)
