@@ -1,6 +1,10 @@
 """Ways to read a conversation in tests. They take our clients and stock ones alike."""
 
+from uuid import uuid4
+
 from temporalio.api.enums.v1 import EventType
+
+from stepwire.wire.events import UserPart
 
 
 def texts(viewer):
@@ -60,3 +64,11 @@ async def history_events(stack, workflow_id):
         EventType.Name(event.event_type).removeprefix("EVENT_TYPE_")
         async for event in handle.fetch_history_events(wait_new_event=True)
     ]
+
+
+async def publish_only(client, text):
+    """Publish a user's message with no POST. Returns its event id, which is its message id too."""
+    key = str(uuid4())
+    part = {"type": "text", "text": text}
+    await client._feed.publish(UserPart(event_id=key, message_id=key, ui_id=key, part=part))
+    return key
