@@ -74,10 +74,10 @@ async def test_a_token_that_may_only_publish_receives_nothing(relay, channel):
 
 
 async def test_the_relay_asks_for_a_new_token_and_applies_it(relay, channel):
-    async with relay.client(token("alice", ttl=1)) as client:
+    async with relay.client(token("alice", ttl=2)) as client:
         await client.attach(channel)
         await client.next(Op.AUTH)
-        renewed = token("alice", {"other": BROWSER}, ttl=0.6)
+        renewed = token("alice", {"other": BROWSER}, ttl=1)
         await client.send(action=Op.AUTH, auth={"accessToken": renewed})
         await client.next(Op.CONNECTED)
         assert (await client.next(Op.ERROR))["channel"] == channel

@@ -3,11 +3,12 @@
 import json
 import os
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import msgpack
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from websockets import ConnectionClosed
 from websockets.sync.client import connect
 
 from stepwire.relay.protocol import Op
@@ -123,7 +124,8 @@ def test_any_frames(relay, form, sent):
                 break
             # One frame at a time: each ends in the next one's answer, or in a fatal error.
             sender.send(frame)
-            sender.send({"action": 14, "msgSerial": 100})
+            with suppress(ConnectionClosed):
+                sender.send({"action": 14, "msgSerial": 100})
             answers += sender.until(
                 lambda frame: (
                     frame.get("msgSerial") == 100

@@ -25,7 +25,14 @@ async def test_plain_history_obeys_limit_direction_and_times(any_relay, channel)
 
 @pytest.mark.parametrize(
     ("limit", "lengths"),
-    [(3, [4, 13, 4, 4]), (10, [4, 13, 8]), (20, [17, 8]), (25, [25])],
+    [
+        (3, [4, 13, 4, 4]),
+        (4, [4, 13, 4, 4]),
+        (16, [4, 13, 8]),
+        (10, [4, 13, 8]),
+        (20, [17, 8]),
+        (25, [25]),
+    ],
 )
 async def test_pages_until_attach_hold_whole_turns(any_relay, channel, limit, lengths):
     async with any_relay.client() as client:
@@ -83,16 +90,19 @@ async def test_erasing_needs_all_rights_and_tells_the_viewers(any_relay, channel
 
 
 async def test_retention_expires_whole_turns_and_spares_an_active_run(new_store):
-    with Relay(new_store(), retention=timedelta(seconds=0.3)) as relay:
+    with Relay(new_store()) as relay:
         async with relay.client() as agent:
             await play_turn(agent, "busy", 1)
             serial = await play_turn(agent, "busy", 2, end=False)
             await agent.publish("busy", append(serial, "still "))
             await play_turn(agent, "finished", 1)
+        relay.options["retention"] = timedelta(seconds=0.05)
+        relay.restart()
 
-            async def expired():
-                return not await relay.history("finished") and len(await relay.data("busy")) < 7
+        async def expired():
+            return not await relay.history("finished") and len(await relay.data("busy")) < 7
 
-            await eventually(expired)
+        await eventually(expired)
+        async with relay.client() as agent:
             await agent.publish("busy", append(serial, "going"))
         assert await relay.data("busy") == ["question 2", None, "still going"]

@@ -5,7 +5,7 @@ from websockets import ConnectionClosed
 
 from stepwire.relay import limits
 from stepwire.relay.protocol import RESUMED, Op
-from tests.relay.support import BROWSER, append, token
+from tests.relay.support import BROWSER, TIMEOUT, append, token
 
 
 def nested(depth):
@@ -51,6 +51,12 @@ async def test_frames_and_bodies_have_a_size_limit(relay, channel):
             await client.publish(channel, huge)
     response = await relay.request("POST", f"/channels/{channel}/messages", json=huge)
     assert response.status_code == 413
+
+
+def test_endless_headers_are_refused(relay):
+    with socket.create_connection(("127.0.0.1", relay.port), TIMEOUT) as client:
+        client.sendall(b"GET /time HTTP/1.1\r\nX: ".ljust(limits.MAX_HEADER_BYTES + 1, b"x"))
+        assert client.recv(12) == b"HTTP/1.1 400"
 
 
 async def test_a_stream_stops_growing_while_it_still_fits_a_frame(relay, channel):

@@ -79,7 +79,7 @@ class Channel:
     def announce(self, head: int | None) -> None:
         """Hear of a write, perhaps by another relay. None means that anything may have changed."""
         if self._announced is not None:
-            self._announced = head
+            self._announced = head and max(head, self._announced)
         if self._behind:
             self._wake()
 

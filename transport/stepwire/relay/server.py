@@ -12,6 +12,7 @@ import uvicorn
 from stepwire.errors import ConfigurationError
 from stepwire.relay.auth import Authority
 from stepwire.relay.hub import Hub
+from stepwire.relay.limits import MAX_HEADER_BYTES
 from stepwire.relay.origins import Origins
 from stepwire.relay.rest import rest_app
 from stepwire.relay.stores import open_store
@@ -63,7 +64,8 @@ async def _serve_clients(hub: Hub, origins: Origins, listener: socket.socket) ->
     server = _Server(
         uvicorn.Config(
             origins.guard(rest_app(hub)),
-            http="httptools",
+            http="h11",  # httptools would buffer headers of any size
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             ws=cast(Any, lambda **_: Socket(hub, origins, sockets)),
             lifespan="off",
             log_config=None,
