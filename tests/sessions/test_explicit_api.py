@@ -1,0 +1,206 @@
+"""`AgentSession` with no Temporal at all."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+import pytest
+
+from stepwire import (
+    AgentSession,
+    ClientSession,
+    ConfigurationError,
+    InvalidInput,
+    Invocation,
+    Outcome,
+    Refused,
+    RunCancelled,
+    Settings,
+    StepwireError,
+    ToolCall,
+)
+from stepwire.channel.connection import Connection
+from stepwire.channel.tokens import caller_token
+from stepwire.sessions.feed import Feed
+from stepwire.wire.events import Cancel, UserPart
+from stepwire.wire.identity import Caller
+from tests.support import attempts, texts
+
+
+@dataclass
+class Scene:
+    settings: Settings
+    agent: AgentSession
+    viewer: ClientSession
+    browser: Feed
+
+    async def start(self, **options):
+        part = {"type": "text", "text": "Hi"}
+        await self.browser.publish(UserPart(event_id="e", message_id="m", ui_id="m", part=part))
+        run = self.agent.create_run(Invocation(self.agent.name, "e"), **options)
+        await run.start()
+        return run
+
+
+@pytest.fixture
+async def scene(start_stack):
+    stack = await start_stack()
+    name, settings = stack.session_name(), stack.settings
+
+    async def token():
+        return caller_token(settings.require_channel(), Caller("ada"), name)
+
+    async with AsyncExitStack() as cleanup:
+        connection = Connection(token)
+        cleanup.push_async_callback(connection.close)
+        yield Scene(
+            settings,
+            await cleanup.enter_async_context(AgentSession(name, settings=settings)),
+            await cleanup.enter_async_context(ClientSession(name, settings=settings)),
+            Feed(connection, name),
+        )
+
+
+async def test_every_kind_of_chunk_becomes_its_part(scene):
+    run = await scene.start()
+    call = {"toolCallId": "c1", "toolName": "calc", "dynamic": True}
+    chunks = [
+        {"type": "start", "messageMetadata": {"a": 1}},
+        {"type": "reasoning-start", "id": "r"},
+        {"type": "reasoning-delta", "id": "r", "delta": "Hmm."},
+        {"type": "reasoning-end", "id": "r"},
+        "Half \ud83d",
+        "\ude00 whole.",
+        {"type": "source-url", "sourceId": "s", "url": "https://example.com/"},
+        {"type": "source-document", "sourceId": "d", "mediaType": "text/plain", "title": "Doc"},
+        {"type": "file", "mediaType": "text/plain", "url": "data:,yo"},
+        {"type": "data-count", "id": "n", "data": 1},
+        {"type": "data-count", "id": "n", "data": 2},
+        {"type": "data-tick", "data": {}, "transient": True},
+        {"type": "tool-input-available", **call, "input": {"n": 1}},
+        {"type": "finish", "finishReason": "tool-calls"},
+    ]
+
+    async with run.create_step() as step:
+        assert step.messages == [{"role": "user", "content": "Hi"}]
+        assert await step.pipe(chunks) == Outcome("tool_calls", [ToolCall("c1", "calc")])
+    async with run.create_step() as step:
+        assert step.arguments("c1") == {"n": 1}
+        await step.send({"type": "tool-output-available", "toolCallId": "c1", "output": 2})
+    await run.end()
+
+    await scene.viewer.wait(run.id)
+    reply = scene.viewer.messages[1]
+    assert run.view == scene.viewer.messages
+    assert (run.caller, reply["metadata"]) == ("ada", {"a": 1})
+    assert reply["parts"] == [
+        {"type": "step-start"},
+        {"type": "reasoning", "text": "Hmm."},
+        {"type": "text", "text": "Half 😀 whole."},
+        {"type": "source-url", "sourceId": "s", "url": "https://example.com/"},
+        {"type": "source-document", "sourceId": "d", "mediaType": "text/plain", "title": "Doc"},
+        {"type": "file", "mediaType": "text/plain", "url": "data:,yo"},
+        {"type": "data-count", "id": "n", "data": 2},
+        {
+            "type": "dynamic-tool",
+            "toolCallId": "c1",
+            "toolName": "calc",
+            "state": "output-available",
+            "input": {"n": 1},
+            "output": 2,
+        },
+    ]
+
+
+async def test_a_stale_attempt_is_aborted_and_cannot_come_back(scene):
+    run = await scene.start()
+    stale = run.create_step("s", rank="1")
+    await stale.start()
+    await stale.send("Stale.")
+
+    async with AgentSession(scene.agent.name, settings=scene.settings) as other:
+        adopted = other.adopt_run(run.id, run.invocation_id)
+        await adopted.load()
+        async with adopted.create_step("s", rank="3") as step:
+            await step.send("Fresh.")
+            await stale.abort_signal.wait()
+            with pytest.raises(Refused, match="later attempt"):
+                await stale.send(" More.")
+            with pytest.raises(Refused, match="later attempt"):
+                await run.create_step("s", rank="2").start()
+        await adopted.end()
+
+    assert attempts(await scene.viewer.wait(run.id)) == [["superseded", "complete"]]
+    assert texts(scene.viewer) == ["Hi", "Fresh."]
+
+
+@pytest.mark.parametrize("source", ["channel", "outside signal"])
+async def test_an_abort_closes_a_silent_source(scene, source):
+    outside, closed = asyncio.Event(), asyncio.Event()
+    run = await scene.start(signal=outside)
+
+    async def silent():
+        try:
+            yield "So far."
+            await asyncio.Event().wait()
+        finally:
+            closed.set()
+
+    async with run.create_step() as step:
+        piping = asyncio.create_task(step.pipe(silent()))
+        await scene.viewer.until(lambda: texts(scene.viewer) == ["Hi", "So far."])
+        if source == "channel":
+            await scene.browser.publish(Cancel(input_id="m"))
+        else:
+            outside.set()
+        assert await piping == Outcome("cancelled")
+    with pytest.raises(RunCancelled):
+        await run.create_step().start()
+    await run.end()
+
+    assert closed.is_set()
+    assert (await scene.viewer.wait(run.id)).status == "cancelled"
+
+
+async def test_detach_leaves_a_run_open_and_end_does_not(scene):
+    run = await scene.start()
+    await scene.agent.detach()
+
+    await scene.agent.connect()
+    adopted = scene.agent.adopt_run(run.id, run.invocation_id)
+    await adopted.load()
+    assert adopted.status == "active"
+    await scene.agent.end()
+
+    assert (await scene.viewer.wait(run.id)).status == "cancelled"
+
+
+async def test_misuse_is_named(scene):
+    run = await scene.start()
+    step = run.create_step("s")
+
+    with pytest.raises(InvalidInput, match="step s: it has not started"):
+        await step.send("Early.")
+    await step.start()
+    with pytest.raises(InvalidInput, match="'novel' is not a type of UI chunk"):
+        await step.send({"type": "novel"})
+    with pytest.raises(InvalidInput, match="text-delta chunk needs the key 'delta'"):
+        await step.send({"type": "text-delta", "id": "t"})
+    with pytest.raises(InvalidInput, match="text or UI chunks, not bytes"):
+        await step.pipe([b"raw"])
+    with pytest.raises(StepwireError, match="Out of tokens"):
+        await step.pipe([{"type": "error", "errorText": "Out of tokens"}])
+    await step.end()
+    with pytest.raises(InvalidInput, match="step s: it has ended"):
+        await step.send("Late.")
+    with pytest.raises(InvalidInput, match="only watches"):
+        await scene.viewer.send("Hello")
+
+
+async def test_a_wrong_key_is_named_and_not_repeated(scene):
+    settings = Settings(relay_url=scene.settings.relay_url, key="test.key:not-the-secret")
+
+    with pytest.raises(ConfigurationError, match="refused us") as error:
+        await AgentSession("s", settings=settings).connect()
+
+    assert "not-the-secret" not in str(error.value)
