@@ -4,6 +4,7 @@ StepwireError
 ├── ConfigurationError    a setting is missing or malformed
 ├── InvalidInput          the caller's argument is wrong, or past a stated limit
 ├── ChannelUnavailable    the channel cannot be reached; trying again may work
+├── LedgerUnavailable     the ledger cannot be reached; trying again may work
 ├── GatewayError          the gateway cannot be reached, or turned the request down
 └── Refused               the rules or the channel turned an event down; trying again will not work
     ├── RunCancelled      the run was told to stop, so nothing new may start
@@ -25,6 +26,10 @@ class InvalidInput(StepwireError, ValueError):
 
 class ChannelUnavailable(StepwireError):
     """The channel cannot be reached. A write that fails this way may still have landed."""
+
+
+class LedgerUnavailable(StepwireError):
+    """The ledger cannot be reached. A write that fails this way may still have landed."""
 
 
 class GatewayError(StepwireError):

@@ -30,6 +30,7 @@ def run_dev(spec: str | None, *, port: int, model: str | None, data_dir: Path) -
         temporal = cleanup.enter_context(temporal_server(data_dir, ui=True))
         settings = {
             "STEPWIRE_KEY": key,
+            "STEPWIRE_LEDGER": f"sqlite:///{data_dir / 'ledger.db'}",
             "STEPWIRE_RELAY_URL": http_url(LOOPBACK, relay_port),
             **temporal.env,
         }

@@ -8,6 +8,7 @@ from stepwire_temporal.model.loading import preload
 
 preload()
 for _module in [
+    "alembic.command",
     "stepwire_temporal.cli.commands",
     "stepwire_temporal.cli.loading",
     "stepwire_temporal.cli.relaying",

@@ -116,7 +116,7 @@ class Stack:
             public_relay_url=None,
             key=_secret(self.env.get("STEPWIRE_KEY")),
             ably_api_key=_secret(self._ably_key),
-            ledger=self._extra_env.get("STEPWIRE_LEDGER"),
+            ledger=(self.env | self._extra_env)["STEPWIRE_LEDGER"],
         )
 
     async def add_worker(self, *, env: Mapping[str, str] | None = None) -> Process:
@@ -186,6 +186,7 @@ class Stack:
         self.directory = self._directory or Path(enter(tempfile.TemporaryDirectory()))
         self.model = enter(ScriptedModel())
         self.env = self.model.env | self.model.anthropic_env
+        self.env["STEPWIRE_LEDGER"] = f"sqlite:///{self.directory / 'ledger.db'}"
         starting: list[Process] = []
         if self.app:
             self.temporal = self._shared_temporal or enter(temporal_server(self.directory))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import Token, agent_token
+from stepwire.ledger import Ledger
 from stepwire.sessions.feed import Feed
 from stepwire.settings import Settings
 from stepwire.wire.identity import check_session_name
@@ -28,6 +29,7 @@ class FeedPool:
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
         self.access = self.settings.require_channel()
+        self.ledger = Ledger(self.settings.ledger)
         self._connection = Connection(self._token)
         self._held: dict[str, _Held] = {}
         self._idle: dict[str, Feed] = {}
@@ -66,6 +68,7 @@ class FeedPool:
         for held in self._held.values():
             held.following.cancel()
         await self._connection.close()
+        await self.ledger.close()
 
 
 ambient_pool: ContextVar[FeedPool | None] = ContextVar("stepwire_pool", default=None)

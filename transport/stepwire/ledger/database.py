@@ -1,0 +1,144 @@
+"""The connection: opened and migrated on first use, and used only from threads."""
+
+import asyncio
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sql
+from sqlalchemy import URL, Connection, Engine, Table, exc
+from sqlalchemy.dialects import postgresql, sqlite
+
+from stepwire.errors import ConfigurationError, LedgerUnavailable
+from stepwire.ledger.schema import FORMAT, VERSION_TABLE
+
+T = TypeVar("T")
+
+DEFAULT_URL = "sqlite:///stepwire-ledger.db"
+_TIMEOUT_SECONDS = 15
+_THREADS = 4
+_MIGRATION_LOCK = int.from_bytes(b"stpw")
+_migrating = threading.Lock()  # Alembic keeps its context in a global
+
+
+class Database:
+    """`url` is the parsed address. Its text form hides the password."""
+
+    def __init__(self, url: str | None) -> None:
+        self.url = _parse(url or DEFAULT_URL)
+        self._engine = _create_engine(self.url)
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="stepwire-ledger")
+        self._is_migrated = False
+
+    def seal(self, body: bytes, session: str) -> bytes:
+        """What is stored for `body`. Every body passes through here, off the event loop."""
+        return body
+
+    def unseal(self, stored: bytes, session: str) -> bytes:
+        """The inverse of `seal`."""
+        return stored
+
+    def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
+        """An INSERT that can say what to do on a conflict."""
+        return (sqlite.insert if self._engine.name == "sqlite" else postgresql.insert)(table)
+
+    async def run(self, work: Callable[[Connection], T]) -> T:
+        """Do `work` in one transaction. On SQLite, one that writes must write first."""
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                return await loop.run_in_executor(self._threads, self._transact, work)
+        except (TimeoutError, exc.TimeoutError):
+            cause = f"no answer in {_TIMEOUT_SECONDS} s"
+        except exc.DBAPIError as error:
+            cause = str(error.orig).partition("\n")[0]
+        raise LedgerUnavailable(f"The ledger at {self._place} is unavailable: {cause}")
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(self._engine.dispose)
+
+    @property
+    def _place(self) -> str:
+        return str(self.url.set(query={}))  # a query can hold a password too
+
+    def _transact(self, work: Callable[[Connection], T]) -> T:
+        if not self._is_migrated:
+            self._migrate()
+            self._is_migrated = True
+        with self._engine.begin() as connection:
+            return work(connection)
+
+    def _migrate(self) -> None:
+        with self._engine.connect() as connection:
+            if _format_of(connection) == FORMAT:
+                return
+        # Slow to import, and seldom needed.
+        from alembic import command, config
+
+        with _migrating, self._engine.begin() as connection:
+            if self._engine.name == "sqlite":
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                connection.execute(sql.select(sql.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            if int(found := _format_of(connection)) > int(FORMAT):
+                raise ConfigurationError(
+                    f"The ledger at {self._place} has format {found}, and this stepwire reads "
+                    f"up to format {FORMAT}. Upgrade stepwire."
+                )
+            settings = config.Config(attributes={"connection": connection})
+            settings.set_main_option("script_location", "stepwire.ledger:migrations")
+            command.upgrade(settings, FORMAT)
+
+
+def _format_of(connection: Connection) -> str:
+    if not sql.inspect(connection).has_table(VERSION_TABLE):
+        return "0"
+    return connection.scalar(sql.text(f"SELECT version_num FROM {VERSION_TABLE}")) or "0"
+
+
+def _parse(text: str) -> URL:
+    try:
+        url = sql.make_url(text.strip())
+    except (exc.ArgumentError, ValueError):
+        url = URL.create("")
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+        return url.set(database=str(Path(url.database or "").expanduser().absolute()))
+    raise ConfigurationError(
+        "STEPWIRE_LEDGER must be sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE."
+    )
+
+
+def _create_engine(url: URL) -> Engine:
+    options: dict[str, Any] = {"hide_parameters": True, "pool_size": _THREADS}
+    if url.drivername == "sqlite":
+        engine = sql.create_engine(url, connect_args={"timeout": _TIMEOUT_SECONDS}, **options)
+        sql.event.listen(engine, "connect", _use_write_ahead_log)
+        return engine
+    patience = {"connect_timeout": "5", "tcp_user_timeout": str(_TIMEOUT_SECONDS * 1000)}
+    try:
+        return sql.create_engine(url.set(query=patience | url.query), pool_pre_ping=True, **options)
+    except ImportError:
+        raise ConfigurationError(
+            "A PostgreSQL ledger needs its driver: pip install 'stepwire[postgres]'"
+        ) from None
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection, _: object) -> None:
+    # When two processes switch a new file at once, SQLite fails one without waiting.
+    give_up_at = time.monotonic() + _TIMEOUT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA secure_delete = ON")

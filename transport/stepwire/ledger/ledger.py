@@ -1,0 +1,34 @@
+"""The ledger, put together."""
+
+from sqlalchemy import Connection, delete
+
+from stepwire.ledger import schema
+from stepwire.ledger.database import Database
+from stepwire.ledger.records import Records
+
+
+class Ledger:
+    """Connects and migrates on first use. With no `url`, it is a file in the working directory.
+
+    Every method raises `LedgerUnavailable` when trying again may work.
+    """
+
+    def __init__(self, url: str | None = None) -> None:
+        self.database = Database(url)
+        self.records = Records(self.database)
+
+    async def check(self) -> None:
+        """Raise unless the ledger can be used."""
+        await self.database.run(lambda connection: connection.exec_driver_sql("SELECT 1").all())
+
+    async def erase(self, session: str) -> None:
+        """Delete all that the ledger holds of a session."""
+
+        def erase(connection: Connection) -> None:
+            for table in (schema.segments, schema.files, schema.records):
+                connection.execute(delete(table).where(table.c.session == session))
+
+        await self.database.run(erase)
+
+    async def close(self) -> None:
+        await self.database.close()

@@ -1,0 +1,101 @@
+"""Small JSON values that belong to a session, and are erased with it."""
+
+import time
+from typing import Any, NamedTuple
+
+import orjson
+from sqlalchemy import ColumnElement, Connection, Select, delete, select
+
+from stepwire.ledger.database import Database
+from stepwire.ledger.schema import records
+from stepwire.wire.message import json_text
+
+
+class Record(NamedTuple):
+    """`created_at` is in Unix microseconds."""
+
+    session: str
+    kind: str
+    key: str
+    owner: str | None
+    created_at: int
+    value: Any
+
+
+class Records:
+    """Only the value is sealed, so keep content out of kinds, keys and owners."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def put(
+        self, session: str, kind: str, key: str, value: Any, *, owner: str | None = None
+    ) -> None:
+        """Store a value. A record that exists keeps its owner and its time of creation."""
+
+        def write(connection: Connection) -> None:
+            row = self._row(session, kind, key, value, owner)
+            insert = self._database.insert(records).values(row)
+            connection.execute(
+                insert.on_conflict_do_update(
+                    index_elements=list(records.primary_key), set_={"body": insert.excluded.body}
+                )
+            )
+
+        await self._database.run(write)
+
+    async def put_if_absent(
+        self, session: str, kind: str, key: str, value: Any, *, owner: str | None = None
+    ) -> Record:
+        """Store a value unless the key has one. Returns the record that won."""
+
+        def write(connection: Connection) -> Record:
+            row = self._row(session, kind, key, value, owner)
+            insert = self._database.insert(records).values(row)
+            # An update that changes nothing is how to be given the existing row atomically.
+            keep = insert.on_conflict_do_update(
+                index_elements=list(records.primary_key), set_={"owner": records.c.owner}
+            )
+            return self._record(connection.execute(keep.returning(records)).one())
+
+        return await self._database.run(write)
+
+    async def get(self, session: str, kind: str, key: str) -> Record | None:
+        found = await self._read(select(records).where(*_matching(session, kind, key)))
+        return found[0] if found else None
+
+    async def in_session(self, session: str, kind: str | None = None) -> list[Record]:
+        """A session's records, or those of one kind, oldest first."""
+        query = select(records).where(*_matching(session, kind))
+        return await self._read(query.order_by(records.c.created_at, records.c.key))
+
+    async def owned_by(
+        self, owner: str, kind: str, *, limit: int | None = None, offset: int = 0
+    ) -> list[Record]:
+        """An owner's records of one kind, across sessions, newest first."""
+        query = select(records).where(records.c.kind == kind, records.c.owner == owner)
+        query = query.order_by(records.c.created_at.desc(), records.c.session, records.c.key)
+        return await self._read(query.limit(limit).offset(offset))
+
+    async def delete(self, session: str, kind: str, key: str | None = None) -> bool:
+        """Delete one record, or all of a kind. Returns whether there was any."""
+        statement = delete(records).where(*_matching(session, kind, key))
+        return await self._database.run(lambda db: db.execute(statement).rowcount > 0)
+
+    async def _read(self, query: Select[Any]) -> list[Record]:
+        return await self._database.run(lambda db: [*map(self._record, db.execute(query))])
+
+    def _row(
+        self, session: str, kind: str, key: str, value: Any, owner: str | None
+    ) -> tuple[object, ...]:
+        body = self._database.seal(json_text(value).encode(), session)
+        return session, kind, key, owner, time.time_ns() // 1000, body
+
+    def _record(self, row: Any) -> Record:
+        value = orjson.loads(self._database.unseal(row.body, row.session))
+        return Record(row.session, row.kind, row.key, row.owner, row.created_at, value)
+
+
+def _matching(session: str, kind: str | None, key: str | None = None) -> list[ColumnElement[bool]]:
+    wanted = {"session": session, "kind": kind, "key": key}
+    return [records.c[name] == value for name, value in wanted.items() if value is not None]

@@ -1,0 +1,49 @@
+"""The tables as they are now. A change here needs a migration, and a new `FORMAT`."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, LargeBinary, MetaData, Table, Text
+
+FORMAT = "1"
+"""The newest revision in `migrations/versions`."""
+VERSION_TABLE = "stepwire_format"
+
+# Serials and keys sort by their bytes, whatever the database's locale.
+_Ordered = Text().with_variant(Text(collation="C"), "postgresql")
+
+metadata = MetaData()
+
+sessions = Table(
+    "stepwire_sessions",
+    metadata,
+    Column("session", _Ordered, primary_key=True),
+    Column("complete_through", _Ordered, nullable=False),
+    Column("erased_through", _Ordered, nullable=False),
+)
+
+segments = Table(
+    "stepwire_segments",
+    metadata,
+    Column("session", _Ordered, primary_key=True),
+    Column("serial", _Ordered, primary_key=True),
+    Column("opens_turn", Boolean, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+)
+
+files = Table(
+    "stepwire_files",
+    metadata,
+    Column("session", _Ordered, primary_key=True),
+    Column("id", _Ordered, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+records = Table(
+    "stepwire_records",
+    metadata,
+    Column("session", _Ordered, primary_key=True),
+    Column("kind", _Ordered, primary_key=True),
+    Column("key", _Ordered, primary_key=True),
+    Column("owner", _Ordered),
+    Column("created_at", BigInteger, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+    Index("stepwire_records_by_owner", "kind", "owner", "created_at"),
+)
