@@ -5,15 +5,15 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PAGE := bridge/stepwire_temporal/page/static
 
-.PHONY: page lint-page browser demo test lint
+.PHONY: client lint-client page lint-page browser demo test lint
 
 demo: .venv/installed page
 	stepwire dev
 
-test: lint page browser tests/stock/node_modules/.installed
+test: lint client page browser tests/stock/node_modules/.installed
 	pytest -q -n 2
 
-lint: .venv/installed lint-page
+lint: .venv/installed lint-client lint-page
 	ruff check .
 	ruff format --check .
 	mypy
@@ -28,6 +28,14 @@ lint: .venv/installed lint-page
 tests/stock/node_modules/.installed: tests/stock/package-lock.json
 	cd tests/stock && npm ci --no-audit --no-fund --loglevel=error
 	touch $@
+
+client: client_js/dist/index.js
+
+client_js/dist/index.js: client_js/node_modules/.installed $(shell find client_js/src -type f)
+	cd client_js && npm run --silent build
+
+lint-client: client_js/node_modules/.installed
+	cd client_js && npm run --silent lint
 
 page: $(PAGE)/main.js
 

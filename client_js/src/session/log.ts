@@ -86,18 +86,25 @@ export class Log {
 function firstWholeTurn(messages: ChannelMessage[], beginsWhole: boolean): string | undefined {
   const events = messages.flatMap((message) => decode(message) ?? []);
   const missing = new Set<string | undefined>();
+  // Questions may share the parent of the first: they are its edits, or were sent along with it.
+  const missingParents = new Set<string | undefined>();
   // Runs take turns, so once one has begun a step, no earlier one is still at work unseen.
   let hasStep = false;
   let start;
   for (const [index, event] of [...events.entries()].reverse()) {
     if (isForged(event)) continue;
-    for (const id of provides(event)) missing.delete(id);
-    for (const id of needs(event)) if (id) missing.add(id);
+    for (const id of provides(event)) {
+      missing.delete(id);
+      missingParents.delete(id);
+    }
+    const [parent, ...others] = needs(event);
+    if (parent) (event.type === "user-part" ? missingParents : missing).add(parent);
+    for (const id of others) if (id) missing.add(id);
     hasStep ||= event.type === "step-start";
     if (hasStep && event.type === "user-part" && !event.runId) {
       const before = events[index - 1];
       const continues = before?.type === "user-part" && before.messageId === event.messageId;
-      const standsAlone = missing.size === (missing.has(event.parent) ? 1 : 0);
+      const standsAlone = missing.size + missingParents.size === (event.parent ? 1 : 0);
       if (standsAlone && (before ? !continues : beginsWhole)) start = event.serial;
     }
   }
@@ -108,7 +115,7 @@ function isForged(event: Event): boolean {
   return isAgentEvent(event) && event.sender !== AGENT_ID;
 }
 
-/** The runs and messages that `event` builds on. */
+/** The runs and messages that `event` builds on, its parent first. */
 function needs(event: Event): (string | undefined)[] {
   if (isForged(event)) return [];
   if (event.type === "user-part") return [event.parent, event.forkOf, event.runId];
