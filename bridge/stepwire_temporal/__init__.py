@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from stepwire_temporal.agent.tools import ToolContext, tool
     from stepwire_temporal.app import App
     from stepwire_temporal.gateway.app import Gateway
+    from stepwire_temporal.resources.resource import Lease, Resource
     from stepwire_temporal.runs.context import step_id_for
     from stepwire_temporal.runs.plugin import StepwirePlugin
     from stepwire_temporal.runs.scope import WorkflowRun, open_run
@@ -21,6 +22,7 @@ else:
             "agent.tools": ["ToolContext", "tool"],
             "app": ["App"],
             "gateway.app": ["Gateway"],
+            "resources.resource": ["Lease", "Resource"],
             "runs.context": ["step_id_for"],
             "runs.plugin": ["StepwirePlugin"],
             "runs.scope": ["WorkflowRun", "open_run"],
@@ -32,6 +34,8 @@ __all__ = [
     "Agent",
     "App",
     "Gateway",
+    "Lease",
+    "Resource",
     "StepwirePlugin",
     "ToolContext",
     "WorkflowRun",

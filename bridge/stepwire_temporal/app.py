@@ -12,8 +12,8 @@ from temporalio.worker import Worker
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.access import Authorize
-from stepwire_temporal.agent.activities import AgentActivities
 from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE, Agent
+from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of
 from stepwire_temporal.agent.workflow import AgentWorkflow
 from stepwire_temporal.model import warm_up
 
@@ -73,7 +73,8 @@ def as_app(app: Agent | App) -> App:
         raise ConfigurationError(f"Expected an Agent or an App, not {type(app).__name__}.")
     return App(
         workflow=AgentWorkflow,
-        activities=AgentActivities(app).all,
+        activities=activities_of(app),
+        workflows=WORKFLOWS,
         task_queue=app.task_queue,
         authorize=app.authorize,
         prepare=warm_up,

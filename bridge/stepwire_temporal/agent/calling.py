@@ -13,7 +13,9 @@ from stepwire.sessions.run import AgentRun, tenure_of
 from stepwire.sessions.step import Step
 from stepwire.wire.message import well_formed
 from stepwire_temporal.agent.tools import Tool, ToolContext
+from stepwire_temporal.children.names import root_session
 from stepwire_temporal.model import redact
+from stepwire_temporal.resources.activities import handle_of
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,13 @@ async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step
         raise ApplicationError(message, non_retryable=True)
     progress = _Progress(step, call_id)
     context = ToolContext(
-        session=tenure.feed.name,
+        session=root_session(tenure.feed.name),
         caller=run.caller,
         run_id=run.id,
         idempotency_key=f"{run.id}-{call_id}",
         abort_signal=step.abort_signal,
         on_progress=progress.report,
+        handles={resource.name: await handle_of(resource, run) for resource in tool.resources},
     )
     try:
         output = await tool.invoke(step.arguments(call_id), context)

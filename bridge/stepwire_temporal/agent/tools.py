@@ -7,7 +7,7 @@ import inspect
 import json
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -19,6 +19,7 @@ from temporalio.common import RetryPolicy
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.model.signature import ToolSignature
+from stepwire_temporal.resources.resource import Resource
 
 if TYPE_CHECKING:
     from stepwire.sessions.abort import AbortSignal
@@ -48,9 +49,18 @@ class ToolContext:
     abort_signal: "AbortSignal"
     on_progress: Callable[[Any], object] = field(default=lambda value: None, repr=False)
     """Gets each progress value as JSON data, on the event loop where the context was made."""
+    handles: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What `resource` gives, by each resource's name."""
     _loop: asyncio.AbstractEventLoop | None = field(
         default_factory=_running_loop, init=False, repr=False, compare=False
     )
+
+    def resource(self, resource: Resource[R]) -> R:
+        """The run's handle on one of the resources that the tool lists."""
+        if resource.name not in self.handles:
+            raise ConfigurationError(f"List {resource.name} in the tool's @tool(resources=...).")
+        handle: R = self.handles[resource.name]
+        return handle
 
     def progress(self, value: Any) -> None:
         """Show viewers a preliminary result. Never blocks, and works from any thread."""
@@ -70,6 +80,8 @@ class _Options(TypedDict, total=False):
     retry: RetryPolicy | None
     at_most_once: bool | None
     task_queue: str | None
+    resources: Sequence[Resource[Any]]
+    background: bool
 
 
 class Tool(Generic[P, R]):
@@ -86,6 +98,8 @@ class Tool(Generic[P, R]):
         retry: RetryPolicy | None = None,
         at_most_once: bool | None = None,
         task_queue: str | None = None,
+        resources: Sequence[Resource[Any]] = (),
+        background: bool = False,
     ) -> None:
         if not inspect.isroutine(function):
             raise ConfigurationError(
@@ -100,6 +114,8 @@ class Tool(Generic[P, R]):
         self.retry = retry
         self.at_most_once = approval if at_most_once is None else at_most_once
         self.task_queue = task_queue
+        self.resources = resources
+        self.background = background
         try:
             self._check_options()
             self._signature = ToolSignature(function, injected=ToolContext)
@@ -153,6 +169,15 @@ class Tool(Generic[P, R]):
             raise ConfigurationError(f"timeout must be a positive timedelta, not {self.timeout!r}.")
         if self.retry is not None and not isinstance(self.retry, RetryPolicy):
             raise ConfigurationError(f"retry must be a Temporal RetryPolicy, not {self.retry!r}.")
+        if not (
+            isinstance(self.resources, Sequence)
+            and all(isinstance(resource, Resource) for resource in self.resources)
+        ):
+            raise ConfigurationError(f"resources is a list of Resources, not {self.resources!r}.")
+        if self.browser and (self.resources or self.background):
+            raise ConfigurationError(
+                "a browser tool has no resources, and no background to run in."
+            )
         if self.at_most_once and self.retry is not None and self.retry.maximum_attempts != 1:
             raise ConfigurationError(
                 "it runs at most once (the default with approval), so it cannot be retried. "
@@ -175,6 +200,8 @@ def tool(function: Callable[P, R] | None = None, /, **options: Unpack[_Options])
         retry: How failed attempts are repeated.
         at_most_once: Make a single attempt, whatever happens. The default follows `approval`.
         task_queue: Run it on the workers of another task queue.
+        resources: Acquired before the run's first call, and released when the run ends.
+        background: Run it as a child, and let the model carry on until its result arrives.
     """
     if function is None:
         return lambda function: Tool(function, **options)

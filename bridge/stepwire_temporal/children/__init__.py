@@ -1,0 +1,1 @@
+"""Sub-agents and background tools: work in a workflow and a channel of its own."""

@@ -1,0 +1,1 @@
+"""Things that a run holds from their first use until its end."""
