@@ -1,22 +1,13 @@
 """Conversations recorded from the stock package fold to what the stock client shows."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-from stepwire.fold.conversation import Conversation
-from stepwire.wire.message import Message
+from tests.fold.folds import DATA
 
-TRACES = sorted((Path(__file__).parents[1] / "data" / "traces").glob("*.json"))
+TRACES = sorted((DATA / "traces").glob("*.json"))
 ACTIONS = {"message.create": 0, "message.update": 1, "message.append": 5}
-
-
-def fold(deliveries):
-    conversation = Conversation(agent_id=None)  # the recorded agent has no client id
-    for delivery in deliveries:
-        conversation.apply(Message.from_ably({**delivery, "action": ACTIONS[delivery["action"]]}))
-    return conversation
 
 
 def test_all_traces_are_present():
@@ -25,7 +16,7 @@ def test_all_traces_are_present():
 
 @pytest.mark.parametrize("source", ["live", "history", "live twice", "history then live"])
 @pytest.mark.parametrize("path", TRACES, ids=lambda path: path.stem)
-def test_trace_folds_to_what_the_stock_client_shows(path, source):
+def test_trace_folds_to_what_the_stock_client_shows(language, path, source):
     trace = json.loads(path.read_text())
     deliveries = {
         "live": trace["live"],
@@ -33,8 +24,9 @@ def test_trace_folds_to_what_the_stock_client_shows(path, source):
         "live twice": [copy for delivery in trace["live"] for copy in (delivery, delivery)],
         "history then live": trace["history"] + trace["live"],
     }
-    conversation = fold(deliveries[source])
+    numbered = [raw | {"action": ACTIONS[raw["action"]]} for raw in deliveries[source]]
+    summary = language.fold(numbered, agent_id=None)  # the recorded agent has no client id
 
-    assert conversation.messages == trace["expect"]["messages"]
-    runs = [{"runId": run.id, "status": run.status} for run in conversation.runs]
+    assert summary["messages"] == trace["expect"]["messages"]
+    runs = [{"runId": run["runId"], "status": run["status"]} for run in summary["runs"]]
     assert runs == trace["expect"]["runs"]

@@ -1,0 +1,34 @@
+"""The shared cases, in both languages.
+
+A case lists `deliveries` in Ably's JSON form. Each has its `verdict` (`count`, `ignore`, `refuse`,
+or `repeat` for a version already applied) and, if refused, some words of the reason in `because`.
+`expect` has the `messages` and `runs` on show afterwards, and may have the messages' `keys`.
+"""
+
+import json
+
+import pytest
+
+from tests.fold.folds import DATA, kinds
+
+CASES = {
+    f"{path.stem}: {case['about']}": case
+    for path in sorted((DATA / "cases").glob("*.json"))
+    for case in json.loads(path.read_text(encoding="utf-8"))
+}
+
+
+def test_the_cases_are_present():
+    assert len(CASES) >= 40
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
+def test_case(language, case):
+    deliveries = case["deliveries"]
+    summary = language.fold(deliveries)
+
+    assert kinds(summary) == [delivery["verdict"] for delivery in deliveries]
+    for delivery, verdict in zip(deliveries, summary["verdicts"], strict=True):
+        if delivery["verdict"] == "refuse":
+            assert delivery["because"] in verdict["reason"]
+    assert {name: summary[name] for name in case["expect"]} == case["expect"]
