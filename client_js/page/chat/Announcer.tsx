@@ -8,7 +8,7 @@ const SPOKEN_LENGTH = 400;
 /** Tells a screen reader when a run starts, waits or ends. It never hears single tokens. */
 export function Announcer({ snapshot: { runs, messages } }: { snapshot: Snapshot }) {
   const open = useRef(new Map<string, RunStatus>());
-  const [announcement, setAnnouncement] = useState("");
+  const [announcement, setAnnouncement] = useState<string>();
 
   useEffect(() => {
     const news: string[] = [];

@@ -8,7 +8,7 @@ import { Announcer } from "./Announcer.tsx";
 import { Composer } from "./Composer.tsx";
 import { Transcript } from "./Transcript.tsx";
 import { useScrolling } from "./useScrolling.ts";
-import { Welcome } from "./Welcome.tsx";
+import { Suggestions, Welcome } from "./Welcome.tsx";
 
 interface ChatProps {
   name: string;
@@ -64,6 +64,9 @@ export function Chat({ name, config, snapshot }: ChatProps) {
               Reload
             </button>
           </Problem>
+        )}
+        {config.scripted && !isEmpty && (
+          <Suggestions config={config} messages={messages} onSend={scrolling.follow} />
         )}
         <Composer
           name={name}

@@ -35,5 +35,15 @@ export function Transcript({ messages, runs, busy }: TranscriptProps) {
     ),
     ...(footers.get(message.key) ?? []),
   ]);
-  return <div class="transcript">{rows}</div>;
+  const isStarting = busy && !firstActive && !footers.has(messages.at(-1)?.key);
+  return (
+    <div class="transcript">
+      {rows}
+      {isStarting && (
+        <div class="run-footer actions">
+          <span class="status active">Starting</span>
+        </div>
+      )}
+    </div>
+  );
 }

@@ -1,18 +1,12 @@
+import { useMemo } from "preact/hooks";
+
+import type { Message } from "../../src/index.ts";
 import type { Config } from "../config.ts";
-import { useAction } from "../session/useAction.ts";
+import { textOf } from "../session/parts.ts";
 import { useCurrentSession } from "../session/useSession.ts";
-import { Problem } from "../widgets/Problem.tsx";
 import { focusComposer } from "./Composer.tsx";
 
 export function Welcome({ config }: { config: Config }) {
-  const session = useCurrentSession();
-  const start = useAction();
-
-  function send(prompt: string) {
-    start.run(() => session.send(prompt));
-    focusComposer();
-  }
-
   return (
     <div class="welcome">
       <svg class="wire" viewBox="0 0 300 64" aria-hidden="true">
@@ -24,21 +18,57 @@ export function Welcome({ config }: { config: Config }) {
         <circle cx="176" cy="8" r="4.5" />
         <circle class="live" cx="264" cy="8" r="6" />
       </svg>
-      <h2>Every reply gets through.</h2>
+      <h2>Go on, interrupt it.</h2>
       <p>
-        Each one is a Temporal workflow, streamed step by step. Reload in mid-sentence, open this
-        address in a second tab, or press Stop from either.
+        Each reply is a Temporal workflow, streamed step by step. Reload the page halfway through,
+        open it in a second tab, or press Stop from either.
       </p>
-      <ul class="starters">
-        {config.starters.map(({ title, prompt }) => (
-          <li key={title}>
-            <button type="button" onClick={() => send(prompt)}>
-              <strong>{title}</strong> <span>{prompt}</span>
-            </button>
-          </li>
-        ))}
-      </ul>
-      <Problem text={start.problem} />
+      <Starters look="cards" starters={config.starters} />
     </div>
+  );
+}
+
+interface SuggestionsProps {
+  config: Config;
+  messages: readonly Message[];
+  onSend: () => void;
+}
+
+/** The starters not yet tried. The scripted model understands little else. */
+export function Suggestions({ config, messages, onSend }: SuggestionsProps) {
+  const untried = useMemo(() => {
+    const asked = new Set(messages.filter(({ role }) => role === "user").map(textOf));
+    return config.starters.filter(({ prompt }) => !asked.has(prompt));
+  }, [config, messages.length]);
+  return <Starters look="chips" starters={untried} onSend={onSend} />;
+}
+
+interface StartersProps {
+  look: "cards" | "chips";
+  starters: Config["starters"];
+  onSend?: () => void;
+}
+
+function Starters({ look, starters, onSend }: StartersProps) {
+  const session = useCurrentSession();
+
+  function send(prompt: string) {
+    // A failure shows on the message itself.
+    session.send(prompt).catch(() => undefined);
+    focusComposer();
+    onSend?.();
+  }
+
+  if (starters.length === 0) return null;
+  return (
+    <ul class={`starters ${look}`} aria-label="Prompts to try">
+      {starters.map(({ title, prompt }) => (
+        <li key={title}>
+          <button type="button" onClick={() => send(prompt)}>
+            <strong>{title}</strong> <span>{prompt}</span>
+          </button>
+        </li>
+      ))}
+    </ul>
   );
 }

@@ -23,10 +23,20 @@ export function useSession(name: string): [Session, Snapshot] {
       stopShowing();
       stopAnswering();
       cancelAnimationFrame(frame);
-      session.close();
+      closeWhenIdle(session);
     };
   }, [session]);
   return [session, snapshot];
+}
+
+/** Closing at once would lose a message that is still on its way. */
+function closeWhenIdle(session: Session): void {
+  function check({ busy, messages }: Snapshot) {
+    if (!busy && messages.every(({ delivery }) => delivery !== "sending")) session.close();
+  }
+
+  session.subscribe(check);
+  check(session.snapshot);
 }
 
 export function useCurrentSession(): Session {

@@ -1,0 +1,88 @@
+"""The package as users get it: built from the sources alone, and installed somewhere else."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from playwright.async_api import expect
+
+from stepwire_temporal.cli.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.cli.processes import Process, Program
+from stepwire_temporal.cli.temporal import neutral_environment
+from tests.page.browser import Tab, chromium
+
+ROOT = Path(__file__).parents[2]
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A repository of the work tree as it is now, less what git ignores."""
+    copy = tmp_path_factory.mktemp("repository")
+    git = ["git", f"--git-dir={copy / '.git'}", f"--work-tree={ROOT}"]
+    author = ["-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    run("git", "init", cwd=copy)
+    run(*git, "add", ".", cwd=ROOT)
+    run(*git, *author, "commit", "--no-verify", "--message=Snapshot", cwd=ROOT)
+    run("git", "checkout", ".", cwd=copy)
+    assert not (copy / "bridge/stepwire_temporal/page/static").exists()
+    return copy
+
+
+@pytest.fixture
+def wheel(repository, tmp_path):
+    """Built from the sdist, which is therefore shown to be complete."""
+    run(UV, "build", f"--python={sys.executable}", f"--out-dir={tmp_path}", cwd=repository)
+    [built] = tmp_path.glob("*.whl")
+    return built
+
+
+@pytest.fixture
+def git_url(repository):
+    return f"git+{repository.as_uri()}"
+
+
+@pytest.mark.timeout(600)  # with empty caches, it downloads every dependency
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+async def test_an_installed_stepwire_dev_serves_the_page_and_answers(source, request, tmp_path):
+    venv = tmp_path / "venv"
+    run(UV, "venv", f"--python={sys.executable}", venv, cwd=tmp_path)
+    run(UV, "pip", "install", f"--python={venv}", request.getfixturevalue(source), cwd=tmp_path)
+
+    log, env = tmp_path / "dev.log", neutral_environment()
+    env.pop("PYTHONPATH", None)
+    with reserve_port() as port:
+        command = [str(venv / "bin/stepwire"), "dev", f"--port={port}"]
+        dev = Process("dev", lambda: Program(command, env, log, tmp_path), log, "is ready")
+        request.addfinalizer(dev.close)
+        dev.launch()
+        async with chromium() as browser:
+            tab = Tab(await browser.new_page(timezone_id="Europe/Oslo"))
+            await dev.start(timeout=180)
+            await tab.visit(http_url(LOOPBACK, port))
+            await expect(tab.page.get_by_text("The model is scripted")).to_be_visible()
+            await tab.page.get_by_role("button", name="Use a browser tool").click()
+            await expect(tab.replies).to_contain_text("Your browser answered: Europe/Oslo")
+            await tab.runs_are("Done")
+    assert tab.faults == []
+
+
+def test_building_without_npm_says_what_to_install(repository, tmp_path):
+    result = subprocess.run(
+        [UV, "build", "--wheel", f"--python={sys.executable}", f"--out-dir={tmp_path}"],
+        cwd=repository,
+        env=os.environ | {"PATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode != 0
+    assert "npm is not on PATH. Install Node.js" in result.stderr
+    assert not list(tmp_path.glob("*.whl"))

@@ -1,0 +1,37 @@
+"""The agent behind the page's tests."""
+
+import asyncio
+from datetime import timedelta
+from pathlib import Path
+
+from temporalio.common import RetryPolicy
+
+from stepwire_temporal import Agent, ToolContext, tool
+from stepwire_temporal.demo.agent import browser_time_zone
+
+
+@tool
+async def wait_for_file(path: str, context: ToolContext) -> str:
+    """Report progress, then give a file's text once it has some."""
+    context.progress("half way")
+    while not (text := Path(path).read_text()):
+        await asyncio.sleep(0.02)
+    return text
+
+
+@tool(approval=True)
+def refund(order: str) -> str:
+    """Refund an order."""
+    return f"refunded {order}"
+
+
+@tool(browser=True)
+def pick_colour() -> None:
+    """Ask the user for a colour."""
+
+
+agent = Agent(
+    model="openai/page-test",
+    tools=[wait_for_file, refund, pick_colour, browser_time_zone],
+    retry=RetryPolicy(maximum_attempts=2, initial_interval=timedelta(milliseconds=50)),
+)

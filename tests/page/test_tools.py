@@ -1,0 +1,68 @@
+import json
+
+import pytest
+from playwright.async_api import expect
+
+from stepwire_temporal.testing.model import ToolCall
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+
+async def test_a_card_shows_progress_and_then_the_result(tab, model, tmp_path):
+    file = tmp_path / "result"
+    file.touch()
+    model.on("Wait", ToolCall("wait_for_file", {"path": str(file)}), "Got it.")
+    await tab.say("Wait")
+    card = tab.tool("wait_for_file")
+    await expect(card.get_by_role("definition")).to_have_text([str(file), "half way"])
+    await expect(card).to_contain_text("Running")
+
+    file.write_text("all done")
+    await expect(card.get_by_role("definition")).to_have_text([str(file), "all done"])
+    await expect(card).to_contain_text("Done")
+    await expect(tab.attempts.locator(".step-name")).to_have_text(
+        ["model", "wait_for_file", "model"]
+    )
+
+
+async def test_an_approval_and_a_denial_after_a_reload(tab, model):
+    calls = [ToolCall("refund", {"order": order}) for order in ("A1", "B\u202e2")]
+    script = model.on("Refund", calls, "Settled.")
+    await tab.say("Refund")
+    await tab.runs_are("Waiting for you")
+
+    await tab.reload()
+    first, second = tab.tool("refund").first, tab.tool("refund").last
+    await expect(second).to_contain_text(r"B\u202e2")
+    await first.get_by_role("button", name="Approve").click()
+    await expect(first).to_contain_text("Approved")
+    await second.get_by_role("textbox").fill("Too late")
+    await second.get_by_role("button", name="Deny").click()
+
+    await tab.shows("Settled.")
+    await expect(first).to_contain_text("refunded A1")
+    await expect(second).to_contain_text("Denied")
+    await expect(second).to_contain_text("Too late")
+    assert "Too late" in script.requests[1].tool_results[1]
+    await expect(tab.page.get_by_role("link", name="Workflow")).to_have_count(2)
+
+
+async def test_two_tabs_answer_the_time_zone_once(open_tab, model):
+    script = model.on("Zone", ToolCall("browser_time_zone"), "Noted.")
+    tab = await open_tab(timezone_id="Pacific/Auckland")
+    other = await open_tab(beside=tab)
+    await tab.say("Zone")
+    for each in (tab, other):
+        await each.shows("Noted.")
+        await each.runs_are("Done")
+        await expect(each.alert).to_be_hidden()
+    assert [request.tool_results for request in script.requests] == [[], ["Pacific/Auckland"]]
+
+
+async def test_any_other_browser_tool_gets_a_form(tab, model):
+    script = model.on("Colour", ToolCall("pick_colour"), "Lovely.")
+    await tab.say("Colour")
+    await tab.tool("pick_colour").get_by_role("textbox").fill('{"hue": 170}')
+    await tab.button("Send result").click()
+    await tab.shows("Lovely.")
+    assert json.loads(script.requests[1].tool_results[0]) == {"hue": 170}
