@@ -15,7 +15,7 @@ import {
 } from "../wire/events.ts";
 import { may } from "../wire/identity.ts";
 import { type ChannelMessage, isText } from "../wire/message.ts";
-import { isPending, isResult, type RunState, type State } from "./state.ts";
+import { isPending, isResult, isUndecided, type RunState, type State } from "./state.ts";
 
 /** What becomes of an event and, for a refusal, why. */
 export interface Verdict {
@@ -115,7 +115,7 @@ function judgeAnswer(state: State, answer: Answer): Verdict {
   if (!run) return IGNORE;
   const call = run.calls.get(answer.callId);
   if (!call) return refuse(`The run has no tool call '${answer.callId}'.`);
-  if (!isPending(call)) return refuse(`${DECIDED} (${call.decision ?? "finished"}).`);
+  if (!isUndecided(call)) return refuse(`${DECIDED} (${call.decision ?? "finished"}).`);
   if (run.cancelled) return refuse(`${DECIDED}: its run was stopped.`);
   if (run.suspension && state.overtaken(run)) {
     return refuse(`${DECIDED}: a newer message closed it.`);
@@ -124,7 +124,8 @@ function judgeAnswer(state: State, answer: Answer): Verdict {
   if (expiresAt && answer.timestamp > expiresAt && answer.sender !== state.agentId) {
     return refuse(`${DECIDED}: it expired.`);
   }
-  if (isApproval !== call.asked || !(call.asked || call.browser || run.suspension)) {
+  const isAwaited = call.asked || call.browser || (run.suspension && isPending(call));
+  if (isApproval !== call.asked || !isAwaited) {
     return refuse(`This tool call is not waiting for ${isApproval ? "an approval" : "a result"}.`);
   }
   const { messageId } = answer;

@@ -39,13 +39,20 @@ export interface CallState {
   messageId: string;
   madeBy: string;
   browser: boolean;
+  /** Whether the agent's side has said that it will get the result: `providerExecuted`. */
+  delegated: boolean;
   asked: boolean;
   decision?: Decision;
   resultBy?: string;
 }
 
-export function isPending(call: CallState): boolean {
+export function isUndecided(call: CallState): boolean {
   return !call.decision && call.resultBy === undefined;
+}
+
+/** Whether a suspension waits for a client to answer it. */
+export function isPending(call: CallState): boolean {
+  return isUndecided(call) && (call.asked || call.browser || !call.delegated);
 }
 
 /** A run that has not ended. Runs take their turns in the order of `queuedAt`. */
@@ -197,7 +204,8 @@ export class State {
     const { calls } = known(this.runs, output.runId);
     if (kind === "tool-input" || (kind === "tool-input-error" && !calls.has(toolCallId))) {
       const browser = clientExecuted === "true";
-      calls.set(toolCallId, { messageId, madeBy: stepId, browser, asked: false });
+      const delegated = output.codec.providerExecuted === "true";
+      calls.set(toolCallId, { messageId, madeBy: stepId, browser, delegated, asked: false });
     }
     const call = calls.get(toolCallId);
     if (call && kind === "tool-approval-request") call.asked = true;

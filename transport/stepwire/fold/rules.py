@@ -129,7 +129,7 @@ def _judge_answer(state: State, answer: Answer) -> Verdict:
         return IGNORE
     if (call := run.calls.get(answer.call_id)) is None:
         return _refuse(f"The run has no tool call {answer.call_id!r}.")
-    if not call.pending:
+    if not call.undecided:
         return _refuse(f"This tool call was already decided ({call.decision or 'finished'}).")
     if run.cancelled:
         return _refuse("This tool call was already decided: its run was stopped.")
@@ -138,7 +138,8 @@ def _judge_answer(state: State, answer: Answer) -> Verdict:
     expires_at = run.suspension and run.suspension.expires_at
     if expires_at and answer.timestamp > expires_at and answer.sender != state.agent_id:
         return _refuse("This tool call was already decided: it expired.")
-    if is_approval != call.asked or not (call.asked or call.browser or run.suspension):
+    is_awaited = call.asked or call.browser or (run.suspension and call.pending)
+    if is_approval != call.asked or not is_awaited:
         wanted = "an approval" if is_approval else "a result"
         return _refuse(f"This tool call is not waiting for {wanted}.")
     if answer.fork:

@@ -51,13 +51,20 @@ class CallState:
     message_id: str
     made_by: str
     browser: bool
+    delegated: bool = False
+    """Whether the agent's side has said that it will get the result: `providerExecuted`."""
     asked: bool = False
     decision: Decision | None = None
     result_by: str | None = None
 
     @property
-    def pending(self) -> bool:
+    def undecided(self) -> bool:
         return self.decision is None and self.result_by is None
+
+    @property
+    def pending(self) -> bool:
+        """Whether a suspension waits for a client to answer it."""
+        return self.undecided and (self.asked or self.browser or not self.delegated)
 
 
 @dataclass(slots=True)
@@ -189,7 +196,8 @@ class State:
         calls, step_id = self.runs[output.run_id].calls, output.step_id or ""
         kind, call_id = output.kind, output.call_id
         if kind == "tool-input" or (kind in CALL_KINDS and call_id not in calls):
-            calls[call_id] = CallState(output.message_id, step_id, output.flag("clientExecuted"))
+            browser, delegated = output.flag("clientExecuted"), output.flag("providerExecuted")
+            calls[call_id] = CallState(output.message_id, step_id, browser, delegated)
         if call := calls.get(call_id):
             call.asked |= kind == "tool-approval-request"
             if is_result(output):

@@ -53,7 +53,7 @@ async def suspend_run(tenure: Tenure, expires_at: int | None = None) -> None:
         requests = [
             _about_call(tenure, call_id, {"kind": "tool-approval-request", "approvalId": approval})
             for call_id, approval in held_approvals(tenure).items()
-            if (call := state.calls.get(call_id)) and call.pending and not call.asked
+            if (call := state.calls.get(call_id)) and call.undecided and not call.asked
         ]
         finish = _output(tenure, {"kind": "finish", "finishReason": "tool-calls"})
         lengths = _stream_lengths(tenure, tenure.run.active_attempts)
