@@ -1,10 +1,11 @@
 """Small JSON values that belong to a session, and are erased with it."""
 
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import ColumnElement, Connection, Select, delete, select
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, select, update
 
 from stepwire.ledger.database import Database
 from stepwire.ledger.schema import records
@@ -59,6 +60,59 @@ class Records:
             return self._record(connection.execute(keep.returning(records)).one())
 
         return await self._database.run(write)
+
+    async def claim(self, session: str, kind: str, rank: str) -> bool:
+        """Take a lock that only a higher `rank` can take away. Returns whether `rank` holds it."""
+
+        def write(connection: Connection) -> bool:
+            insert = self._database.insert(records).values(self._row(session, kind, "", None, rank))
+            take = insert.on_conflict_do_update(
+                index_elements=list(records.primary_key),
+                set_={"owner": rank},
+                where=records.c.owner <= rank,
+            )
+            return connection.scalar(take.returning(records.c.owner)) == rank
+
+        return await self._database.run(write)
+
+    async def change(
+        self, session: str, changes: Mapping[tuple[str, str], Any], claim: tuple[str, str]
+    ) -> bool:
+        """Put values by kind and key, deleting those that are None: all of them, or none.
+
+        Returns False, and does nothing, unless the `claim` (its kind and rank) still holds.
+        """
+        lock, rank = claim
+
+        def write(connection: Connection) -> bool:
+            held = update(records).where(*_matching(session, lock), records.c.owner == rank)
+            if not connection.execute(held.values(owner=rank)).rowcount:
+                return False
+            gone: dict[str, list[str]] = {}
+            rows = []
+            for (kind, key), value in changes.items():
+                if value is None:
+                    gone.setdefault(kind, []).append(key)
+                else:
+                    row = self._row(session, kind, key, value, None)
+                    rows.append(dict(zip(records.c.keys(), row, strict=True)))
+            for kind, keys in gone.items():
+                doomed = records.c.key == bindparam("doomed")
+                statement = delete(records).where(*_matching(session, kind), doomed)
+                connection.execute(statement, [{"doomed": key} for key in keys])
+            if rows:
+                insert = self._database.insert(records)
+                put = insert.on_conflict_do_update(
+                    index_elements=list(records.primary_key), set_={"body": insert.excluded.body}
+                )
+                connection.execute(put, rows)
+            return True
+
+        return await self._database.run(write)
+
+    async def of_kinds(self, session: str, kinds: Sequence[str]) -> list[Record]:
+        query = select(records).where(records.c.session == session, records.c.kind.in_(kinds))
+        return await self._read(query) if kinds else []
 
     async def get(self, session: str, kind: str, key: str) -> Record | None:
         found = await self._read(select(records).where(*_matching(session, kind, key)))
