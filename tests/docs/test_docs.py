@@ -20,7 +20,7 @@ def python_examples(page):
 @pytest.fixture
 def save(tmp_path):
     def save_example(page, index=0):
-        path = tmp_path / "example_from_docs.py"
+        path = tmp_path / f"{Path(page).stem.lower()}_example.py"
         path.write_text(python_examples(page)[index])
         return path
 
