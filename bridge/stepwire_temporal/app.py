@@ -65,12 +65,21 @@ def workflow_name(workflow_class: type) -> str:
     return (definition.name or "") if definition else ""
 
 
-def as_app(app: Agent | App) -> App:
-    """An `Agent` is an `App` whose workflow is ours."""
+def is_graph(app: object) -> bool:
+    """Whether `app` is one of LangGraph's, told without importing it."""
+    return any(kind.__module__.startswith("langgraph.") for kind in type(app).__mro__)
+
+
+def as_app(app: object) -> App:
+    """An `Agent`, or a compiled graph, is an `App` whose workflow is ours."""
     if isinstance(app, App):
         return app
+    if is_graph(app):
+        from stepwire_temporal.langgraph import durable
+
+        return durable(app)
     if not isinstance(app, Agent):
-        raise ConfigurationError(f"Expected an Agent or an App, not {type(app).__name__}.")
+        raise ConfigurationError(f"Expected an Agent, an App or a graph, not {type(app).__name__}.")
     return App(
         workflow=AgentWorkflow,
         activities=activities_of(app),

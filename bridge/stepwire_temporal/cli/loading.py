@@ -9,6 +9,7 @@ from types import ModuleType
 
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
+from stepwire_temporal.app import as_app, is_graph
 
 
 def load_app(
@@ -20,6 +21,7 @@ def load_app(
 ) -> Agent | App:
     """The Agent or App that `spec` names, with the command line's overrides."""
     app = load(spec, example="app:agent")
+    app = as_app(app) if is_graph(app) else app
     if not isinstance(app, Agent | App):
         raise ConfigurationError(f"{spec} is a {type(app).__name__}, not an Agent or an App.")
     if model is not None:
@@ -44,7 +46,7 @@ def load(spec: str, *, example: str) -> object:
     for name in attribute.split("."):
         if not hasattr(found, name):
             members = getattr(found, "__dict__", {})
-            apps = [key for key, value in members.items() if isinstance(value, Agent | App)]
+            apps = [k for k, v in members.items() if isinstance(v, Agent | App) or is_graph(v)]
             hint = f" It has: {', '.join(apps)}." if apps else ""
             raise ConfigurationError(f"{location} has no attribute {attribute!r}.{hint}")
         found = getattr(found, name)
@@ -71,6 +73,10 @@ def _import(location: str) -> ModuleType:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise ConfigurationError(f"There is no module {name!r} in {roots[0]}.") from None
+        if isinstance(error, ModuleNotFoundError) and error.name == "langgraph":
+            raise ConfigurationError(
+                f"{location} needs LangGraph: pip install 'stepwire[langgraph]'"
+            ) from None
         _print_users_frames(error)
         raise ConfigurationError(f"Importing {location} failed: {error!r}") from None
     own_file = file or roots[0] / f"{name}.py"

@@ -1,6 +1,7 @@
 """Imported once by the fork server, so that the processes forked from it start at once."""
 
 import importlib
+from contextlib import suppress
 
 from temporalio.worker._worker import load_default_build_id
 
@@ -17,4 +18,7 @@ for _module in [
     "stepwire_temporal.testing.forking",
 ]:
     importlib.import_module(_module)
+for _module in ["langgraph.graph", "langchain.agents", "langchain_openai"]:
+    with suppress(ImportError):  # slow to import, for those who have them
+        importlib.import_module(_module)
 load_default_build_id()  # a hash of every loaded module, which Temporal then remembers

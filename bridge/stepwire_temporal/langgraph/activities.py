@@ -1,0 +1,216 @@
+"""The host's side of a run: it gives a driver its request, and stores and shows what comes back."""
+
+import logging
+from contextlib import aclosing
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from stepwire.errors import InvalidInput, RunCancelled
+from stepwire.fold.run import Run
+from stepwire.ledger.records import Records
+from stepwire.sessions.pool import ambient_pool
+from stepwire.sessions.run import AgentRun, tenure_of
+from stepwire.sessions.step import Step
+from stepwire_temporal.langgraph import thread
+from stepwire_temporal.langgraph.driver.protocol import (
+    Answer,
+    Driver,
+    End,
+    Failure,
+    Interrupt,
+    Request,
+    Save,
+)
+from stepwire_temporal.langgraph.screen import Screen, write_or_clip
+from stepwire_temporal.langgraph.store import Checkpoints, Head, read_heads, read_state
+from stepwire_temporal.langgraph.workflow import POLICY, RUN, GraphPolicy
+from stepwire_temporal.model.redaction import redact
+from stepwire_temporal.runs.contracts import attempt_rank
+from stepwire_temporal.runs.steps import adopted_run, attempt
+
+log = logging.getLogger(__name__)
+
+_BREAKPOINT = "breakpoint"
+_MAX_ERROR_LENGTH = 2000
+_RESERVED_SETTINGS = ("__", "checkpoint", "langgraph_", "thread_id", "run_id")
+_CANNOT_REWIND = (
+    "This graph keeps only its latest state, so it cannot go back to this point. Return to the "
+    "version that you came from, or run the graph with keep_history=True."
+)
+
+
+class GraphActivities:
+    def __init__(self, driver: Driver, policy: GraphPolicy, keep_history: bool) -> None:
+        self._driver = driver
+        self._policy = policy
+        self._keep_history = keep_history
+
+    @activity.defn(name=POLICY)
+    async def policy(self, _: None) -> GraphPolicy:
+        return self._policy
+
+    @activity.defn(name=RUN)
+    async def run(self) -> None:
+        async with adopted_run() as run, attempt(run, label="graph") as step:
+            if not step.finished:
+                await _Attempt(run, step, self._keep_history).drive(self._driver)
+
+
+class _Attempt:
+    def __init__(self, run: AgentRun, main: Step, keep_history: bool) -> None:
+        info, tenure = activity.info(), tenure_of(run)
+        rank = attempt_rank(info.current_attempt_scheduled_time, info.attempt)
+        self._run = run
+        self._main = main
+        self._tenure = tenure
+        self._feed = tenure.feed
+        self._screen = Screen(run, main, rank)
+        self._records = _records()
+        # Runs take turns in the order of their starts, which no worker's clock can disturb.
+        turn = f"{tenure.run.openings[0].serial} {len(tenure.run.openings):06d}"
+        self._store = Checkpoints(self._records, self._feed.name, f"{turn} {rank}", keep_history)
+
+    async def drive(self, driver: Driver) -> None:
+        await self._store.claim()
+        request = await self._request()
+        head = self._store.head
+        try:
+            await self._screen.tidy(head.last_step)
+            if head.rested_in != self._run.invocation_id:
+                await self._follow(driver, request)
+        except BaseException:
+            stopped = self._main.abort_signal.reason == "cancelled"
+            await self._screen.close("cancelled" if stopped else "failed", spare=head.last_step)
+            raise
+        await self._screen.close(None)
+        for interrupt in head.interrupts:
+            self._main.write(_card(self._run.invocation_id, interrupt))
+
+    async def _request(self) -> Request:
+        conversation, run = self._feed.conversation, self._tenure.run
+        path = [s.node for s in conversation.tree.path(through=run) if isinstance(s.node, Run)]
+        earlier = path[: path.index(run)]
+        heads = await read_heads(self._records, self._feed.name)
+        own = heads.get(thread.key_of(run))
+        base = own or thread.base_head(conversation, earlier, heads)
+        asked = thread.request_of(conversation, run)
+        return Request(
+            thread_id=self._feed.name,
+            invocation_id=self._run.invocation_id,
+            caller=self._run.caller,
+            records=await self._store.load(thread.key_of(run), base, heads),
+            input=None if own else await self._input(earlier, base, heads, asked.get("input")),
+            answers=self._answers(own) if own else [],
+            config=_safe_config(asked.get("config")),
+            context=asked.get("context"),
+        )
+
+    async def _input(
+        self, earlier: list[Run], base: Head | None, heads: dict[str, Head], given: Any
+    ) -> Any:
+        conversation, session = self._feed.conversation, self._feed.name
+        state = await read_state(self._records, session, base)
+        if earlier and heads and not base:
+            # The screen can stand in for a state that was pruned only if messages are all of it.
+            latest = await read_state(self._records, session, [*heads.values()][-1])
+            values = latest["values"] if latest else None
+            if not isinstance(values, dict) or any(
+                values[key] for key in values.keys() - {"messages"}
+            ):
+                raise InvalidInput(_CANNOT_REWIND)
+        question = thread.question_of(conversation, self._tenure.run)
+        if given is not None and not question:
+            return given
+        messages = [*thread.unsaved_messages(conversation, earlier, base, state), *question]
+        return (given or {}) | {"messages": messages}
+
+    def _answers(self, head: Head) -> list[Answer]:
+        run = self._tenure.run
+        if head.rested_in in (None, self._run.invocation_id):
+            return []
+        answers = []
+        for interrupt in head.interrupts:
+            part = run.transcript.calls[_card_id(head.rested_in, interrupt)].part
+            if part["state"] != "output-available":
+                raise RunCancelled("The interrupt was declined.")
+            if interrupt["id"] != _BREAKPOINT:
+                answers.append(Answer(interrupt=interrupt, value=part.get("output")))
+        return answers
+
+    async def _follow(self, driver: Driver, request: Request) -> None:
+        async with aclosing(driver(request)) as events:
+            async for event in events:
+                if event["type"] == "output":
+                    await self._screen.show(event["task"], event["node"], event["chunk"])
+                elif event["type"] == "custom":
+                    chunk = {"type": "data-custom", "data": event["data"], "transient": True}
+                    write_or_clip(self._main, chunk)
+                elif event["type"] == "save":
+                    await self._save(event)
+                elif event["type"] == "failure":
+                    raise _as_error(event)
+                else:
+                    return await self._rest(event)
+        raise ApplicationError("The graph ended without a result.")
+
+    async def _save(self, save: Save) -> None:
+        """Show, then save, then end the step. A retry can mend a crash at either seam."""
+        head, task = self._store.head, save["task"]
+        if task:
+            await self._screen.flush(task)
+            head.last_step = self._screen.step_id(task)
+        if self._main.abort_signal.aborted:
+            self._tenure.check()
+        if save["state"]:
+            head.serial = self._feed.conversation.state.last_serial
+        self._store.add(save["changes"], save["state"])
+        if not save["hold"]:
+            await self._store.save()
+        if task:
+            await self._screen.finish(task)
+
+    async def _rest(self, end: End) -> None:
+        head, waiting = self._store.head, end["state"]["next"]
+        head.rested_in, head.interrupts = self._run.invocation_id, end["interrupts"]
+        if waiting and not head.interrupts:
+            head.interrupts = [Interrupt(id=_BREAKPOINT, value={"next": waiting}, fingerprint="")]
+        await self._store.save()
+
+
+def _records() -> Records:
+    pool = ambient_pool.get()
+    assert pool is not None
+    return pool.ledger.records
+
+
+def _card_id(invocation_id: str | None, interrupt: Interrupt) -> str:
+    return f"{thread.CARD_PREFIX}{interrupt['id']}-{invocation_id}"
+
+
+def _card(invocation_id: str, interrupt: Interrupt) -> dict[str, Any]:
+    """An interrupt as a call to a browser tool, which every client knows how to answer."""
+    shown = {key: value for key, value in interrupt.items() if key in ("value", "response_schema")}
+    return {
+        "type": "tool-input-available",
+        "toolCallId": _card_id(invocation_id, interrupt),
+        "toolName": _BREAKPOINT if interrupt["id"] == _BREAKPOINT else "interrupt",
+        "input": shown,
+        "clientExecuted": True,
+    }
+
+
+def _safe_config(config: Any) -> dict[str, Any]:
+    """A client may set the graph's own settings, but not choose a checkpoint or an identity."""
+    config = config if isinstance(config, dict) else {}
+    settings = given if isinstance(given := config.get("configurable"), dict) else {}
+    own = {key: value for key, value in settings.items() if not key.startswith(_RESERVED_SETTINGS)}
+    limit = config.get("recursion_limit")
+    return {"configurable": own} | ({"recursion_limit": limit} if isinstance(limit, int) else {})
+
+
+def _as_error(failure: Failure) -> ApplicationError:
+    log.warning("The graph failed:\n%s", redact(failure["traceback"]))
+    message = redact(failure["message"])[:_MAX_ERROR_LENGTH]
+    return ApplicationError(message, type=failure["error_type"], non_retryable=failure["final"])

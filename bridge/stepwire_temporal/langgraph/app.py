@@ -1,0 +1,89 @@
+"""From a compiled graph to an `App`."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from temporalio.common import RetryPolicy
+
+from stepwire.errors import ConfigurationError
+from stepwire_temporal.access import Authorize
+from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE
+from stepwire_temporal.agent.contracts import ActivityPolicy
+from stepwire_temporal.app import App
+from stepwire_temporal.langgraph.activities import GraphActivities
+from stepwire_temporal.langgraph.driver.protocol import Driver
+from stepwire_temporal.langgraph.workflow import GraphPolicy, GraphWorkflow
+from stepwire_temporal.runs.contracts import Overlap
+from stepwire_temporal.runs.scope import check_overlap
+
+_THREE_ATTEMPTS = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_attempts=3)
+_NODE_THREADS = 1000
+
+
+def durable(graph: object, **options: Any) -> App:
+    """A compiled graph, with settings other than the defaults: those of `graph_app`."""
+    if find_spec("langgraph") is None:
+        raise ConfigurationError("A graph needs the extra: pip install 'stepwire[langgraph]'")
+    from langgraph.pregel import Pregel
+
+    from stepwire_temporal.langgraph.driver.drive import drive
+
+    if not isinstance(graph, Pregel):
+        hint = " Call its compile()." if hasattr(graph, "compile") else ""
+        raise ConfigurationError(f"A {type(graph).__name__} is not a compiled graph.{hint}")
+    return graph_app(partial(drive, graph), **options)
+
+
+def graph_app(
+    driver: Driver,
+    *,
+    keep_history: bool = False,
+    retry: RetryPolicy = _THREE_ATTEMPTS,
+    timeout: timedelta = timedelta(hours=1),
+    heartbeat_timeout: timedelta = timedelta(seconds=10),
+    overlap: Overlap = "queue",
+    approval_expiry: timedelta | None = None,
+    task_queue: str = DEFAULT_TASK_QUEUE,
+    authorize: Authorize | None = None,
+) -> App:
+    """The app for a graph that `driver` runs, wherever that may be.
+
+    Args:
+        keep_history: Keep the state after each run, so that any edit or regeneration can rewind.
+        retry: For the graph as a whole. A retry carries on from the last finished task.
+        timeout: For one attempt.
+        heartbeat_timeout: How long a worker may be silent before another takes over.
+        overlap: What a message does when it arrives during a run: `queue`, `interrupt`, `reject`.
+        approval_expiry: How long an interrupt waits for its answer. By default, for ever.
+    """
+    check_overlap(overlap)
+    times = {"timeout": timeout, "heartbeat_timeout": heartbeat_timeout}
+    if approval_expiry is not None:
+        times["approval_expiry"] = approval_expiry
+    for name, value in times.items():
+        if not (isinstance(value, timedelta) and value > timedelta(0)):
+            raise ConfigurationError(f"{name} must be a positive timedelta, not {value!r}.")
+    if not isinstance(retry, RetryPolicy):
+        raise ConfigurationError(f"retry must be a Temporal RetryPolicy, not {retry!r}.")
+    policy = GraphPolicy(
+        ActivityPolicy.of(timeout, heartbeat_timeout, retry),
+        overlap,
+        approval_expiry.total_seconds() if approval_expiry else None,
+    )
+    activities = GraphActivities(driver, policy, keep_history)
+    return App(
+        workflow=GraphWorkflow,
+        activities=[activities.policy, activities.run],
+        task_queue=task_queue,
+        authorize=authorize,
+        prepare=_make_room_for_sync_nodes,
+    )
+
+
+async def _make_room_for_sync_nodes() -> None:
+    # They run in the loop's own pool, whose few threads would make runs wait for one another.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NODE_THREADS))

@@ -1,0 +1,285 @@
+"""One attempt at running a graph until it rests."""
+
+import asyncio
+import threading
+import traceback
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.constants import START
+from langgraph.errors import EmptyInputError, GraphRecursionError, InvalidUpdateError
+from langgraph.pregel import Pregel
+from langgraph.types import Command, StateSnapshot
+
+from stepwire_temporal.langgraph.driver.display import MESSAGES, Display, Token, TokenListener
+from stepwire_temporal.langgraph.driver.plain import plain
+from stepwire_temporal.langgraph.driver.protocol import (
+    Changes,
+    Custom,
+    End,
+    Event,
+    Failure,
+    Interrupt,
+    Request,
+    Save,
+    State,
+)
+from stepwire_temporal.langgraph.driver.saver import RecordSaver
+
+Graph = Pregel[Any, Any, Any, Any]
+Writes = Sequence[tuple[str, Any]]
+
+_ERROR, _HANDLED_ERROR = "__error__", "__error_source_node__"
+_PASSING_STATUSES = (408, 409, 429)
+_SECONDS_TO_UNWIND = 0.2
+
+
+class UnfitInput(Exception):
+    """The graph cannot take what it was sent."""
+
+
+@dataclass
+class _Put:
+    """A task's writes or, with no task, a checkpoint."""
+
+    changes: Changes
+    is_root: bool
+    writes: Writes
+    task: str | None = None
+    node: str = ""
+    is_input: bool = False
+    stored: Future[None] = field(default_factory=Future)
+
+
+class _ReportingSaver(RecordSaver):
+    """Its async methods wait for the host. The others may not: they can be holding up the loop."""
+
+    def __init__(self, records: Mapping[str, str], report: Callable[[_Put], None]) -> None:
+        super().__init__(records)
+        self._report = report
+        self._lock = threading.Lock()
+
+    def put(self, *arguments: Any, **named: Any) -> RunnableConfig:
+        return self._put(*arguments, **named)[0]
+
+    async def aput(self, *arguments: Any, **named: Any) -> RunnableConfig:
+        config, put = self._put(*arguments, **named)
+        await asyncio.wrap_future(put.stored)
+        return config
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+    ) -> None:
+        channels = {channel for channel, _ in writes}
+        # To a retry, a task that raised must look like one whose worker died.
+        if _ERROR in channels and _HANDLED_ERROR not in channels:
+            return
+        is_root = not config["configurable"].get("checkpoint_ns")
+        node = task_path.partition("pull, ")[2]
+        with self._lock:
+            InMemorySaver.put_writes(self, config, writes, task_id, task_path)
+            self._report(_Put(self.changes(), is_root, writes, task_id, node, node == START))
+
+    def _put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> tuple[RunnableConfig, _Put]:
+        with self._lock:
+            saved = InMemorySaver.put(self, config, checkpoint, metadata, new_versions)
+            place = saved["configurable"]
+            self.forget_before(place["thread_id"], place["checkpoint_ns"], checkpoint["id"])
+            values = list(checkpoint["channel_values"].items())
+            is_input = metadata.get("source") == "input"
+            put = _Put(self.changes(), not place["checkpoint_ns"], values, is_input=is_input)
+            self._report(put)
+        return saved, put
+
+
+async def drive(graph: Graph, request: Request) -> AsyncGenerator[Event, None]:
+    """Run `graph` on its thread's records. Closing the generator stops it."""
+    attempt = _Attempt(graph, request)
+    try:
+        await attempt.start()
+        while (item := await attempt.queue.get()) is not None:
+            for event in await attempt.events_for(item):
+                yield event
+            if isinstance(item, _Put):
+                attempt.release(item)
+        yield await attempt.end()
+    except Exception as error:
+        yield _failure(error)
+    finally:
+        await attempt.stop()
+
+
+class _Attempt:
+    """Tokens and saves share one queue, so that a task's output always precedes its save."""
+
+    def __init__(self, graph: Graph, request: Request) -> None:
+        self.queue: asyncio.Queue[Token | _Put | Custom | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self._request = request
+        self._saver = _ReportingSaver(request["records"], self._enqueue)
+        self._graph = graph.copy({"checkpointer": self._saver})
+        self._thread: RunnableConfig = {"configurable": {"thread_id": request["thread_id"]}}
+        self._listener = TokenListener(self._enqueue)
+        self._display = Display(MESSAGES in graph.channels)
+        self._has_breakpoints = any(
+            getattr(each, "interrupt_before_nodes", ())
+            or getattr(each, "interrupt_after_nodes", ())
+            for each in (graph, *dict(graph.get_subgraphs(recurse=True)).values())
+        )
+        self._unreleased: dict[int, _Put] = {}
+        self._node_names: dict[str, str] = {}
+        self._running: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        if self._request["records"]:
+            await self._recall()
+        self._running = asyncio.create_task(self._run(self._input()))
+
+    async def events_for(self, item: Token | _Put | Custom) -> list[Event]:
+        if isinstance(item, Token):
+            return [self._display.token(item)]
+        if not isinstance(item, _Put):
+            return [item]
+        save = Save(type="save", changes=item.changes, task=item.task, state=None, hold=False)
+        if item.task and not item.is_input:
+            node = item.node or self._node_names.get(item.task, "task")
+            return [*self._display.finish(item.task, node, item.writes), save]
+        self._know(item.writes)
+        # Resuming passes a breakpoint, so one that is reached is stored only with the `End`.
+        save["hold"] = item.is_input or self._has_breakpoints
+        if item.is_root and not item.is_input:
+            snapshot = await self._graph.aget_state(self._thread)
+            self._node_names = {task.id: task.name for task in snapshot.tasks}
+            save["state"] = _state(snapshot)
+        return [save]
+
+    def release(self, put: _Put) -> None:
+        self._unreleased.pop(id(put), None)
+        if not put.stored.done():
+            put.stored.set_result(None)
+
+    async def end(self) -> End:
+        if self._running:
+            await self._running
+        snapshot = await self._graph.aget_state(self._thread)
+        interrupts = {}
+        for raised in snapshot.interrupts:
+            fingerprint = self._saver.fingerprint(raised.id)
+            interrupt = Interrupt(id=raised.id, value=plain(raised.value), fingerprint=fingerprint)
+            if raised.response_schema is not None:
+                interrupt["response_schema"] = plain(raised.response_schema)
+            interrupts[raised.id] = interrupt
+        return End(type="end", state=_state(snapshot), interrupts=list(interrupts.values()))
+
+    async def stop(self) -> None:
+        self._listener.stopped = True
+        if self._running:
+            self._running.cancel()
+            self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
+            for put in list(self._unreleased.values()):
+                self.release(put)
+            await asyncio.wait([self._running], timeout=_SECONDS_TO_UNWIND)
+
+    def _enqueue(self, item: Token | _Put | Custom | None) -> None:
+        if isinstance(item, _Put):
+            self._unreleased[id(item)] = item
+            if self._listener.stopped:
+                self.release(item)
+        with suppress(RuntimeError):  # a node's thread may outlive the loop
+            self._loop.call_soon_threadsafe(self.queue.put_nowait, item)
+
+    async def _recall(self) -> None:
+        """What is saved has been shown."""
+        snapshot = await self._graph.aget_state(self._thread)
+        self._node_names = {task.id: task.name for task in snapshot.tasks}
+        if isinstance(snapshot.values, dict):
+            self._know(list(snapshot.values.items()))
+        for saved in self._saver.list(self._thread):
+            if saved.config["configurable"]["checkpoint_ns"]:
+                self._know(list(saved.checkpoint["channel_values"].items()))
+            self._know([write[1:] for write in saved.pending_writes or ()])
+
+    def _know(self, writes: Writes) -> None:
+        for channel, value in writes:
+            if channel == MESSAGES:
+                self._display.know(value)
+
+    def _input(self) -> Any:
+        given = self._request["input"]
+        if given is None:
+            # An answer that is given twice would also answer the node's next question.
+            unused = {
+                answer["interrupt"]["id"]: answer["value"]
+                for answer in self._request["answers"]
+                if answer["interrupt"]["fingerprint"]
+                == self._saver.fingerprint(answer["interrupt"]["id"])
+            }
+            return Command(resume=unused) if unused else None
+        channels = self._graph.channels
+        is_only_messages = isinstance(given, dict) and given.keys() == {MESSAGES}
+        if is_only_messages and MESSAGES not in channels and hasattr(self._graph, "builder"):
+            raise UnfitInput(
+                f"This graph's state has no {MESSAGES!r} key, so it cannot take a chat message. "
+                "Give it its input through the thread routes."
+            )
+        return given
+
+    async def _run(self, given: Any) -> None:
+        request, asked = self._request, self._request["config"]
+        identity = {"thread_id": request["thread_id"], "langgraph_auth_user_id": request["caller"]}
+        config: RunnableConfig = {
+            "configurable": asked.get("configurable", {}) | identity,
+            "metadata": {"run_id": request["invocation_id"]},
+            "callbacks": [self._listener],
+        }
+        if "recursion_limit" in asked:
+            config["recursion_limit"] = asked["recursion_limit"]
+        try:
+            # The messages mode is what makes a model stream when its node only invokes it.
+            async for *_, mode, data in self._graph.astream(
+                given,
+                config,
+                context=request["context"],
+                stream_mode=["messages", "custom"],
+                subgraphs=True,
+                durability="sync",
+            ):
+                if mode == "custom":
+                    self._enqueue(Custom(type="custom", data=plain(data)))
+        finally:
+            self._enqueue(None)
+
+
+def _state(snapshot: StateSnapshot) -> State:
+    return State(
+        checkpoint_id=snapshot.config["configurable"].get("checkpoint_id", ""),
+        values=plain(snapshot.values),
+        next=list(snapshot.next),
+    )
+
+
+def _failure(error: Exception) -> Failure:
+    status = getattr(error, "status_code", None)
+    is_refusal = isinstance(status, int) and 400 <= status < 500 and status not in _PASSING_STATUSES
+    hopeless = (UnfitInput, GraphRecursionError, InvalidUpdateError, EmptyInputError)
+    name = type(error).__name__
+    message = str(error) if isinstance(error, UnfitInput) else f"{name}: {error}".removesuffix(": ")
+    return Failure(
+        type="failure",
+        message=plain(message),
+        error_type=name,
+        traceback=plain("".join(traceback.format_exception(error))),
+        final=is_refusal or isinstance(error, hopeless),
+    )

@@ -1,0 +1,90 @@
+"""All that passes between a graph and its host. It is plain JSON."""
+
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Literal, NotRequired, TypedDict
+
+Changes = dict[str, str | None]
+"""Checkpoint records by key, with None for one to delete. Only the driver can read them."""
+
+
+class Interrupt(TypedDict):
+    id: str
+    value: Any
+    fingerprint: str
+    """Changes once the graph has saved anything that followed from an answer."""
+    response_schema: NotRequired[Any]
+
+
+class Answer(TypedDict):
+    interrupt: Interrupt
+    value: Any
+
+
+class Request(TypedDict):
+    """With no `input`, the graph carries on from its records."""
+
+    thread_id: str
+    invocation_id: str
+    caller: str | None
+    records: dict[str, str]
+    input: Any
+    answers: list[Answer]
+    config: dict[str, Any]
+    context: Any
+
+
+class State(TypedDict):
+    checkpoint_id: str
+    values: Any
+    next: list[str]
+
+
+class Output(TypedDict):
+    """A UI chunk from a task. With None, all that the task has shown is withdrawn."""
+
+    type: Literal["output"]
+    task: str
+    node: str
+    chunk: dict[str, Any] | None
+
+
+class Custom(TypedDict):
+    """What a node gave to its stream writer."""
+
+    type: Literal["custom"]
+    data: Any
+
+
+class Save(TypedDict):
+    """The graph waits until the host asks for the next event, by when this must be stored."""
+
+    type: Literal["save"]
+    changes: Changes
+    task: str | None
+    """The task that this finishes. All of its output has come before."""
+    state: State | None
+    hold: bool
+    """Whether to store it only together with the next one: a retry must not start from here."""
+
+
+class End(TypedDict):
+    """The graph is at rest: finished, interrupted or, with only `state.next`, at a breakpoint."""
+
+    type: Literal["end"]
+    state: State
+    interrupts: list[Interrupt]
+
+
+class Failure(TypedDict):
+    type: Literal["failure"]
+    message: str
+    error_type: str
+    traceback: str
+    final: bool
+    """Whether trying again cannot help."""
+
+
+Event = Output | Custom | Save | End | Failure
+
+Driver = Callable[[Request], AsyncGenerator[Event, None]]
+"""Runs a graph. The last event is an `End` or a `Failure`. Closing it stops the graph."""

@@ -1,0 +1,94 @@
+"""A graph's tasks as steps of the run. This is the one place where an activity has several."""
+
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from stepwire.errors import InvalidInput, Refused
+from stepwire.sessions.run import AgentRun, tenure_of
+from stepwire.sessions.step import Step
+from stepwire.wire.events import StepEnd, StepReason
+from stepwire.wire.headers import header_text
+
+_CLIPPED_LENGTH = 8000
+
+
+class Screen:
+    """`main` is the activity's own step, which every retry takes over before it does anything."""
+
+    def __init__(self, run: AgentRun, main: Step, rank: str) -> None:
+        self._run = run
+        self._main = main
+        self._ranks = (f"{rank}.{number:06d}" for number in count())
+        self._open: dict[str, Step] = {}
+
+    def step_id(self, task: str) -> str:
+        return f"{self._run.invocation_id}-{task}"
+
+    async def tidy(self, saved_step: str | None) -> None:
+        """Withdraw what earlier attempts showed and did not save."""
+        tenure = tenure_of(self._run)
+        for step_id, (*_, attempt) in list(tenure.run.steps.items()):
+            start = attempt.start
+            is_ours = start.invocation_id == tenure.invocation_id and step_id != self._main.id
+            if not is_ours or attempt.status == "complete":
+                continue
+            if step_id != saved_step:
+                # It stays open for the task's next try.
+                task = step_id.removeprefix(self.step_id(""))
+                await self.show(task, start.label or "", None)
+            elif attempt.status == "active":
+                end = tenure.event(StepEnd, step_id=step_id, start_serial=start.serial)
+                await tenure.feed.publish(end)
+
+    async def show(self, task: str, node: str, chunk: dict[str, Any] | None) -> None:
+        """Publish a task's chunk or, with None, start its step again."""
+        if chunk is None or task not in self._open:
+            await self._start(task, node)
+        if chunk is not None:
+            write_or_clip(self._open[task], chunk)
+
+    async def flush(self, task: str) -> None:
+        """Wait until all that a task has shown is stored."""
+        if step := self._open.get(task):
+            await step.pipe(())
+
+    async def finish(self, task: str) -> None:
+        if step := self._open.pop(task, None):
+            await step.end()
+
+    async def close(self, reason: StepReason | None, spare: str | None = None) -> None:
+        """End the steps that are still open. That of `spare` is left to the retry."""
+        for task in list(self._open):
+            step = self._open.pop(task)
+            if step.id == spare:
+                step.abort_signal.abort("failed")
+            with suppress(Refused):
+                await step.end(reason)
+
+    async def _start(self, task: str, node: str) -> None:
+        if earlier := self._open.pop(task, None):
+            earlier.abort_signal.abort("superseded")
+            await earlier.end("failed")
+        self._check()
+        step = self._run.create_step(self.step_id(task), rank=next(self._ranks), label=node)
+        await step.start()
+        self._open[task] = step
+        self._check()  # a takeover that came first in the log has been seen by now
+
+    def _check(self) -> None:
+        if self._main.abort_signal.aborted:
+            tenure_of(self._run).check()
+            raise Refused("A later attempt has taken over this step.")
+
+
+def write_or_clip(step: Step, chunk: dict[str, Any]) -> None:
+    """A result that is too large to show is no reason to fail: the graph has all of it."""
+    try:
+        step.write(chunk)
+    except InvalidInput:
+        keys = chunk.keys() & {"output", "errorText", "data"}
+        if not keys:
+            raise
+        note = " [too long to show in full]"
+        step.write(chunk | {key: header_text(chunk[key])[:_CLIPPED_LENGTH] + note for key in keys})

@@ -1,0 +1,47 @@
+from stepwire.ledger import Ledger
+from stepwire_temporal.langgraph.store import read_heads, read_state
+from tests.support import texts
+
+
+async def stored(stack, read):
+    ledger = Ledger(stack.settings.ledger)
+    try:
+        return await read(ledger.records)
+    finally:
+        await ledger.close()
+
+
+async def saved_values(stack, client):
+    """The graph's state, as its latest checkpoint has it."""
+
+    async def read(records):
+        *_, head = (await read_heads(records, client.name)).values()
+        return (await read_state(records, client.name, head))["values"]
+
+    return await stored(stack, read)
+
+
+async def assert_screen_matches_state(stack, client):
+    await stack.assert_agreement(client)
+    messages = (await saved_values(stack, client))["messages"]
+    said = "".join(message["content"] for message in messages if message["type"] != "tool")
+    assert sorted("".join(texts(client))) == sorted(said), (texts(client), said)
+    parts = [part for message in client.messages for part in message["parts"]]
+    shown = {part["toolCallId"] for part in parts if part.get("providerExecuted")}
+    assert shown == {message["tool_call_id"] for message in messages if message["type"] == "tool"}
+
+
+def steps(run):
+    """The statuses of each task's attempts, by node."""
+    return {
+        attempts[0].start.label: [attempt.status for attempt in attempts]
+        for attempts in run.steps.values()
+    }
+
+
+def prompt(request):
+    return [(message["role"], message.get("content")) for message in request.messages]
+
+
+async def say(client, text):
+    return await client.wait(await client.send(text))

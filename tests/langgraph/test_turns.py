@@ -1,0 +1,129 @@
+"""Graphs with no fault: what they show, and what they remember."""
+
+import pytest
+
+from stepwire_temporal.testing.model import ToolCall
+from tests.langgraph.support import (
+    assert_screen_matches_state,
+    prompt,
+    saved_values,
+    say,
+    steps,
+    stored,
+)
+from tests.support import assert_all_agree, calls, states, texts
+
+
+@pytest.mark.stack("tests.langgraph.graphs:assistant")
+async def test_a_prebuilt_agent_runs_unmodified(stack, stock):
+    both = [ToolCall("lookup", {"key": "a"}), ToolCall("lookup", {"key": "huge"})]
+    stack.model.on("Look", ["One moment. ", *both], "Found them.")
+    again = stack.model.on("Again", "No.")
+    client = await stack.client()
+    watcher = await stock(stack, client.name)
+
+    run = await say(client, "Look")
+    rows = len(await stored(stack, lambda records: records.in_session(client.name)))
+    await say(client, "Again")
+
+    assert run.status == "complete"
+    assert texts(client) == ["Look", "One moment. Found them.", "Again", "No."]
+    assert [step[0].start.label for step in run.steps.values()] == [
+        *("graph", "model", "tools", "tools", "model")
+    ]
+    assert calls(client)[0]["output"] == "value of a"
+    assert calls(client)[1]["output"].endswith("[too long to show in full]")
+    assert again.requests[0].messages[3]["content"] == "x" * 100_000
+    # Only the latest checkpoint is kept.
+    assert len(await stored(stack, lambda records: records.in_session(client.name))) <= rows
+    await assert_screen_matches_state(stack, client)
+    await assert_all_agree(stack, client, watcher)
+
+    stack.model.on("Refund", ToolCall("refund", {"order": "42"}), "Done.")
+    run = await say(client, "Refund")
+    assert (run.status, calls(client)[-1]["input"]) == ("suspended", {"value": {"refund": "42"}})
+    await client.wait(await client.answer(calls(client)[-1]["toolCallId"], "yes"))
+    assert (run.status, calls(client)[-2]["output"]) == ("complete", "refunded")
+    await assert_screen_matches_state(stack, client)
+
+    # A state that is only messages can be rebuilt from the screen.
+    edited = stack.model.on("Once more", "Yes.", "Yes, again.")
+    await client.wait(await client.edit(client.messages[2]["id"], "Once more"))
+    await client.wait(await client.regenerate())
+    assert texts(client) == ["Look", "One moment. Found them.", "Once more", "Yes, again."]
+    assert edited.requests[0].messages == edited.requests[1].messages
+    await assert_screen_matches_state(stack, client)
+
+
+@pytest.mark.stack("tests.langgraph.apps:nested")
+async def test_subgraphs_show_what_they_write_and_ask_their_questions(stack, journal):
+    for word in ("left", "right", "join", "classify", "draft"):
+        stack.model.on(word, f"The {word}. ")
+    client = await stack.client()
+
+    run = await say(client, "parallel")
+    assert texts(client)[-1] in (
+        "The left. The right. The join. ",
+        "The right. The left. The join. ",
+    )
+    assert steps(run) == {name: ["complete"] for name in ("graph", "left", "right", "join")}
+
+    run = await say(client, "rephrase")
+    assert texts(client)[-1] == "THE DRAFT. "
+    assert steps(run)["rephrase"] == ["superseded", "complete"]
+
+    run = await say(client, "together")
+    cards = {call["input"]["value"]: call["toolCallId"] for call in calls(client)}
+    await client.answer(cards["B?"], "b")
+    assert (await client.wait(run.id)).status == "suspended"
+    await client.wait(await client.answer(cards["A?"], None))
+    assert "A? None." in texts(client)[-1] and "B? b." in texts(client)[-1]
+    await assert_screen_matches_state(stack, client)
+
+    run = await say(client, "questions")
+    await client.wait(await client.answer(calls(client)[-1]["toolCallId"], error="No."))
+    assert (run.status, journal.entries("named")) == ("cancelled", [])
+
+    # A new message passes over an interrupt, and over the tool call that raised it.
+    stack.model.on("Refund", ToolCall("refund", {"order": "42"}))
+    following = stack.model.on("Never mind", "Fine.")
+    run = await say(client, "Refund")
+    assert (await say(client, "Never mind")).status == "complete"
+    assert (run.status, states(client)[-2:]) == ("cancelled", ["output-error"] * 2)
+    assert [role for role, _ in prompt(following.requests[0])[-4:]] == [
+        *("user", "assistant", "tool", "user")
+    ]
+    await assert_screen_matches_state(stack, client)
+
+
+@pytest.mark.stack("tests.langgraph.graphs:counter")
+async def test_without_history_a_rewind_is_refused_and_loses_nothing(stack):
+    client = await stack.client()
+    await say(client, "One")
+    await say(client, "Two")
+    original = client.messages[-1]["id"]
+
+    run = await client.wait(await client.regenerate())
+    assert run.status == "error"
+    assert "keep_history=True" in run.error
+
+    client.select(original)
+    await say(client, "Three")
+    assert texts(client) == ["One", "Turn 1", "Two", "Turn 2", "Three", "Turn 3"]
+
+
+@pytest.mark.stack("tests.langgraph.apps:rewindable")
+async def test_with_history_each_branch_has_its_own_state(stack):
+    client = await stack.client()
+    for text in ("One", "Two", "Three"):
+        await say(client, text)
+    original = client.messages[-1]["id"]
+
+    await client.wait(await client.edit(client.messages[2]["id"], "Second"))
+    assert texts(client) == ["One", "Turn 1", "Second", "Turn 2"]
+    await assert_screen_matches_state(stack, client)
+
+    client.select(original)
+    await say(client, "Four")
+    assert (await saved_values(stack, client))["turns"] == 4
+    await assert_screen_matches_state(stack, client)
