@@ -14,17 +14,21 @@ PAGE = "stepwire_temporal/page/static"
 class PageHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
-        if version == "editable":
-            build_page(root / "client_js", root / "bridge" / PAGE)
-        else:
-            # A directory of its own keeps leftovers of earlier builds out of the wheel.
-            self._output = tempfile.TemporaryDirectory()
-            build_page(root / "client_js", Path(self._output.name))
-            build_data["force_include"][self._output.name] = PAGE
-
-    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        page = root / "bridge" / PAGE
         if version != "editable":
-            self._output.cleanup()
+            if not _is_sdist(root):
+                # A directory of its own keeps leftovers of earlier builds out of the package.
+                self._scratch = tempfile.TemporaryDirectory()
+                page = Path(self._scratch.name)
+            target = PAGE if self.target_name == "wheel" else f"bridge/{PAGE}"
+            build_data["force_include"][str(page)] = target
+        if not _is_sdist(root):
+            build_page(root / "client_js", page)
+
+
+def _is_sdist(root: Path) -> bool:
+    """An sdist carries the built page, so installing from one needs no npm."""
+    return (root / "PKG-INFO").exists()
 
 
 def build_page(client: Path, output: Path) -> None:
@@ -36,5 +40,5 @@ def build_page(client: Path, output: Path) -> None:
         )
     # Without --include=dev, NODE_ENV=production would leave out the bundler.
     options = ["--no-save", "--include=dev", "--ignore-scripts", "--prefer-offline", "--no-audit"]
-    subprocess.run([npm, "install", *options], cwd=client, check=True)
+    subprocess.run([npm, "install", "--loglevel=error", *options], cwd=client, check=True)
     subprocess.run([npm, "run", "build:page", "--", output], cwd=client, check=True)

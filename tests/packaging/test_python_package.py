@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,16 @@ def run(*command, cwd):
     return result.stdout
 
 
+def borrow_bytecode(venv):
+    """Compiling litellm takes longer than all the rest. Python ignores bytecode that is stale."""
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = venv / ours.relative_to(sys.prefix)
+    for cache in ours.rglob("__pycache__"):
+        link = theirs / cache.relative_to(ours)
+        if link.parent.is_dir() and not link.exists():
+            link.symlink_to(cache)
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """A repository of the work tree as it is now, less what git ignores."""
@@ -38,9 +49,9 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture
-def wheel(repository, tmp_path):
+def wheel(tmp_path):
     """Built from the sdist, which is therefore shown to be complete."""
-    run(UV, "build", f"--python={sys.executable}", f"--out-dir={tmp_path}", cwd=repository)
+    run(UV, "build", f"--python={sys.executable}", f"--out-dir={tmp_path}", cwd=ROOT)
     [built] = tmp_path.glob("*.whl")
     return built
 
@@ -56,8 +67,9 @@ async def test_an_installed_stepwire_dev_serves_the_page_and_answers(source, req
     venv = tmp_path / "venv"
     run(UV, "venv", f"--python={sys.executable}", venv, cwd=tmp_path)
     run(UV, "pip", "install", f"--python={venv}", request.getfixturevalue(source), cwd=tmp_path)
+    borrow_bytecode(venv)
 
-    log, env = tmp_path / "dev.log", neutral_environment()
+    log, env = tmp_path / "dev.log", neutral_environment() | {"PYTHONDONTWRITEBYTECODE": "1"}
     env.pop("PYTHONPATH", None)
     with reserve_port() as port:
         command = [str(venv / "bin/stepwire"), "dev", f"--port={port}"]
