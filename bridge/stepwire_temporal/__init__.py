@@ -7,6 +7,7 @@ from stepwire.lazy import lazy_names
 if TYPE_CHECKING:
     from stepwire_temporal.agent.agent import Agent
     from stepwire_temporal.agent.tools import ToolContext, tool
+    from stepwire_temporal.agent.trimming import trim_prompt
     from stepwire_temporal.app import App
     from stepwire_temporal.gateway.app import Gateway
     from stepwire_temporal.resources.resource import Lease, Resource
@@ -20,6 +21,7 @@ else:
         {
             "agent.agent": ["Agent"],
             "agent.tools": ["ToolContext", "tool"],
+            "agent.trimming": ["trim_prompt"],
             "app": ["App"],
             "gateway.app": ["Gateway"],
             "resources.resource": ["Lease", "Resource"],
@@ -43,4 +45,5 @@ __all__ = [
     "open_step",
     "step_id_for",
     "tool",
+    "trim_prompt",
 ]

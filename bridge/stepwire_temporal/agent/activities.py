@@ -17,6 +17,7 @@ from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.agent.calling import run_tool
 from stepwire_temporal.agent.contracts import ActivityPolicy, Inference, Policy, ToolFailure
 from stepwire_temporal.agent.tools import Tool
+from stepwire_temporal.agent.trimming import fit, token_limit
 from stepwire_temporal.model import ModelError, stream_reply
 from stepwire_temporal.runs.steps import adopted_run, attempt
 
@@ -72,10 +73,12 @@ class AgentActivities:
             raise ApplicationError(message, type="MaxSteps", non_retryable=True)
 
     async def _reply(self, step: Step) -> Outcome:
-        agent, messages = self._agent, step.messages
+        agent, messages = self._agent, await step.load_messages()
         taken_ids = {message["tool_call_id"] for message in messages if message["role"] == "tool"}
         if agent.instructions:
             messages.insert(0, {"role": "system", "content": agent.instructions})
+        limit = agent.prompt_tokens or await token_limit(agent.model)
+        messages = await fit(messages, limit, agent.trim)
         chunks = stream_reply(
             agent.model, messages, agent.tools, taken_ids=taken_ids, options=agent.model_options
         )

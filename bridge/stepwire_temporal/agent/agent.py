@@ -11,6 +11,7 @@ from temporalio.common import RetryPolicy
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.tools import Tool
+from stepwire_temporal.agent.trimming import Trim, trim_prompt
 from stepwire_temporal.runs.contracts import Overlap
 from stepwire_temporal.runs.scope import check_overlap
 
@@ -34,6 +35,8 @@ class Agent:
         tool_timeout: For one attempt at a tool that sets none of its own.
         heartbeat_timeout: How long a worker may be silent before its step is tried again.
         max_steps: The most model calls in one run.
+        prompt_tokens: How long a prompt may be. By default, 80% of the model's context window.
+        trim: Shortens a longer prompt, given the messages and that limit. It may be async.
         overlap: What a message does when it arrives during a run: `queue`, `interrupt`, `reject`.
         approval_expiry: How long an approval or a browser tool waits. By default, for ever.
         authorize: Decides who may do what, at the gateway.
@@ -50,6 +53,8 @@ class Agent:
     tool_timeout: timedelta = timedelta(minutes=10)
     heartbeat_timeout: timedelta = timedelta(seconds=10)
     max_steps: int = 50
+    prompt_tokens: int | None = None
+    trim: Trim = trim_prompt
     overlap: Overlap = "queue"
     approval_expiry: timedelta | None = None
     task_queue: str = DEFAULT_TASK_QUEUE
@@ -60,6 +65,11 @@ class Agent:
             raise ConfigurationError("An Agent needs a model's name, such as 'openai/gpt-4.1'.")
         if not (isinstance(self.max_steps, int) and self.max_steps > 0):
             raise ConfigurationError(f"max_steps must be 1 or more, not {self.max_steps!r}.")
+        tokens = self.prompt_tokens
+        if not (tokens is None or (isinstance(tokens, int) and tokens > 0)):
+            raise ConfigurationError(f"prompt_tokens must be 1 or more, not {tokens!r}.")
+        if not callable(self.trim):
+            raise ConfigurationError(f"trim must be a function, not {self.trim!r}.")
         check_overlap(self.overlap)
         self._check_policies()
         self._check_tools()

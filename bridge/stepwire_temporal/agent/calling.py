@@ -40,8 +40,9 @@ async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step
         on_progress=progress.report,
         handles={resource.name: await handle_of(resource, run) for resource in tool.resources},
     )
+    arguments = await step.load_arguments(call_id)
     try:
-        output = await tool.invoke(step.arguments(call_id), context)
+        output = await tool.invoke(arguments, context)
     except Exception as error:
         log.warning("Tool %s failed:\n%s", tool.name, redact(traceback.format_exc()))
         raise _as_failure(error) from None

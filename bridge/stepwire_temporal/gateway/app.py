@@ -15,6 +15,7 @@ from stepwire.settings import Settings
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.app import App, as_app
+from stepwire_temporal.gateway.archive import archive_routes
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
 from stepwire_temporal.gateway.door import Door
@@ -51,6 +52,7 @@ class Gateway:
         self._asgi = Starlette(
             routes=[
                 *chat_routes(self._backend, door),
+                *archive_routes(self._backend.pool, door),
                 Route("/healthz", self._health),
                 Route("/readyz", self._readiness),
             ],
@@ -67,6 +69,7 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        await self._backend.pool.open_ledger()
         yield
         await self.aclose()
 

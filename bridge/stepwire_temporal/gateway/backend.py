@@ -4,9 +4,9 @@ import asyncio
 
 from temporalio.client import Client
 
-from stepwire.sessions.feed import Feed
 from stepwire.sessions.invocation import Plan, plan
 from stepwire.sessions.pool import FeedPool
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.events import Cancel, ClientEvent, Input
 from stepwire_temporal.app import App, workflow_name
@@ -30,7 +30,7 @@ class Backend:
             self._temporal = self._temporal or await connect(self.pool.settings)
         return Upkeep(self._temporal, workflow_name(self._app.workflow), self._app.task_queue)
 
-    async def act(self, feed: Feed, event: ClientEvent) -> Plan | None:
+    async def act(self, feed: SavedFeed, event: ClientEvent) -> Plan | None:
         """Set going what a client's event calls for. None for a cancel that names no run yet."""
         if isinstance(event, Input):
             planned = plan(feed, event)

@@ -37,6 +37,8 @@ def chat_routes(backend: Backend, door: Door) -> list[Route]:
             event = await find_input(feed, invocation.input_event_id)
             require(caller, _right_for(event))
             planned = await backend.act(feed, event)
+            if planned and planned.waiting:  # no closing follows, and the rest may take days
+                await feed.save()
         if planned is None:
             return JSONResponse({"runId": None, "invocationId": None})
         ids = {"runId": planned.run_id, "invocationId": planned.invocation_id}

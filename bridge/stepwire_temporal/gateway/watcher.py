@@ -12,9 +12,9 @@ from stepwire.errors import RunClosed, StepwireError
 from stepwire.fold.conversation import Update
 from stepwire.sessions.agent import AgentSession
 from stepwire.sessions.closing import end_run
-from stepwire.sessions.feed import Feed
 from stepwire.sessions.invocation import Invocation, Plan
 from stepwire.sessions.pool import FeedPool, ambient_pool
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.sessions.tenure import Tenure
 from stepwire.wire.events import Answer, Cancel, RunEnd, RunSuspend
 from stepwire_temporal.runs.upkeep import Ending, Upkeep
@@ -84,7 +84,7 @@ class _Watch:
         if update and isinstance(update.event, Cancel | RunSuspend | RunEnd):
             self._woken.set()
 
-    def is_needed(self, feed: Feed) -> bool:
+    def is_needed(self, feed: SavedFeed) -> bool:
         state = feed.conversation.state
         self._launched = {
             key: plan for key, plan in self._launched.items() if key not in state.served
@@ -99,7 +99,7 @@ class _Watch:
             async with asyncio.timeout(_TENDING_INTERVAL):
                 await self._woken.wait()
 
-    async def look(self, feed: Feed, upkeep: Upkeep) -> None:
+    async def look(self, feed: SavedFeed, upkeep: Upkeep) -> None:
         self._woken.clear()
         state = feed.conversation.state
         is_quiet = time.monotonic() - self._heard_at >= _TENDING_INTERVAL
@@ -127,7 +127,7 @@ async def _stop(tenure: Tenure, upkeep: Upkeep) -> None:
     await asyncio.gather(upkeep.cancel_workflow(tenure.invocation_id), end_if_still_open())
 
 
-async def _tend_unopened(feed: Feed, upkeep: Upkeep, launched: Plan, is_quiet: bool) -> None:
+async def _tend_unopened(feed: SavedFeed, upkeep: Upkeep, launched: Plan, is_quiet: bool) -> None:
     """Give an accepted message its ending, if it is stopped or lost before any worker opens it."""
     if (trigger := launched.trigger) is None:
         return

@@ -128,9 +128,10 @@ async def tend_run(guarded: contracts.Guarded) -> float:
     """Returns the seconds after which to come back, or 0 if there is no need."""
     async with adopted_run(guarded.ref) as run:
         tenure = tenure_of(run)
-        if tenure.state is None:
-            return 0
-        await _upkeep(guarded.workflow).tend(tenure.feed, run.id)
+        if tenure.state:
+            await _upkeep(guarded.workflow).tend(tenure.feed, run.id)
+        if not await tenure.feed.save():
+            return _TENDING_INTERVAL * 15  # in case this worker does not outlive the outage
         seconds = seconds_to_expiry(tenure.state) if tenure.state else None
         return 0 if seconds is None else seconds + 0.01
 

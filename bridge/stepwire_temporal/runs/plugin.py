@@ -47,6 +47,7 @@ class StepwirePlugin(SimplePlugin):
         self._running_workers += 1
         connecting = asyncio.create_task(_connect_early(pool))
         try:
+            await pool.open_ledger()
             await next(worker)
         finally:
             connecting.cancel()

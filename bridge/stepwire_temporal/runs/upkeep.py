@@ -14,8 +14,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from stepwire.errors import Refused
 from stepwire.fold.state import RunState
 from stepwire.sessions.closing import end_run
-from stepwire.sessions.feed import Feed
 from stepwire.sessions.invocation import Invocation, Plan, final_answer, plan
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.sessions.tenure import Tenure
 from stepwire.wire.events import Answer, RunReason
 
@@ -80,7 +80,7 @@ class Upkeep:
         is_old = time.time() * 1000 - since > _FORGOTTEN_AFTER_MS
         return ("error", "The run's workflow no longer exists.") if is_old else None
 
-    async def tend(self, feed: Feed, run_id: str) -> None:
+    async def tend(self, feed: SavedFeed, run_id: str) -> None:
         """End a run whose workflow is gone, or settle a suspension whose fate is known."""
         if (state := feed.conversation.state.runs.get(run_id)) is None:
             return

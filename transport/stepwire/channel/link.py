@@ -39,5 +39,8 @@ class Link(Protocol):
     ) -> AsyncGenerator[Message, None]:
         """Stored messages, newest first, up to an attachment's position if one is given."""
 
+    async def erase(self, channel: str) -> None:
+        """Delete a channel's history. Only the relay can."""
+
     async def close(self) -> None:
         """Give the link up."""

@@ -1,6 +1,7 @@
 """The conversation as a model reads it: chat-completion messages, always in a valid order."""
 
-from collections.abc import Iterator
+from base64 import b64encode
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.request import urlopen
 
@@ -10,9 +11,12 @@ from stepwire.fold.transcript import Draft, Slot
 from stepwire.fold.tree import Node, Shown, Tree
 from stepwire.wire.headers import header_text
 from stepwire.wire.message import parse_json
+from stepwire.wire.references import File, file_id, referenced_id
 from stepwire.wire.ui import Part
 
 ChatMessage = dict[str, Any]
+Files = Callable[[str], File | str]
+"""Gives the file with an id, or else says why not."""
 
 NOT_RUN = "Not run: the reply ended before this call was made."
 INTERRUPTED = "Interrupted: the reply ended while this call ran, so it may have taken effect."
@@ -52,31 +56,39 @@ def _steers_in_place(drafts: list[Draft]) -> list[Draft]:
     return [*ordered, *steers.values()]
 
 
-def chat_messages(drafts: list[Draft]) -> list[ChatMessage]:
+def _no_files(_: str) -> str:
+    return "it is too large for the channel, and was not loaded"
+
+
+def chat_messages(drafts: list[Draft], files: Files = _no_files) -> list[ChatMessage]:
     """`drafts` for a model. Each tool call is followed by exactly one result."""
     messages: list[ChatMessage] = []
     for draft in drafts:
         if draft.role == "user":
-            messages += _user_message(draft)
+            messages += _user_message(draft, files)
         else:
             for slots in _model_calls(draft):
-                messages += _assistant_messages(slots)
+                messages += _assistant_messages(slots, files)
     return messages
 
 
-def _user_message(draft: Draft) -> list[ChatMessage]:
+def _user_message(draft: Draft, files: Files) -> list[ChatMessage]:
     parts = [slot.part for slot in draft.slots]
-    content = [_user_content(part) for part in parts if part.get("text") or "url" in part]
+    content = [_user_content(part, files) for part in parts if part.get("text") or "url" in part]
     if all(item["type"] == "text" for item in content):
         text = "\n\n".join(item["text"] for item in content)
         return [{"role": "user", "content": text}] if text else []
     return [{"role": "user", "content": content}]
 
 
-def _user_content(part: Part) -> dict[str, Any]:
+def _user_content(part: Part, files: Files) -> dict[str, Any]:
     if part["type"] == "text":
         return {"type": "text", "text": part["text"]}
     url, media_type, name = part["url"], part["mediaType"], part.get("filename", "attachment")
+    if kept_id := file_id(url):
+        if isinstance(file := files(kept_id), str):
+            return {"type": "text", "text": f"Attached file {name} is left out: {file}."}
+        url = f"data:{media_type};base64,{b64encode(file.content).decode()}"
     is_inline = url.startswith("data:")
     if media_type.startswith("image/") and (is_inline or url.startswith("https://")):
         return {"type": "image_url", "image_url": {"url": url}}
@@ -107,7 +119,7 @@ def _model_calls(draft: Draft) -> Iterator[list[Slot]]:
     yield slots
 
 
-def _assistant_messages(slots: list[Slot]) -> list[ChatMessage]:
+def _assistant_messages(slots: list[Slot], files: Files) -> list[ChatMessage]:
     text = "".join(slot.part["text"] for slot in slots if slot.part["type"] == "text")
     calls = [slot for slot in slots if "toolCallId" in slot.part]
     if not (text.strip() or calls):
@@ -116,9 +128,13 @@ def _assistant_messages(slots: list[Slot]) -> list[ChatMessage]:
     if blocks := _thinking_blocks(slots):
         message["thinking_blocks"] = blocks
     if calls:
-        message["tool_calls"] = [_tool_call(slot) for slot in calls]
+        message["tool_calls"] = [_tool_call(slot, files) for slot in calls]
     results = [
-        {"role": "tool", "tool_call_id": slot.part["toolCallId"], "content": _result(slot.part)}
+        {
+            "role": "tool",
+            "tool_call_id": slot.part["toolCallId"],
+            "content": _result(slot.part, files),
+        }
         for slot in calls
     ]
     return [message, *results]
@@ -149,8 +165,9 @@ def _thinking_blocks(slots: list[Slot]) -> list[dict[str, str]]:
     return blocks
 
 
-def _tool_call(slot: Slot) -> dict[str, Any]:
-    arguments = value if isinstance(value := slot.part.get("input"), dict) else {}
+def _tool_call(slot: Slot, files: Files) -> dict[str, Any]:
+    value = _whole(slot.part.get("input"), files, lambda cut: {"cut": cut})
+    arguments = value if isinstance(value, dict) else {}
     function = {"name": tool_name(slot.part), "arguments": header_text(arguments)}
     call: dict[str, Any] = {"id": slot.part["toolCallId"], "type": "function", "function": function}
     if fields := _provider_data(slot, "litellm"):
@@ -158,9 +175,20 @@ def _tool_call(slot: Slot) -> dict[str, Any]:
     return call
 
 
-def _result(part: Part) -> str:
+def _whole(value: Any, files: Files, as_value: Callable[[str], Any] = str) -> Any:
+    """`value` or, for a reference, what it stands for. Failing that, its preview and the reason."""
+    if (kept_id := referenced_id(value)) is None:
+        return value
+    if isinstance(file := files(kept_id), File):
+        return parse_json(file.content.decode(errors="replace"))
+    return as_value(f"{value.get('preview')}\n[Cut here, of {value.get('bytes')} bytes: {file}.]")
+
+
+def _result(part: Part, files: Files) -> str:
     if part["state"] == "output-available":
-        return INTERRUPTED if part.get("preliminary") else header_text(part["output"])
+        return (
+            INTERRUPTED if part.get("preliminary") else header_text(_whole(part["output"], files))
+        )
     if part["state"] == "output-error":
         return f"Error: {part['errorText']}"
     if part["state"] == "output-denied":

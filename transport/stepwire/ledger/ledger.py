@@ -4,7 +4,9 @@ from sqlalchemy import Connection, delete
 
 from stepwire.ledger import schema
 from stepwire.ledger.database import Database
+from stepwire.ledger.files import Files
 from stepwire.ledger.records import Records
+from stepwire.ledger.turns import Turns
 
 
 class Ledger:
@@ -15,16 +17,21 @@ class Ledger:
 
     def __init__(self, url: str | None = None) -> None:
         self.database = Database(url)
+        self.turns = Turns(self.database)
+        self.files = Files(self.database)
         self.records = Records(self.database)
 
     async def check(self) -> None:
         """Raise unless the ledger can be used."""
         await self.database.run(lambda connection: connection.exec_driver_sql("SELECT 1").all())
 
-    async def erase(self, session: str) -> None:
-        """Delete all that the ledger holds of a session."""
+    async def erase(self, session: str, *, through: str = "") -> None:
+        """Delete all that the ledger holds of a session, and never take in older messages again."""
 
         def erase(connection: Connection) -> None:
+            self.turns.advance(
+                connection, session, max(through, self.turns.lock(connection, session))
+            )
             for table in (schema.segments, schema.files, schema.records):
                 connection.execute(delete(table).where(table.c.session == session))
 

@@ -16,7 +16,6 @@ sessions = Table(
     metadata,
     Column("session", _Ordered, primary_key=True),
     Column("complete_through", _Ordered, nullable=False),
-    Column("erased_through", _Ordered, nullable=False),
 )
 
 segments = Table(

@@ -1,13 +1,13 @@
 """The agent's side of a session. It needs no Temporal."""
 
 from contextlib import AsyncExitStack
-from typing import Self
+from typing import Any, Self
 
 from stepwire.errors import InvalidInput
-from stepwire.sessions.feed import Feed
 from stepwire.sessions.invocation import Invocation
 from stepwire.sessions.pool import FeedPool, ambient_pool
 from stepwire.sessions.run import AgentRun, OutsideSignal
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.sessions.tenure import Tenure
 from stepwire.settings import Settings
 
@@ -18,7 +18,8 @@ class AgentSession:
     def __init__(self, session_name: str, *, settings: Settings | None = None) -> None:
         self.name = session_name
         self._settings = settings
-        self._feed: Feed | None = None
+        self._feed: SavedFeed | None = None
+        self._pool: FeedPool
         self._runs: list[AgentRun] = []
         self._resources = AsyncExitStack()
 
@@ -32,7 +33,7 @@ class AgentSession:
                 resources.push_async_callback(pool.close)
                 await pool.check()
             self._feed = await resources.enter_async_context(pool.feed(self.name))
-            self._resources = resources.pop_all()
+            self._pool, self._resources = pool, resources.pop_all()
 
     def create_run(
         self,
@@ -55,6 +56,16 @@ class AgentSession:
     ) -> AgentRun:
         """A run that was started elsewhere, to publish more of it."""
         return self._keep(AgentRun(Tenure(self._connected(), run_id, invocation_id), None, signal))
+
+    async def export(self) -> dict[str, Any]:
+        """The session's messages, events and files, as one JSON value."""
+        self._connected()
+        return await self._pool.export_session(self.name)
+
+    async def delete(self) -> None:
+        """Erase the session from the ledger and the relay. Raises `Refused` during a run."""
+        self._connected()
+        await self._pool.delete_session(self.name)
 
     async def detach(self) -> None:
         """Let go of the session. Its runs stay open, for others to adopt."""
@@ -79,7 +90,7 @@ class AgentSession:
     async def __aexit__(self, *_: object) -> None:
         await self.detach()
 
-    def _connected(self) -> Feed:
+    def _connected(self) -> SavedFeed:
         if self._feed is None:
             raise InvalidInput("Await the session's connect() first.")
         return self._feed

@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack, ExitStack
 from typing import Any, Self, TypeVar
 from uuid import uuid4
 
+import orjson
+
 from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import Token, caller_token
 from stepwire.errors import InvalidInput, Refused
@@ -13,12 +15,14 @@ from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.fold.tree import Node, Question
-from stepwire.sessions.feed import Feed
+from stepwire.sessions.direct import DirectLedger
+from stepwire.sessions.feed import PATIENCE, Feed
 from stepwire.sessions.gateway_client import GatewayClient
 from stepwire.settings import Settings
 from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, Regenerate, UserPart
 from stepwire.wire.identity import Caller, check_session_name
-from stepwire.wire.message import well_formed
+from stepwire.wire.message import json_text, well_formed
+from stepwire.wire.references import File, file_for, file_id, referenced_id
 from stepwire.wire.ui import Part, UIMessage
 
 T = TypeVar("T")
@@ -29,7 +33,7 @@ _SUBSCRIBER = Caller("subscriber", rights=["read"])
 class ClientSession:
     """With a `gateway` URL it can do all that the gateway lets its caller do.
 
-    Without one it only watches, using the key in `settings` or the environment.
+    Without one it only watches, using the key and the ledger in `settings` or the environment.
     """
 
     def __init__(
@@ -41,18 +45,19 @@ class ClientSession:
         settings: Settings | None = None,
     ) -> None:
         self.name = check_session_name(session_name, allow_reserved=True)
-        self._access = None if gateway else (settings or Settings()).require_channel()
+        settings = None if gateway else settings or Settings()
+        self._access = settings.require_channel() if settings else None
         self._gateway = GatewayClient(gateway, session_name, headers) if gateway else None
         self._connection = Connection(self._token)
-        self._feed = Feed(self._connection, session_name)
+        self._store = self._gateway or DirectLedger(settings and settings.ledger, session_name)
+        self._feed = Feed(self._connection, session_name, self._store.history)
         self._resources = AsyncExitStack()
         self._last_input_id: str | None = None
 
     async def connect(self) -> None:
         """Read the conversation so far. From then on the session reconnects by itself."""
         async with AsyncExitStack() as resources:
-            if self._gateway:
-                resources.push_async_callback(self._gateway.close)
+            resources.push_async_callback(self._store.close)
             resources.push_async_callback(self._connection.close)
             await self._feed.sync()
             resources.callback(asyncio.create_task(self._feed.follow()).cancel)
@@ -73,6 +78,11 @@ class ClientSession:
     def connected(self) -> bool:
         """False while the session is reconnecting, when what it shows may be behind."""
         return self._feed.live
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether a part of the conversation is lost: it is in neither ledger nor channel."""
+        return self._feed.incomplete
 
     @property
     def messages(self) -> list[UIMessage]:
@@ -169,7 +179,38 @@ class ClientSession:
 
     async def answer(self, call_id: str, output: Any = None, *, error: str | None = None) -> str:
         """Give the result, or the failure, of a tool that runs on the client."""
+        if not error and (file := file_for(output, json_text(output))):
+            await self._require_gateway().upload(file)
+            output = file.reference
         return await self._answer(call_id, "error" if error else "result", error or output)
+
+    async def upload(self, content: bytes, media_type: str, filename: str | None = None) -> Part:
+        """Store a file in the session. Returns the part with which to `send` it."""
+        media_type = media_type.partition(";")[0].strip().lower()
+        url = await self._require_gateway().upload(File(content, media_type))
+        part: Part = {"type": "file", "url": url, "mediaType": media_type}
+        return {**part, "filename": well_formed(filename)} if filename else part
+
+    async def download(self, url: str) -> bytes:
+        """The content of a file part whose URL begins with `stepwire-file:`."""
+        if (kept_id := file_id(url)) is None:
+            raise InvalidInput(f"{url[:80]!r} is not the URL of a session's file.")
+        return await self._store.download(kept_id)
+
+    async def load(self, value: Any) -> Any:
+        """The whole of a tool's input or output, which a part may hold only a preview of."""
+        kept_id = referenced_id(value)
+        return orjson.loads(await self._store.download(kept_id)) if kept_id else value
+
+    async def export(self) -> dict[str, Any]:
+        """The session's messages, events and files, as one JSON value."""
+        return await self._require_gateway().export()
+
+    async def delete(self) -> None:
+        """Erase the session for everyone. Raises `Refused` while a run is in progress."""
+        conversation = self._conversation
+        await self._require_gateway().delete()
+        await self._feed.until(lambda: self._conversation is not conversation, PATIENCE)
 
     def branches(self, message_id: str) -> list[UIMessage]:
         """The first message of each version of an edited message or a regenerated reply."""

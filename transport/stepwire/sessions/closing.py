@@ -44,6 +44,7 @@ async def end_run(tenure: Tenure, reason: RunReason, error: str | None = None) -
     failed = reason == "error" and not tenure.cancelled
     if await _close(tenure, batch, "failed" if failed else "cancelled", lambda _: False):
         await _repeat_lifecycle(tenure)
+    await tenure.feed.save()
 
 
 async def suspend_run(tenure: Tenure, expires_at: int | None = None) -> None:
@@ -65,6 +66,8 @@ async def suspend_run(tenure: Tenure, expires_at: int | None = None) -> None:
     )
     if tenure.cancelled:  # a cancel may land just ahead of the suspend, with nobody left to hear
         await end_run(tenure, "cancelled")
+    else:
+        await tenure.feed.save()
 
 
 def held_approvals(tenure: Tenure) -> dict[str, str]:

@@ -6,13 +6,16 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 from uuid import uuid4
 
 from stepwire.channel.connection import Connection
 from stepwire.channel.link import Link
-from stepwire.errors import ChannelUnavailable, Refused, StepwireError
+from stepwire.errors import ChannelUnavailable, LedgerUnavailable, Refused, StepwireError
 from stepwire.fold.conversation import Conversation, Update
+from stepwire.sessions.mirror import Mirror
+from stepwire.sessions.recall import Archive, Past, has_orphans, no_archive, read_tail, recall
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Event
 from stepwire.wire.message import Message, checked_size
@@ -23,26 +26,39 @@ log = logging.getLogger(__name__)
 PATIENCE = 20.0
 """Seconds for which a write waits out an outage before it fails."""
 _FIRST_RETRY, _LAST_RETRY = 0.05, 1.0
+_MESSAGES_PER_SLICE = 100
 
 
 @dataclass(kw_only=True, slots=True)
 class Reloaded(Event):
-    """Not from the channel: history no longer reached what we had, so the fold began again."""
+    """Not from the channel: the session was deleted or has a gap, so the fold began again."""
 
 
 class Feed:
     """Reads come from `conversation`. A publish returns once the fold has judged it."""
 
-    def __init__(self, connection: Connection, name: str) -> None:
+    def __init__(self, connection: Connection, name: str, archive: Archive = no_archive) -> None:
         self.name = name
-        self.conversation = Conversation()
         self.guarded = True
         """Whether the server enforces the rules, as the relay does and hosted Ably does not."""
         self._connection = connection
+        self._archive = archive
+        self._mirror = self._new_mirror()
+        self._is_doubted = False
+        """Whether the fold has yet to be checked against the ledger."""
         self._link: Link | None = None
         self._syncing = asyncio.Lock()
         self._listeners: list[Callable[[Update | None], None]] = []
         self._refusals: deque[tuple[str, str]] = deque(maxlen=256)
+
+    @property
+    def conversation(self) -> Conversation:
+        return self._mirror.conversation
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether a part of the conversation is in neither the ledger nor the channel."""
+        return self._mirror.has_gap or has_orphans(self.conversation)
 
     @property
     def live(self) -> bool:
@@ -63,7 +79,9 @@ class Feed:
         """Stay in sync until cancelled."""
         while True:
             try:
-                await (await self.patiently(self.sync)).lost.wait()
+                await self.patiently(self.sync)
+                await self._consult_ledger()
+                await (await self.sync()).lost.wait()
             except StepwireError as error:
                 log.warning("Session %s is out of touch: %s", self.name, error)
                 await asyncio.sleep(_LAST_RETRY)
@@ -73,6 +91,17 @@ class Feed:
         if link and not link.lost.is_set():
             with suppress(StepwireError):
                 await link.detach(self.name)
+
+    async def reload(self) -> None:
+        """Read the ledger and the channel afresh."""
+        self._link, self._is_doubted = None, True
+        await self.sync()
+
+    async def _consult_ledger(self) -> None:
+        """Make up for having read the session without the ledger. Raises while that is out."""
+        if self._is_doubted:
+            await self._archive()
+            await self.reload()
 
     async def _catch_up(self, link: Link) -> None:
         held: list[Message] | None = []
@@ -85,27 +114,48 @@ class Feed:
 
         attachment = await link.attach(self.name, deliver)
         self.guarded = attachment.guarded
-        known = self.conversation.settled_serial
-        missed: list[Message] = []
-        pages = link.history(self.name, until=attachment.position, page_size=100 if known else 1000)
-        async with aclosing(pages):
-            async for message in pages:
-                missed.append(message)
-                if message.serial <= known:
-                    break
-        if known and not (missed and missed[-1].serial <= known):
-            log.warning("Session %s was reloaded: its history has a gap.", self.name)
-            self.conversation = Conversation()
-            self._notify(Update(Reloaded()))
-        backlog, held = [*reversed(missed), *(held or ())], None
+        read_back_to = partial(read_tail, link, self.name, attachment.position)
+        known = "" if self._is_doubted else self.conversation.settled_serial
+        if known and (tail := await read_back_to(known)).reaches:
+            missed = tail.messages
+        else:
+            missed = await self._take_past(await recall(self._archive, read_back_to))
+        backlog, held = [*missed, *(held or ())], None
         for message in backlog:
             self._apply(message)
 
+    async def _take_past(self, past: Past) -> list[Message]:
+        """Fold the past from its start if need be, or else return the part that is new."""
+        if past.continues(self._mirror):
+            self._is_doubted, known = past.saved is None, self.conversation.settled_serial
+            return [message for message in past.messages if message.serial >= known]
+        # Listeners must never see a session that they know with only a part of its past.
+        is_first, mirror = not self._mirror.first_serial, self._new_mirror(past.saved_through)
+        if is_first:
+            self._mirror, self._is_doubted = mirror, True
+        for count, message in enumerate(past.messages, 1):
+            (self._apply if is_first else mirror.apply)(message)
+            if not count % _MESSAGES_PER_SLICE:
+                await asyncio.sleep(0)  # other sessions are streaming
+        self._mirror, self._is_doubted = mirror, past.saved is None
+        state = mirror.conversation.state
+        state.last_serial = max(state.last_serial, past.saved_through)
+        mirror.has_gap = past.is_broken(mirror.conversation)
+        if self.incomplete:
+            log.warning("Session %s has a gap: a part is in neither ledger nor channel.", self.name)
+        if not is_first:
+            self._notify(Update(Reloaded()))
+        return []
+
+    def _new_mirror(self, saved_through: str = "") -> Mirror:
+        return Mirror(keeps_unsaved=False)
+
     def _apply(self, message: Message) -> None:
-        verdict, update = self.conversation.apply(message)
+        conversation = self.conversation
+        verdict, update = self._mirror.apply(message)
         if verdict and verdict.reason:
             self._refusals.append((message.version, verdict.reason))
-        self._notify(update)
+        self._notify(update if self.conversation is conversation else Update(Reloaded()))
 
     def _notify(self, update: Update | None) -> None:
         for listener in tuple(self._listeners):
@@ -179,13 +229,13 @@ class Feed:
         return serials
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Repeat `attempt` while the channel is unavailable, for up to `PATIENCE` seconds."""
+        """Repeat `attempt` through an outage, for up to `PATIENCE` seconds."""
         clock = asyncio.get_running_loop().time
         give_up_at, pause = clock() + PATIENCE, _FIRST_RETRY
         while True:
             try:
                 return await attempt()
-            except ChannelUnavailable:
+            except (ChannelUnavailable, LedgerUnavailable):
                 if clock() + pause > give_up_at:
                     raise
             await asyncio.sleep(pause)

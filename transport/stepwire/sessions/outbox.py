@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from stepwire.errors import ChannelUnavailable, Refused
-from stepwire.sessions.feed import Feed
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Output
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action, Headers, Message, checked_size
+from stepwire.wire.references import File
 
 MAX_APPEND_LENGTH = 12_000
 """In characters: at four bytes each, an append and its headers still fit one publish."""
@@ -40,16 +41,17 @@ class _Append:
     text: str
     status: str = "streaming"
     codec: Headers = field(default_factory=dict)
+    replaces: bool = False
 
 
 class Outbox:
     """Writes in order, one publish at a time. The first failure ends it and calls `on_failure`."""
 
-    def __init__(self, feed: Feed, on_failure: Callable[[], None]) -> None:
+    def __init__(self, feed: SavedFeed, on_failure: Callable[[], None]) -> None:
         self.failure: Exception | None = None
         self._feed = feed
         self._on_failure = on_failure
-        self._queue: deque[_Batch | _Append] = deque()
+        self._queue: deque[_Batch | _Append | File] = deque()
         self._draining: asyncio.Task[None] | None = None
         self._last_serial = ""
 
@@ -88,6 +90,14 @@ class Outbox:
         # Stock readers take no text from the append that closes a stream.
         self._enqueue(_Append(stream, "", status, codec))
 
+    def close_as(self, stream: Stream, text: str, codec: Headers) -> None:
+        """Complete a stream with `text` in place of all that it had."""
+        self._enqueue(_Append(stream, text, "complete", codec, replaces=True))
+
+    def keep(self, file: File) -> None:
+        """Store a file ahead of the message that refers to it."""
+        self._enqueue(file)
+
     async def flush(self) -> None:
         """Wait until all that was queued is stored, and its messages are in the fold."""
         while self._draining:
@@ -110,7 +120,7 @@ class Outbox:
                 return write
         return None
 
-    def _enqueue(self, write: _Batch | _Append) -> None:
+    def _enqueue(self, write: _Batch | _Append | File) -> None:
         if self.failure is None:
             self._queue.append(write)
             self._draining = self._draining or asyncio.create_task(self._drain())
@@ -121,6 +131,8 @@ class Outbox:
                 write = self._queue.popleft()
                 if isinstance(write, _Batch):
                     await self._send_batch(write.messages)
+                elif isinstance(write, File):
+                    await self._feed.keep(write)
                 else:
                     await self._send_append(write)
         except Exception as error:
@@ -138,12 +150,14 @@ class Outbox:
 
     async def _send_append(self, append: _Append) -> None:
         stream, closing = append.stream, append.status != "streaming"
+        if append.replaces:
+            stream.sent.clear()
         stream.sent.append(append.text)
         change = replace(stream.message, action=Action.APPEND, data=append.text)
         if closing:
             change.transport = change.transport | {"status": append.status}
             change.codec = change.codec | append.codec
-        if not (closing and stream.in_doubt):
+        if not (append.replaces or (closing and stream.in_doubt)):
             try:
                 return await self._send_change(change)
             except ChannelUnavailable:

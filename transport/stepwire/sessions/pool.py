@@ -1,24 +1,31 @@
 """The agent's connection and folds, shared among all that one process is doing."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import Token, agent_token
+from stepwire.errors import LedgerUnavailable
 from stepwire.ledger import Ledger
-from stepwire.sessions.feed import Feed
+from stepwire.sessions import custody
+from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.sessions.saver import Saver
 from stepwire.settings import Settings
 from stepwire.wire.identity import check_session_name
+
+log = logging.getLogger(__name__)
 
 _MAX_IDLE_FEEDS = 100  # hosted Ably allows 200 channels on a connection
 
 
 @dataclass
 class _Held:
-    feed: Feed
+    feed: SavedFeed
     following: asyncio.Task[None]
     holders: int = 0
 
@@ -30,19 +37,22 @@ class FeedPool:
         self.settings = settings or Settings()
         self.access = self.settings.require_channel()
         self.ledger = Ledger(self.settings.ledger)
+        self._saver = Saver()
         self._connection = Connection(self._token)
         self._held: dict[str, _Held] = {}
-        self._idle: dict[str, Feed] = {}
+        self._idle: dict[str, SavedFeed] = {}
 
     async def _token(self) -> Token:
         return agent_token(self.access)
 
     @asynccontextmanager
-    async def feed(self, session_name: str) -> AsyncIterator[Feed]:
+    async def feed(self, session_name: str) -> AsyncIterator[SavedFeed]:
         """Hold a session's feed, in sync."""
         if (held := self._held.get(session_name)) is None:
             check_session_name(session_name, allow_reserved=True)
-            feed = self._idle.pop(session_name, None) or Feed(self._connection, session_name)
+            feed = self._idle.pop(session_name, None) or SavedFeed(
+                self._connection, session_name, self.ledger, self._saver
+            )
             held = self._held[session_name] = _Held(feed, asyncio.create_task(feed.follow()))
         held.holders += 1
         try:
@@ -56,6 +66,26 @@ class FeedPool:
                 del self._held[session_name]
                 self._idle[session_name] = held.feed
 
+    async def export_session(self, session_name: str) -> dict[str, Any]:
+        async with self.feed(session_name) as feed:
+            exported = await custody.export_session(feed)
+            children = [await self.export_session(name) for name in custody.child_sessions(feed)]
+            return exported | {"children": children}
+
+    async def delete_session(self, session_name: str) -> None:
+        async with self.feed(session_name) as feed:
+            await custody.check_deletable(feed)
+            for name in custody.child_sessions(feed):
+                await self.delete_session(name)
+            await custody.delete_session(feed)
+
+    async def open_ledger(self) -> None:
+        """Migrate before the first turn needs it. An outage is no reason not to start."""
+        try:
+            await self.ledger.check()
+        except LedgerUnavailable as error:
+            log.warning("%s", error)
+
     async def _evict(self) -> None:
         while len(self._idle) > _MAX_IDLE_FEEDS:
             await self._idle.pop(next(iter(self._idle))).detach()
@@ -67,6 +97,7 @@ class FeedPool:
     async def close(self) -> None:
         for held in self._held.values():
             held.following.cancel()
+        self._saver.close()
         await self._connection.close()
         await self.ledger.close()
 

@@ -12,12 +12,15 @@ from stepwire.fold.conversation import Update
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import ChatMessage, chat_messages, drafts_before
 from stepwire.fold.state import StepState
+from stepwire.fold.transcript import Draft
 from stepwire.sessions.abort import AbortSignal
+from stepwire.sessions.large import whole_prompt, whole_value
 from stepwire.sessions.outbox import Outbox
 from stepwire.sessions.tenure import Tenure
 from stepwire.sessions.writer import ChunkWriter
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Output, StepEnd, StepReason, StepStart
+from stepwire.wire.references import referenced_id
 
 _FAREWELL_SECONDS = 2.0
 
@@ -81,16 +84,21 @@ class Step:
     @property
     def messages(self) -> list[ChatMessage]:
         """The prompt, as chat-completion messages. Reading it takes in any pending steers."""
-        self._expect("open", "read the prompt of")
-        run = self._tenure.run
-        self._steers = run.transcript.pending_steers or self._steers
-        return chat_messages(drafts_before(self._tenure.feed.conversation.tree, run))
+        return chat_messages(self._prompt_drafts())
+
+    async def load_messages(self) -> list[ChatMessage]:
+        """`messages`, with attachments and large results in full rather than as previews."""
+        return await whole_prompt(self._tenure.feed, self._prompt_drafts())
 
     def arguments(self, call_id: str) -> Any:
         """The input of one of the run's tool calls, as the agent published it."""
-        if (slot := self._tenure.run.transcript.calls.get(call_id)) is None:
-            raise InvalidInput(f"The run has no tool call {call_id!r}.")
-        return slot.part.get("input", {})
+        if referenced_id(value := self._input_of(call_id)):
+            raise InvalidInput(f"The input of {call_id!r} is large: await load_arguments instead.")
+        return value
+
+    async def load_arguments(self, call_id: str) -> Any:
+        """`arguments`, for an input of any size."""
+        return await whole_value(self._tenure.feed, self._input_of(call_id))
 
     async def pipe(self, source: AsyncIterable[Chunk | str] | Iterable[Chunk | str]) -> Outcome:
         """Publish text deltas or UI chunks as they come. An abort closes `source` at once."""
@@ -175,6 +183,17 @@ class Step:
     ) -> None:
         stopped = self.abort_signal.reason == "cancelled"
         await self.end(None if error is None else "cancelled" if stopped else "failed")
+
+    def _prompt_drafts(self) -> list[Draft]:
+        self._expect("open", "read the prompt of")
+        run = self._tenure.run
+        self._steers = run.transcript.pending_steers or self._steers
+        return drafts_before(self._tenure.feed.conversation.tree, run)
+
+    def _input_of(self, call_id: str) -> Any:
+        if (slot := self._tenure.run.transcript.calls.get(call_id)) is None:
+            raise InvalidInput(f"The run has no tool call {call_id!r}.")
+        return slot.part.get("input", {})
 
     async def _consume(self, source: AsyncIterable[Chunk | str] | Iterable[Chunk | str]) -> None:
         if isinstance(source, AsyncIterable):

@@ -8,7 +8,7 @@ from stepwire.fold.conversation import Update
 from stepwire.fold.run import Run
 from stepwire.fold.state import RunState
 from stepwire.sessions.abort import AbortSignal
-from stepwire.sessions.feed import Feed
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.wire.events import AgentEvent, Output
 
 E = TypeVar("E", bound=AgentEvent)
@@ -18,7 +18,7 @@ E = TypeVar("E", bound=AgentEvent)
 class Tenure:
     """Reads everything from the fold, so that any process can pick it up from three ids."""
 
-    feed: Feed
+    feed: SavedFeed
     run_id: str
     invocation_id: str | None
     abort_signal: AbortSignal = field(default_factory=AbortSignal)

@@ -9,7 +9,8 @@ from stepwire.sessions.outbox import MAX_APPEND_LENGTH, Outbox, Stream
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Output
 from stepwire.wire.headers import header_text
-from stepwire.wire.message import Headers, json_text, well_formed
+from stepwire.wire.message import Headers, json_text, parse_json, well_formed
+from stepwire.wire.references import MAX_INLINE_BYTES, file_for
 
 _MAX_PART_BYTES = 48_000  # a repair sends a stream whole, in one publish
 _PLAIN_TEXT = "text"
@@ -34,6 +35,9 @@ class _OpenPart:
     stream: Stream
     half_character: str = ""
     closing_codec: Headers = field(default_factory=dict)
+    input_pieces: list[str] = field(default_factory=list)
+    """All of a tool's input. The stream has only as much as fits."""
+    size: int = 0
 
 
 class ChunkWriter:
@@ -110,6 +114,8 @@ class ChunkWriter:
         data: Any
         if isinstance(body, tuple):
             data = {key: chunk.get(key) for key in body}
+            for key in data.keys() & ("input", "output") if not chunk.get("preliminary") else ():
+                data[key] = self._inline_or_kept(data[key])
         else:
             data = chunk[body] if body else ""
         call_id = chunk["toolCallId"] if kind.startswith("tool-") else None
@@ -117,6 +123,11 @@ class ChunkWriter:
             self._close(("tool-input", chunk["toolCallId"]), "cancelled")
             self._enter_model_call()
         return self._publish(_codec(kind, chunk, headers), data, call_id)
+
+    def _inline_or_kept(self, value: Any) -> Any:
+        if file := file_for(value, json_text(value)):
+            self._outbox.keep(file)
+        return file.reference if file else value
 
     def _write_call(self, kind: str, chunk: Mapping[str, Any]) -> None:
         key = ("tool-input", chunk["toolCallId"])
@@ -126,7 +137,7 @@ class ChunkWriter:
         if kind == "tool-input-delta":
             self._append(key, chunk["inputTextDelta"])
         elif kind == "tool-input-available":
-            if not self._parts[key].stream.size:
+            if not self._parts[key].size:
                 self._append(key, json_text(chunk.get("input", {})))
             self._close(key, "complete", chunk)
 
@@ -158,7 +169,12 @@ class ChunkWriter:
             text = well_formed(text)
         for start in range(0, len(text), MAX_APPEND_LENGTH):
             piece = text[start : start + MAX_APPEND_LENGTH]
-            if key[0] != "tool-input" and part.stream.size + len(piece.encode()) > _MAX_PART_BYTES:
+            part.size += (size := len(piece.encode()))
+            if key[0] == "tool-input":
+                part.input_pieces.append(piece)
+                if part.size > MAX_INLINE_BYTES:
+                    continue
+            elif part.stream.size + size > _MAX_PART_BYTES:
                 self._outbox.close(part.stream, "complete", {})
                 self._open(key, part.codec)
                 part.stream, self._parts[key] = self._parts[key].stream, part
@@ -167,7 +183,13 @@ class ChunkWriter:
     def _close(self, key: tuple[str, str], status: str, chunk: Mapping[str, Any] = {}) -> None:
         if part := self._parts.pop(key, None):
             codec = part.closing_codec | _codec(key[0], chunk, ("providerMetadata",))
-            self._outbox.close(part.stream, status, codec)
+            text = "".join(part.input_pieces) if status == "complete" else ""
+            value = parse_json(text)
+            if file := file_for(value, json_text(text) if value is None else text):
+                self._outbox.keep(file)
+                self._outbox.close_as(part.stream, json_text(file.reference), codec)
+            else:
+                self._outbox.close(part.stream, status, codec)
 
     def _enter_model_call(self) -> None:
         if not self._in_model_call:

@@ -18,7 +18,6 @@ def upgrade() -> None:
         "stepwire_sessions",
         *_key("session"),
         Column("complete_through", _Ordered, nullable=False),
-        Column("erased_through", _Ordered, nullable=False),
     )
     op.create_table(
         "stepwire_segments",

@@ -1,0 +1,90 @@
+"""Each session's settled messages, in segments that never span the start of a turn."""
+
+from collections.abc import Iterator, Sequence
+
+import orjson
+from sqlalchemy import ColumnElement, Connection, insert, select, update
+
+from stepwire.ledger.database import Database
+from stepwire.ledger.schema import segments, sessions
+from stepwire.wire.history import Entry, Page
+from stepwire.wire.message import Message
+
+
+class Turns:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def append(self, session: str, after: str, entries: Sequence[Entry]) -> bool:
+        """Add what the ledger lacks of `entries`, which are all that counted after a serial.
+
+        False if the ledger ends before that serial, since adding them would leave a hole.
+        """
+
+        def write(connection: Connection) -> bool:
+            through = self.lock(connection, session)
+            if through < after:
+                return False
+            if new := [entry for entry in entries if entry.message.serial > through]:
+                rows = [self._row(session, segment) for segment in _split(new)]
+                connection.execute(insert(segments), rows)
+                self.advance(connection, session, new[-1].message.serial)
+            return True
+
+        return await self._database.run(write)
+
+    async def page(self, session: str, *, before: str = "", turns: int | None = None) -> Page:
+        """The last `turns` turns before a serial. By default, all of them, up to the newest."""
+
+        def read(connection: Connection) -> Page:
+            cursor = select(sessions.c.complete_through).where(sessions.c.session == session)
+            if not (through := connection.scalar(cursor)):
+                return Page()
+            # Whatever is appended meanwhile is left out, so that the page agrees with its cursor.
+            within = [segments.c.session == session, segments.c.serial <= through]
+            if before:
+                within.append(segments.c.serial < before)
+            start = _start_of_last(connection, within, turns) if turns else ""
+            bodies = select(segments.c.body).where(*within, segments.c.serial >= start)
+            messages = [
+                Message.from_ably(raw)
+                for body in connection.scalars(bodies.order_by(segments.c.serial)).all()
+                for raw in orjson.loads(self._database.unseal(body, session))
+                if not before or raw["serial"] < before
+            ]
+            older = select(segments.c.serial).where(*within, segments.c.serial < start).limit(1)
+            return Page(messages, bool(start and connection.scalar(older)), through)
+
+        return await self._database.run(read)
+
+    def lock(self, connection: Connection, session: str) -> str:
+        """Shut out the session's other writers, and give the serial that it is complete through."""
+        row = self._database.insert(sessions).values(session=session, complete_through="")
+        touch = row.on_conflict_do_update(index_elements=["session"], set_={"session": session})
+        through: str = connection.execute(touch.returning(sessions.c.complete_through)).scalar_one()
+        return through
+
+    def advance(self, connection: Connection, session: str, serial: str) -> None:
+        row = update(sessions).where(sessions.c.session == session)
+        connection.execute(row.values(complete_through=serial))
+
+    def _row(self, session: str, segment: list[Entry]) -> dict[str, object]:
+        body = orjson.dumps([entry.message.to_ably() for entry in segment])
+        return {
+            "session": session,
+            "serial": segment[0].message.serial,
+            "opens_turn": segment[0].opens_turn,
+            "body": self._database.seal(body, session),
+        }
+
+
+def _split(entries: list[Entry]) -> Iterator[list[Entry]]:
+    starts = [index for index, entry in enumerate(entries) if entry.opens_turn or not index]
+    for start, end in zip(starts, [*starts[1:], len(entries)], strict=True):
+        yield entries[start:end]
+
+
+def _start_of_last(connection: Connection, within: list[ColumnElement[bool]], turns: int) -> str:
+    openings = select(segments.c.serial).where(*within, segments.c.opens_turn)
+    newest_first = openings.order_by(segments.c.serial.desc())
+    return connection.scalar(newest_first.offset(turns - 1).limit(1)) or ""

@@ -1,0 +1,71 @@
+"""How the channel speaks of what is too large for it. A reference holds only within its session."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stepwire.errors import InvalidInput
+
+MAX_FILE_BYTES = 16 * 1024 * 1024
+MAX_INLINE_BYTES = 48_000
+"""A tool's input or result goes by reference when its JSON is longer than this."""
+REFERENCE_KEY = "stepwireFile"
+
+_SCHEME = "stepwire-file:"
+_URL = re.compile(_SCHEME + "([0-9a-f]{64})")
+_PREVIEW_LENGTH = 2000
+
+
+@dataclass(frozen=True)
+class File:
+    """An attachment, or the JSON of a large value."""
+
+    content: bytes
+    media_type: str = "application/json"
+
+    def __post_init__(self) -> None:
+        if len(self.content) > MAX_FILE_BYTES:
+            raise InvalidInput(
+                f"{len(self.content):,} bytes is more than the {MAX_FILE_BYTES:,} "
+                "that a file or a tool's value may hold."
+            )
+
+    @cached_property
+    def id(self) -> str:
+        """Follows from the content, so that storing a file twice stores it once."""
+        digest = hashlib.sha256(self.media_type.encode() + b"\n")
+        digest.update(self.content)
+        return digest.hexdigest()
+
+    @property
+    def url(self) -> str:
+        return _SCHEME + self.id
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """What stands in for the value whose JSON this is."""
+        preview = self.content[:_PREVIEW_LENGTH].decode(errors="ignore")
+        return {REFERENCE_KEY: self.url, "bytes": len(self.content), "preview": preview}
+
+
+def file_id(url: Any) -> str | None:
+    """The file that a URL names, if it is one of ours."""
+    match = _URL.fullmatch(url) if isinstance(url, str) else None
+    return match[1] if match else None
+
+
+def referenced_id(value: Any) -> str | None:
+    """The file that holds a value, if `value` only stands in for it."""
+    return file_id(value.get(REFERENCE_KEY)) if isinstance(value, dict) else None
+
+
+def file_for(value: Any, json: str) -> File | None:
+    """The file to keep a value in, if it needs one.
+
+    A value that merely looks like a reference does too: a model could otherwise show an approver
+    one preview, and hand the tool something else.
+    """
+    content = json.encode()
+    return File(content) if len(content) > MAX_INLINE_BYTES or referenced_id(value) else None
