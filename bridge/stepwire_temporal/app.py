@@ -8,7 +8,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.client import Client
-from temporalio.worker import Worker
+from temporalio.worker import Worker, WorkerConfig
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.access import Authorize
@@ -16,6 +16,7 @@ from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE, Agent
 from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of
 from stepwire_temporal.agent.workflow import AgentWorkflow
 from stepwire_temporal.model import warm_up
+from stepwire_temporal.operations.builds import default_build_id, deployment
 
 _CONCURRENT_ACTIVITIES = 1000  # they mostly wait on a model
 
@@ -42,12 +43,14 @@ class App:
         if not (isinstance(self.workflow, type) and workflow_name(self.workflow)):
             raise ConfigurationError(f"{self.workflow!r} is not a class with @workflow.defn.")
 
-    async def worker(self, client: Client) -> Worker:
-        """A worker that is ready to run. `client` must have `StepwirePlugin`."""
+    async def worker(self, client: Client, **options: Any) -> Worker:
+        """A worker that is ready to run. `client` must have `StepwirePlugin`.
+
+        `options` are those of Temporal's `Worker`, and override ours.
+        """
         if self.prepare:
             await self.prepare()
-        return Worker(
-            client,
+        ours = WorkerConfig(
             task_queue=self.task_queue,
             workflows=[self.workflow, *self.workflows],
             activities=self.activities,
@@ -58,6 +61,9 @@ class App:
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
             graceful_shutdown_timeout=timedelta(seconds=5),
         )
+        if options.keys().isdisjoint(("build_id", "deployment_config")):
+            ours["deployment_config"] = deployment(self.task_queue, default_build_id())
+        return Worker(client, **{**ours, **options})
 
 
 def workflow_name(workflow_class: type) -> str:

@@ -35,6 +35,8 @@ class Settings(BaseSettings):
     key: SecretStr | None = None
     ably_api_key: SecretStr | None = Field(default=None, validation_alias="ABLY_API_KEY")
     ledger: str | None = Field(default=None, repr=False)
+    encryption_keys: SecretStr | None = None
+    """Keys in base64, separated by commas. The first encrypts, and all of them decrypt."""
 
     def require_channel(self) -> ChannelAccess:
         """The channel to use. Half a relay setting is an error, never a reason to call Ably."""

@@ -41,6 +41,10 @@ Model = Annotated[
 TaskQueue = Annotated[
     str | None, Option(metavar="NAME", help="A task queue, in place of the app's own.")
 ]
+MonitorPort = Annotated[
+    int | None,
+    Option(min=1, max=65535, metavar="PORT", help="Serve /metrics, /healthz and /readyz here."),
+]
 HeaderLines = Annotated[
     list[str] | None,
     Option(
@@ -104,17 +108,43 @@ def relay(
 
 
 @commands.command()
-def worker(app: AppName, task_queue: TaskQueue = None, model: Model = None) -> None:
+def worker(
+    app: AppName,
+    task_queue: TaskQueue = None,
+    model: Model = None,
+    build_id: Annotated[
+        str | None, Option(metavar="ID", help="By default the commit, or the package's version.")
+    ] = None,
+    versioned: Annotated[
+        bool, Option("--versioned", help="Keep each workflow on the build that it began on.")
+    ] = False,
+    drain: Annotated[
+        timedelta | None,
+        Option(parser=_duration, metavar="DURATION", help="How long steps get at exit: 5s."),
+    ] = None,
+    monitor_port: MonitorPort = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The monitor's address.")] = LOOPBACK,
+) -> None:
     """Run a Temporal worker for APP."""
     prepare()
     from stepwire.settings import Settings
     from stepwire_temporal.cli.loading import load_app
     from stepwire_temporal.cli.services import worker_service
+    from stepwire_temporal.operations.builds import default_build_id, deployment
+    from stepwire_temporal.operations.tracing import export_traces
 
     loaded = load_app(app, task_queue=task_queue, model=model)
     Settings().require_channel()
-    line = f"Worker ready on task queue {loaded.task_queue}"
-    run_until_stopped(announce(worker_service(loaded), line))
+    export_traces("stepwire-worker")
+    build_id = (build_id or "").strip() or default_build_id(app.rpartition(":")[0])
+    service = worker_service(
+        loaded,
+        listen(host, monitor_port) if monitor_port else None,
+        deployment_config=deployment(loaded.task_queue, build_id, versioned=versioned),
+        **({"graceful_shutdown_timeout": drain} if drain else {}),
+    )
+    line = f"Worker ready on task queue {loaded.task_queue}, build {build_id}"
+    run_until_stopped(announce(service, line))
 
 
 @commands.command()
@@ -129,18 +159,22 @@ def serve(
     authorize: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="Decides who may use a session.")
     ] = None,
+    monitor_port: MonitorPort = None,
 ) -> None:
     """Run the gateway for APP."""
     prepare()
     from stepwire.settings import Settings
     from stepwire_temporal import Gateway
     from stepwire_temporal.cli.loading import load_app
-    from stepwire_temporal.cli.services import web_service
+    from stepwire_temporal.cli.services import gateway_service
+    from stepwire_temporal.operations.tracing import export_traces
 
     loaded = load_app(app, task_queue=task_queue, authorize=authorize)
     Settings().require_channel()
     gateway = Gateway(loaded, allow_anonymous=allow_anonymous)
-    service = web_service(gateway, listen(host, port))
+    export_traces("stepwire-gateway")
+    monitoring = listen(host, monitor_port) if monitor_port else None
+    service = gateway_service(gateway, listen(host, port), monitoring)
     run_until_stopped(announce(service, f"Gateway ready at {http_url(host, port)}"))
 
 

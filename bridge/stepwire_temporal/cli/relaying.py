@@ -25,7 +25,8 @@ def relay_key() -> str:
 @asynccontextmanager
 async def relay_service(*, host: str, port: int, **options: Any) -> AsyncIterator[None]:
     listen(host, port).close()  # or another server's answer could pass for ours
-    serving = asyncio.create_task(serve(host=host, port=port, **options))
+    keys = os.environ.get("STEPWIRE_ENCRYPTION_KEYS")
+    serving = asyncio.create_task(serve(host=host, port=port, encryption_keys=keys, **options))
     owner = asyncio.current_task()
     assert owner is not None
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import uvloop
 
+from stepwire.errors import ConfigurationError
 from stepwire_temporal.cli.terminal import inert
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -33,11 +34,27 @@ def prepare() -> None:
         signal.signal(number, lambda *_: sys.exit(0))
 
 
+def _set_up_logging() -> None:
+    style = os.environ.get("STEPWIRE_LOG_FORMAT", "").strip().lower() or "text"
+    level = os.environ.get("STEPWIRE_LOG_LEVEL", "").strip().upper() or "WARNING"
+    if style not in ("text", "json"):
+        raise ConfigurationError("STEPWIRE_LOG_FORMAT must be text or json.")
+    if level not in logging.getLevelNamesMapping():
+        raise ConfigurationError("STEPWIRE_LOG_LEVEL must be debug, info, warning or error.")
+    from stepwire_temporal.operations.logs import JsonFormatter  # too slow for --help
+
+    handler = logging.StreamHandler()
+    text = _LogFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+    handler.setFormatter(JsonFormatter() if style == "json" else text)
+    logging.basicConfig(handlers=[handler])  # does nothing if the app has set up its own logging
+    # Ours only: libraries' debug logs hold tokens and prompts.
+    for name in ("stepwire", "stepwire_temporal"):
+        logging.getLogger(name).setLevel(level)
+
+
 def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
     """The first signal cancels `server`, which drains. A second one exits at once."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LogFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    logging.basicConfig(handlers=[handler])  # does nothing if the app has set up its own logging
+    _set_up_logging()
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(server)

@@ -1,25 +1,76 @@
 """The worker and the gateway. Each is a context that is ready on entry, and drains on exit."""
 
 import asyncio
+import logging
 import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from stepwire.errors import StepwireError
-from stepwire_temporal import Agent, App
+from stepwire.encryption import Keyring
+from stepwire.errors import LedgerUnavailable, StepwireError
+from stepwire.ledger import Ledger
+from stepwire.settings import Settings
+from stepwire_temporal import Agent, App, Gateway
 from stepwire_temporal.app import as_app
 from stepwire_temporal.connection import connect
+from stepwire_temporal.operations.monitoring import monitoring_app
+from stepwire_temporal.runs.plugin import pool_of
 
 _DRAIN_SECONDS = 10
 
 
 @asynccontextmanager
-async def worker_service(app: Agent | App) -> AsyncIterator[None]:
-    async with await as_app(app).worker(await connect()):
+async def worker_service(
+    app: Agent | App, monitoring: socket.socket | None = None, **options: Any
+) -> AsyncIterator[None]:
+    await _check_ledger()
+    client = await connect()
+    worker = await as_app(app).worker(client, **options)
+    draining = False
+
+    async def check() -> None:
+        if draining or (pool := pool_of(client)) is None:
+            raise StepwireError("The worker is starting or draining.")
+        await pool.check()
+        await client.service_client.check_health(timeout=timedelta(seconds=5))
+
+    async with _monitored(check, monitoring), worker:
+        try:
+            yield
+        finally:
+            draining = True
+
+
+@asynccontextmanager
+async def gateway_service(
+    gateway: Gateway, listener: socket.socket, monitoring: socket.socket | None
+) -> AsyncIterator[None]:
+    await _check_ledger()
+    async with _monitored(gateway._backend.check, monitoring), web_service(gateway, listener):
         yield
+
+
+def _monitored(
+    check: Callable[[], Awaitable[None]], listener: socket.socket | None
+) -> AbstractAsyncContextManager[None]:
+    return web_service(monitoring_app(check), listener) if listener else nullcontext()
+
+
+async def _check_ledger() -> None:
+    """A wrong key or a newer format should stop a process before it has taken any work."""
+    settings = Settings()
+    ledger = Ledger(settings.ledger, Keyring.from_settings(settings))
+    try:
+        await ledger.check_keys()
+    except LedgerUnavailable as error:
+        logging.getLogger(__name__).warning("%s", error)
+    finally:
+        await ledger.close()
 
 
 class _WebServer(uvicorn.Server):
@@ -39,6 +90,7 @@ async def web_service(app: ASGIApp, listener: socket.socket) -> AsyncIterator[No
     server = _WebServer(
         uvicorn.Config(
             app,
+            http="h11",  # httptools would buffer headers of any size
             lifespan="on",
             ws="none",
             log_config=None,

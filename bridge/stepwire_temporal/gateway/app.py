@@ -20,6 +20,7 @@ from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
 from stepwire_temporal.gateway.door import Door
 from stepwire_temporal.gateway.http import ERROR_HANDLERS
+from stepwire_temporal.operations.observers import observing_requests
 
 
 class Gateway:
@@ -61,7 +62,7 @@ class Gateway:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._asgi(scope, receive, send)
+        await observing_requests(self._asgi)(scope, receive, send)
 
     async def aclose(self) -> None:
         """Close its connections. Only an app that mounts the gateway needs to call this."""

@@ -16,6 +16,7 @@ from stepwire.sessions.step import Step
 from stepwire.sessions.tenure import Tenure
 from stepwire.wire.events import Cancel, StepStart
 from stepwire_temporal.model.redaction import redact
+from stepwire_temporal.operations.observers import observe_closing
 from stepwire_temporal.runs import contracts
 from stepwire_temporal.runs.contracts import Opened, RunRef
 from stepwire_temporal.runs.failures import final_errors
@@ -121,6 +122,7 @@ async def close_run(closing: contracts.Closing) -> None:
             await run.suspend(expires_in=timedelta(seconds=seconds) if seconds else None)
         else:
             await run.end(closing.ending, error=closing.error and redact(closing.error))
+        observe_closing(run)
 
 
 @activity.defn(name=contracts.TEND)

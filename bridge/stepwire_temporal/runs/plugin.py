@@ -4,16 +4,20 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
+from temporalio.client import Client
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from stepwire.encryption import Keyring
 from stepwire.errors import StepwireError
 from stepwire.sessions.pool import FeedPool
 from stepwire.settings import Settings
 from stepwire_temporal.runs.activities import ACTIVITIES
+from stepwire_temporal.runs.codec import encrypting
 from stepwire_temporal.runs.guard import Guard
 from stepwire_temporal.runs.interceptors import RunInterceptor
 
@@ -31,8 +35,10 @@ class StepwirePlugin(SimplePlugin):
     """
 
     def __init__(self, *, settings: Settings | None = None) -> None:
+        keyring = Keyring.from_settings(settings or Settings())
         super().__init__(
             "stepwire",
+            data_converter=partial(encrypting, keyring=keyring) if keyring else None,
             interceptors=[RunInterceptor(lambda: self._pool)],
             activities=ACTIVITIES,
             workflows=_with_guard,
@@ -55,6 +61,12 @@ class StepwirePlugin(SimplePlugin):
             if not self._running_workers:
                 self._pool = None
                 await pool.close()
+
+
+def pool_of(client: Client) -> FeedPool | None:
+    """The pool that the client's workers share, while any of them runs."""
+    plugins = client.config()["plugins"]
+    return next((p._pool for p in plugins if isinstance(p, StepwirePlugin)), None)
 
 
 async def _connect_early(pool: FeedPool) -> None:

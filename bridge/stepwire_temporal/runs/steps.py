@@ -10,6 +10,7 @@ from stepwire.errors import ConfigurationError, RunCancelled
 from stepwire.sessions.agent import AgentSession
 from stepwire.sessions.run import AgentRun
 from stepwire.sessions.step import Step
+from stepwire_temporal.operations.observers import observing_attempt
 from stepwire_temporal.runs.context import activity_context, step_id_for
 from stepwire_temporal.runs.contracts import RunRef, attempt_rank
 from stepwire_temporal.runs.failures import final_errors
@@ -56,7 +57,7 @@ async def attempt(
         call_id=call_id,
     )
     interrupted = True
-    async with step:
+    async with observing_attempt(run, step), step:
         try:
             async with step.abort_signal.interrupting(_GRACE_SECONDS):
                 yield step

@@ -3,8 +3,6 @@
 import importlib
 from contextlib import suppress
 
-from temporalio.worker._worker import load_default_build_id
-
 from stepwire_temporal.model.loading import preload
 
 preload()
@@ -21,4 +19,3 @@ for _module in [
 for _module in ["langgraph.graph", "langchain.agents", "langchain_openai"]:
     with suppress(ImportError):  # slow to import, for those who have them
         importlib.import_module(_module)
-load_default_build_id()  # a hash of every loaded module, which Temporal then remembers

@@ -13,6 +13,7 @@ import sqlalchemy as sql
 from sqlalchemy import URL, Connection, Engine, Table, exc
 from sqlalchemy.dialects import postgresql, sqlite
 
+from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError, LedgerUnavailable
 from stepwire.ledger.schema import FORMAT, VERSION_TABLE
 
@@ -28,7 +29,8 @@ _migrating = threading.Lock()  # Alembic keeps its context in a global
 class Database:
     """`url` is the parsed address. Its text form hides the password."""
 
-    def __init__(self, url: str | None) -> None:
+    def __init__(self, url: str | None, keyring: Keyring | None = None) -> None:
+        self._keyring = keyring or Keyring()
         self.url = _parse(url or DEFAULT_URL)
         self._engine = _create_engine(self.url)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="stepwire-ledger")
@@ -36,11 +38,11 @@ class Database:
 
     def seal(self, body: bytes, session: str) -> bytes:
         """What is stored for `body`. Every body passes through here, off the event loop."""
-        return body
+        return self._keyring.seal(body, session)
 
     def unseal(self, stored: bytes, session: str) -> bytes:
         """The inverse of `seal`."""
-        return stored
+        return self._keyring.unseal(stored, session)
 
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An INSERT that can say what to do on a conflict."""

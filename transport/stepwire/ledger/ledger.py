@@ -2,11 +2,14 @@
 
 from sqlalchemy import Connection, delete
 
+from stepwire.encryption import Keyring
 from stepwire.ledger import schema
 from stepwire.ledger.database import Database
 from stepwire.ledger.files import Files
 from stepwire.ledger.records import Records
 from stepwire.ledger.turns import Turns
+
+_KEY_MARK = ("stepwire:ledger", "key", "mark")
 
 
 class Ledger:
@@ -15,8 +18,8 @@ class Ledger:
     Every method raises `LedgerUnavailable` when trying again may work.
     """
 
-    def __init__(self, url: str | None = None) -> None:
-        self.database = Database(url)
+    def __init__(self, url: str | None = None, keyring: Keyring | None = None) -> None:
+        self.database = Database(url, keyring)
         self.turns = Turns(self.database)
         self.files = Files(self.database)
         self.records = Records(self.database)
@@ -24,6 +27,11 @@ class Ledger:
     async def check(self) -> None:
         """Raise unless the ledger can be used."""
         await self.database.run(lambda connection: connection.exec_driver_sql("SELECT 1").all())
+
+    async def check_keys(self) -> None:
+        """Raise unless we hold the key of whoever last checked. Then leave a mark with ours."""
+        await self.records.get(*_KEY_MARK)
+        await self.records.put(*_KEY_MARK, True)
 
     async def erase(self, session: str, *, through: str = "") -> None:
         """Delete all that the ledger holds of a session, and never take in older messages again."""

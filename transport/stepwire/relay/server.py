@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import uvicorn
 
+from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError
 from stepwire.relay.auth import Authority
 from stepwire.relay.hub import Hub
@@ -16,6 +17,7 @@ from stepwire.relay.limits import MAX_HEADER_BYTES
 from stepwire.relay.origins import Origins
 from stepwire.relay.rest import rest_app
 from stepwire.relay.stores import open_store
+from stepwire.relay.stores.sealed import sealed
 from stepwire.relay.websocket import Socket, Sockets
 
 _DRAIN_S = 5
@@ -31,6 +33,7 @@ async def serve(
     hosted: bool = False,
     retention: timedelta | None = None,
     origins: Sequence[str] | None = None,
+    encryption_keys: str | None = None,
 ) -> None:
     """Run a relay until cancelled; then answer the publishes in flight, and close.
 
@@ -40,17 +43,19 @@ async def serve(
         hosted: Imitate hosted Ably, with its limits and without stepwire's rules.
         retention: How long finished turns are kept. None keeps them for ever.
         origins: The only browser origins to let in. Host names must then be loopback ones.
+        encryption_keys: Encrypt what is stored, as `STEPWIRE_ENCRYPTION_KEYS` says.
 
     Raises:
         ConfigurationError: A setting is malformed, or the port or the store cannot be had.
     """
-    authority = Authority(key)
+    authority, keyring = Authority(key), Keyring(encryption_keys)
     if retention is not None and retention <= timedelta(0):
         raise ConfigurationError("The retention must be longer than zero.")
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
-        hub = Hub(authority, await open_store(store), imitates_hosted=hosted)
-        stack.push_async_callback(hub.store.close)
+        opened = await open_store(store)
+        stack.push_async_callback(opened.close)
+        hub = Hub(authority, await sealed(opened, keyring), imitates_hosted=hosted)
         stack.push_async_callback(hub.close)
         stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_tidy()))
         if retention:

@@ -10,6 +10,7 @@ from typing import Any
 
 from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import Token, agent_token
+from stepwire.encryption import Keyring
 from stepwire.errors import LedgerUnavailable
 from stepwire.ledger import Ledger
 from stepwire.sessions import custody
@@ -36,7 +37,7 @@ class FeedPool:
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
         self.access = self.settings.require_channel()
-        self.ledger = Ledger(self.settings.ledger)
+        self.ledger = Ledger(self.settings.ledger, Keyring.from_settings(self.settings))
         self._saver = Saver()
         self._connection = Connection(self._token)
         self._held: dict[str, _Held] = {}

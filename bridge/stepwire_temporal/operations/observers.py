@@ -1,0 +1,91 @@
+"""The metrics, log line and span of each step attempt, run and request."""
+
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from opentelemetry import propagate, trace
+from prometheus_client import Counter, Gauge, Histogram
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from temporalio import activity
+
+from stepwire.sessions.run import AgentRun, tenure_of
+from stepwire.sessions.step import Step
+from stepwire_temporal.operations.tracing import tracer
+
+log = logging.getLogger("stepwire.runs")
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
+_active = Gauge("stepwire_steps_active", "Step attempts in progress.")
+_attempts = Histogram(
+    "stepwire_step_attempt_seconds", "Step attempts.", ["activity", "status"], buckets=_SECONDS
+)
+_tokens = Counter("stepwire_model_tokens", "Tokens, as providers report them.", ["kind"])
+_closings = Counter("stepwire_runs_closed", "Runs that a workflow ended or suspended.", ["status"])
+_requests = Histogram(
+    "stepwire_gateway_request_seconds", "Requests.", ["route", "status"], buckets=_SECONDS
+)
+
+
+@asynccontextmanager
+async def observing_attempt(run: AgentRun, step: Step) -> AsyncIterator[None]:
+    """Wraps the whole of an attempt, its start and its end included."""
+    tenure, info, began = tenure_of(run), activity.info(), time.monotonic()
+    facts = {"session": tenure.feed.name, "run_id": run.id, "step_id": step.id}
+    attributes = {f"stepwire.{name}": value for name, value in facts.items()}
+    status = "failed"
+    with (
+        tracer.start_as_current_span("stepwire.step", attributes=attributes) as span,
+        _active.track_inprogress(),
+    ):
+        try:
+            yield
+            status = "replayed" if step.finished else "complete"
+        finally:
+            status = "cancelled" if tenure.abort_signal.reason == "cancelled" else status
+            span.set_attributes({"stepwire.attempt": info.attempt, "stepwire.status": status})
+            _attempts.labels(info.activity_type, status).observe(time.monotonic() - began)
+            log.info("Step attempt %d: %s", info.attempt, status, extra=facts | {"status": status})
+        end = tenure.run.steps[step.id][-1].end
+        usage = end.usage if end and status == "complete" else None
+        for kind in ("input", "output"):
+            if usage and (count := usage.get(f"{kind}Tokens")):
+                _tokens.labels(kind).inc(count)
+                span.set_attribute(f"gen_ai.usage.{kind}_tokens", count)
+
+
+def observe_closing(run: AgentRun) -> None:
+    _closings.labels(run.status).inc()
+    facts = {"session": tenure_of(run).feed.name, "run_id": run.id, "status": run.status}
+    log.info("Run %s: %s", run.id, run.status, extra=facts)
+
+
+def observing_requests(app: ASGIApp) -> ASGIApp:
+    """Middleware. A request's span continues the trace in its `traceparent` header."""
+
+    async def observed(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].endswith(("/healthz", "/readyz")):
+            return await app(scope, receive, send)
+        began, status = time.monotonic(), 500
+
+        async def note_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        # A host application's own instrumentation may have begun the trace already.
+        is_traced = trace.get_current_span().get_span_context().is_valid
+        parent = None if is_traced else propagate.extract(Headers(scope=scope))
+        with tracer.start_as_current_span("request", parent, trace.SpanKind.SERVER) as span:
+            try:
+                return await app(scope, receive, note_status)
+            finally:
+                # The pattern and not the path, which a caller could vary without end.
+                route = getattr(scope.get("route"), "path", "unknown")
+                span.update_name(f"{scope['method']} {route}")
+                span.set_attribute("http.response.status_code", status)
+                _requests.labels(route, status).observe(time.monotonic() - began)
+
+    return observed
