@@ -45,6 +45,9 @@ MonitorPort = Annotated[
     int | None,
     Option(min=1, max=65535, metavar="PORT", help="Serve /metrics, /healthz and /readyz here."),
 ]
+Sandbox = Annotated[
+    Path | None, Option(metavar="POLICY", help="Run APP, a graph, confined by this TOML file.")
+]
 HeaderLines = Annotated[
     list[str] | None,
     Option(
@@ -62,6 +65,7 @@ def dev(
     port: Port = DEFAULT_PORT,
     model: Model = None,
     data_dir: Annotated[Path, Option(help="Where conversations are kept.")] = Path(".stepwire"),
+    sandbox: Sandbox = None,
 ) -> None:
     """Run everything on this machine, with a chat page.
 
@@ -70,7 +74,9 @@ def dev(
     prepare()
     from stepwire_temporal.cli.dev import run_dev
 
-    run_dev(app, port=port, model=model, data_dir=data_dir.expanduser().resolve())
+    if sandbox and app is None:
+        raise BadParameter("it needs an APP, such as agent:graph.", param_hint="--sandbox")
+    run_dev(app, port=port, model=model, data_dir=data_dir.expanduser().resolve(), sandbox=sandbox)
 
 
 @commands.command()
@@ -112,6 +118,7 @@ def worker(
     app: AppName,
     task_queue: TaskQueue = None,
     model: Model = None,
+    sandbox: Sandbox = None,
     build_id: Annotated[
         str | None, Option(metavar="ID", help="By default the commit, or the package's version.")
     ] = None,
@@ -133,7 +140,7 @@ def worker(
     from stepwire_temporal.operations.builds import default_build_id, deployment
     from stepwire_temporal.operations.tracing import export_traces
 
-    loaded = load_app(app, task_queue=task_queue, model=model)
+    loaded = load_app(app, task_queue=task_queue, model=model, sandbox=sandbox)
     Settings().require_channel()
     export_traces("stepwire-worker")
     build_id = (build_id or "").strip() or default_build_id(app.rpartition(":")[0])
@@ -153,6 +160,7 @@ def serve(
     port: Port,
     host: Host = LOOPBACK,
     task_queue: TaskQueue = None,
+    sandbox: Sandbox = None,
     allow_anonymous: Annotated[
         bool, Option("--allow-anonymous", help="Let anyone use any session.")
     ] = False,
@@ -169,7 +177,7 @@ def serve(
     from stepwire_temporal.cli.services import gateway_service
     from stepwire_temporal.operations.tracing import export_traces
 
-    loaded = load_app(app, task_queue=task_queue, authorize=authorize)
+    loaded = load_app(app, task_queue=task_queue, authorize=authorize, sandbox=sandbox)
     Settings().require_channel()
     gateway = Gateway(loaded, allow_anonymous=allow_anonymous)
     export_traces("stepwire-gateway")

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 _DEMO = "stepwire_temporal.demo.agent:agent"
 
 
-def run_dev(spec: str | None, *, port: int, model: str | None, data_dir: Path) -> None:
+def run_dev(
+    spec: str | None, *, port: int, model: str | None, data_dir: Path, sandbox: Path | None
+) -> None:
     with ExitStack() as cleanup:
         key = cleanup.enter_context(_claim(data_dir))
         listener = cleanup.enter_context(listen(LOOPBACK, port))
@@ -39,7 +41,7 @@ def run_dev(spec: str | None, *, port: int, model: str | None, data_dir: Path) -
             from stepwire_temporal.demo.model import demo_model
 
             settings |= cleanup.enter_context(demo_model()).env
-        app = _load(spec or _DEMO, model, settings)
+        app = _load(spec or _DEMO, model, sandbox, settings)
         if hasattr(app, "model"):
             from stepwire_temporal.model.loading import preload
 
@@ -71,11 +73,13 @@ def _claim(data_dir: Path) -> Iterator[str]:
         yield key
 
 
-def _load(spec: str, model: str | None, settings: Mapping[str, str]) -> "Agent | App":
+def _load(
+    spec: str, model: str | None, sandbox: Path | None, settings: Mapping[str, str]
+) -> "Agent | App":
     from stepwire_temporal.cli.loading import load_app
 
     _use_only(settings)
-    app = load_app(spec, model=model)
+    app = load_app(spec, model=model, sandbox=sandbox)
     _use_only(settings)  # the app may have loaded a .env file
     return app
 

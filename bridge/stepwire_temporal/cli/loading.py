@@ -10,6 +10,7 @@ from types import ModuleType
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
 from stepwire_temporal.app import as_app, is_graph
+from stepwire_temporal.cli.locating import locate, split_spec
 
 
 def load_app(
@@ -18,9 +19,10 @@ def load_app(
     task_queue: str | None = None,
     model: str | None = None,
     authorize: str | None = None,
+    sandbox: Path | None = None,
 ) -> Agent | App:
     """The Agent or App that `spec` names, with the command line's overrides."""
-    app = load(spec, example="app:agent")
+    app = load(spec, example="app:agent") if sandbox is None else _confine(spec, sandbox, authorize)
     app = as_app(app) if is_graph(app) else app
     if not isinstance(app, Agent | App):
         raise ConfigurationError(f"{spec} is a {type(app).__name__}, not an Agent or an App.")
@@ -38,10 +40,20 @@ def load_app(
     return app
 
 
+def _confine(spec: str, policy: Path, authorize: str | None) -> App:
+    from stepwire_temporal.sandbox import sandboxed_graph
+
+    app = sandboxed_graph(spec, policy)
+    if authorize is not None:
+        module, other = (locate(split_spec(s, example="app:name")[0])[1] for s in (spec, authorize))
+        if module == other:
+            raise ConfigurationError(f"Only guests import {module}: move {authorize} out of it.")
+        sys.modules.setdefault(module, None)  # type: ignore[arg-type]  # nor by way of `other`
+    return app
+
+
 def load(spec: str, *, example: str) -> object:
-    location, _, attribute = spec.strip().rpartition(":")
-    if not location or not attribute:
-        raise ConfigurationError(f"{spec!r} is not of the form module:attribute, like {example}.")
+    location, attribute = split_spec(spec, example=example)
     found: object = _import(location)
     for name in attribute.split("."):
         if not hasattr(found, name):
@@ -54,16 +66,7 @@ def load(spec: str, *, example: str) -> object:
 
 
 def _import(location: str) -> ModuleType:
-    roots, name, file = [Path.cwd()], location, None
-    if location.endswith(".py") or "/" in location:
-        file = Path(location.removesuffix(".py") + ".py").expanduser().resolve()
-        if not file.is_file():
-            raise ConfigurationError(f"There is no file {file}.")
-        root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
-        name = ".".join(file.relative_to(root).with_suffix("").parts)
-        roots.insert(0, root)
-    if name.startswith("."):
-        raise ConfigurationError(f"{location!r} is not a module name: drop the leading dot.")
+    roots, name, file = locate(location)
     # By name and not by path, because the workflow sandbox imports the module again by its name.
     sys.path[:0] = map(str, roots)
     try:

@@ -30,16 +30,16 @@ _SECRET_SHAPE = re.compile(
 
 def redact(text: str, options: Mapping[str, Any] | None = None) -> str:
     """Mask what looks like a key, and the values of key-like environment variables and options."""
-    secrets = {*_secrets_in(os.environ), *_secrets_in(options or {})}
+    secrets = {*secrets_in(os.environ), *secrets_in(options or {})}
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, _MASK)
     return _SECRET_SHAPE.sub(rf"\g<label>\g<user>{_MASK}", text)
 
 
-def _secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
+def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
     for name, value in settings.items():
         if isinstance(value, Mapping):
-            yield from _secrets_in(value)
+            yield from secrets_in(value)
         elif isinstance(value, str) and _SECRET_NAME.search(str(name)):
             # The last piece of "Bearer abc" or "app.key:abc" is a secret by itself.
             forms = (value.strip(), re.split(r"[ :]", value.strip())[-1])

@@ -39,6 +39,7 @@ class Stack:
         workers: How many workers to start. `add_worker` starts more.
         gateways: How many gateways to start. `add_gateway` starts more.
         authorize: The gateways' `module:function`. With none here or on the app, anyone is let in.
+        sandbox: A policy file, to run a graph in guests.
         hosted: Make the relay imitate hosted Ably.
         store: The relay's store URL. The default is an SQLite file.
         env: More environment variables for every process.
@@ -58,6 +59,7 @@ class Stack:
         workers: int = 1,
         gateways: int = 1,
         authorize: str | None = None,
+        sandbox: Path | str | None = None,
         hosted: bool = False,
         store: str | None = None,
         env: Mapping[str, str] | None = None,
@@ -70,6 +72,7 @@ class Stack:
         self.gateways: list[Server] = []
         self._counts = (workers, gateways) if app else (0, 0)
         self._authorize = authorize
+        self._confinement = [f"--sandbox={sandbox}"] if sandbox else []
         self._hosted = hosted
         self._store = store
         self._extra_env = dict(env or {})
@@ -227,7 +230,7 @@ class Stack:
     def _app_arguments(self) -> list[str]:
         if self.app is None:
             raise ConfigurationError("Workers and gateways need a stack with an app.")
-        return [self.app, f"--task-queue={self.task_queue}"]
+        return [self.app, f"--task-queue={self.task_queue}", *self._confinement]
 
     def _new_server(self, name: str, arguments: list[str], env: Mapping[str, str] | None) -> Server:
         port = self._cleanup.enter_context(reserve_port())

@@ -1,0 +1,92 @@
+"""The record of what a guest was allowed and denied."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from uuid import uuid4
+
+from stepwire.errors import StepwireError
+from stepwire.sessions.run import AgentRun, tenure_of
+from stepwire.sessions.tenure import Tenure
+from stepwire.wire.events import StepEnd, StepStart
+from stepwire_temporal.model.redaction import redact
+from stepwire_temporal.sandbox.identity import Principal
+
+log = logging.getLogger(__name__)
+
+STEP_PREFIX = "sandbox:"
+
+_LONGEST_ACTION = 160
+_BATCH = 20
+_DRAIN_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Decision:
+    """With no `denial`, the action was allowed."""
+
+    action: str
+    denial: str | None = None
+
+    def __str__(self) -> str:
+        return f"denied {self.action}: {self.denial}" if self.denial else f"allowed {self.action}"
+
+
+Audit = Callable[[Decision], None]
+
+
+def decide(principal: Principal | None, action: str, denial: str | None) -> Decision:
+    """Log a decision. `action` quotes the guest, so it is made short, inert and free of keys."""
+    action = re.sub(r"sk-stepwire-\w*", "[placeholder]", action[: 4 * _LONGEST_ACTION])
+    action = "".join(filter(str.isprintable, redact(action)))[:_LONGEST_ACTION]
+    decision = Decision(action, denial)
+    log.log(logging.WARNING if denial else logging.INFO, "%s, for %s", decision, principal)
+    return decision
+
+
+def principal_of(run: AgentRun) -> Principal:
+    return Principal(tenure_of(run).feed.name, run.invocation_id, run.caller)
+
+
+@asynccontextmanager
+async def timeline(run: AgentRun) -> AsyncIterator[Audit]:
+    """Shows each decision as an empty step: no retry withdraws it, and no prompt holds it."""
+    waiting: asyncio.Queue[Decision | None] = asyncio.Queue()
+    publishing = asyncio.create_task(_publish_all(tenure_of(run), waiting))
+    try:
+        yield waiting.put_nowait
+    finally:
+        waiting.put_nowait(None)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(publishing, _DRAIN_SECONDS)
+
+
+async def _publish_all(tenure: Tenure, waiting: asyncio.Queue[Decision | None]) -> None:
+    while True:
+        batch = [await waiting.get()]
+        while len(batch) < _BATCH and not waiting.empty():
+            batch.append(waiting.get_nowait())
+        if decisions := [decision for decision in batch if decision]:
+            try:
+                await _publish(tenure, decisions)
+            except StepwireError as error:
+                for decision in decisions:
+                    log.warning("Not in the timeline of %s (%s) %s", tenure.run_id, error, decision)
+        if None in batch:
+            return
+
+
+async def _publish(tenure: Tenure, decisions: list[Decision]) -> None:
+    starts = [
+        tenure.event(StepStart, step_id=STEP_PREFIX + uuid4().hex, label=str(decision))
+        for decision in decisions
+    ]
+    serials = await tenure.feed.publish(*starts)
+    ends = [
+        tenure.event(StepEnd, step_id=start.step_id, start_serial=serial)
+        for start, serial in zip(starts, serials, strict=True)
+    ]
+    await tenure.feed.publish(*ends)

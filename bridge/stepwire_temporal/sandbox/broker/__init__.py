@@ -1,0 +1,1 @@
+"""The proxy that swaps a guest's placeholders for real credentials."""

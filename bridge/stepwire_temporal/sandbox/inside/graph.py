@@ -1,0 +1,93 @@
+"""Imports the user's graph, waits for one request, and drives the graph through it."""
+
+import asyncio
+import gc
+import importlib
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+from stepwire_temporal.sandbox.inside.link import Link
+
+_NODE_THREADS = 32
+
+
+class _Unfit(Exception):
+    """The name does not lead to a graph."""
+
+
+def _load(module: str, attribute: str, roots: list[str]) -> Any:
+    from langgraph.pregel import Pregel
+
+    sys.path[:0] = roots
+    imported = importlib.import_module(module)
+    try:
+        graph = reduce(getattr, attribute.split("."), imported)
+    except AttributeError:
+        raise _Unfit(f"{module} has no attribute {attribute!r}.") from None
+    if not isinstance(graph, Pregel):
+        hint = "Call its compile()." if hasattr(graph, "compile") else "An Agent has shell_tool."
+        raise _Unfit(f"{attribute} is of type {type(graph).__name__}, not a compiled graph. {hint}")
+    return graph
+
+
+async def _rehearse() -> None:
+    """Libraries put off work until their first use, which in a guest is the only one."""
+    from langchain_core.language_models import FakeListChatModel
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    from stepwire_temporal.langgraph.driver.drive import drive
+
+    model = FakeListChatModel(responses=["."])
+    builder = StateGraph(MessagesState)
+    builder.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+    request: Any = dict.fromkeys(["thread_id", "invocation_id", "caller"], "rehearsal")
+    request |= {"records": {}, "answers": [], "config": {}, "context": None}
+    request["input"] = {"messages": [{"role": "user", "content": "."}]}
+    async for _ in drive(builder.add_edge(START, "model").compile(), request):
+        pass
+    for client in ("openai", "anthropic"):
+        if client in sys.modules:
+            with suppress(ImportError):
+                importlib.import_module(f"{client}.resources")
+
+
+async def _serve(link: Link, graph: Any) -> None:
+    from stepwire_temporal.langgraph.driver.drive import drive
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NODE_THREADS))
+    await _rehearse()
+    gc.freeze()
+    link.send(None)
+    async for event in drive(graph, await _receive(link)):
+        link.send(event)
+        if event["type"] == "save":
+            await _receive(link)
+    await _receive(link)  # the host ends the guest once it has read all
+
+
+async def _receive(link: Link) -> Any:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(link, readable.set)
+    await readable.wait()
+    loop.remove_reader(link)
+    return link.receive()
+
+
+def _main() -> None:
+    link = Link()
+    try:
+        graph = _load(**link.settings["graph"])
+    except _Unfit as error:
+        return link.send(str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return link.send(f"Importing {link.settings['graph']['module']} failed: {error!r}")
+    return asyncio.run(_serve(link, graph))
+
+
+if __name__ == "__main__":
+    _main()

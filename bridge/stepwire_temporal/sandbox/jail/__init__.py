@@ -1,0 +1,1 @@
+"""What confines a guest: its files, its namespaces, its system calls and its limits."""
