@@ -122,13 +122,13 @@ class Stack:
             ledger=(self.env | self._extra_env)["STEPWIRE_LEDGER"],
         )
 
-    async def add_worker(self, *, env: Mapping[str, str] | None = None) -> Process:
-        worker = self._new_worker(env)
+    async def add_worker(self, *options: str, env: Mapping[str, str] | None = None) -> Process:
+        worker = self._new_worker(*options, env=env)
         await worker.start()
         return worker
 
-    async def add_gateway(self, *, env: Mapping[str, str] | None = None) -> Server:
-        gateway = self._new_gateway(env)
+    async def add_gateway(self, *options: str, env: Mapping[str, str] | None = None) -> Server:
+        gateway = self._new_gateway(*options, env=env)
         await gateway.start()
         return gateway
 
@@ -216,14 +216,14 @@ class Stack:
         self.env["STEPWIRE_KEY"] = f"test.key:{secrets.token_hex(32)}"
         return relay
 
-    def _new_worker(self, env: Mapping[str, str] | None = None) -> Process:
-        arguments = ["worker", *self._app_arguments()]
+    def _new_worker(self, *options: str, env: Mapping[str, str] | None = None) -> Process:
+        arguments = ["worker", *self._app_arguments(), *options]
         self.workers.append(self._new_process(f"worker-{len(self.workers) + 1}", arguments, env))
         return self.workers[-1]
 
-    def _new_gateway(self, env: Mapping[str, str] | None = None) -> Server:
+    def _new_gateway(self, *options: str, env: Mapping[str, str] | None = None) -> Server:
         access = f"--authorize={self._authorize}" if self._authorize else "--allow-anonymous"
-        arguments = ["serve", *self._app_arguments(), access]
+        arguments = ["serve", *self._app_arguments(), access, *options]
         self.gateways.append(self._new_server(f"gateway-{len(self.gateways) + 1}", arguments, env))
         return self.gateways[-1]
 
