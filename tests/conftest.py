@@ -6,7 +6,7 @@ import pytest
 from tests.apps.journal import VARIABLE, Journal
 from tests.stock.driver import StockChat, StockClient
 
-pytest_plugins = ["stepwire_temporal.testing"]
+pytest_plugins = ["stepwire_temporal.testing", "tests.servers"]
 
 
 @pytest.fixture

@@ -1,51 +1,8 @@
-import itertools
-import subprocess
-import time
 import uuid
-from contextlib import suppress
 
 import pytest
-import redis
 
-from stepwire_temporal.cli.programs import find_program
-from tests.relay.support import TIMEOUT, Relay, free_port
-
-
-class Valkey:
-    """A server with the persistence that the relay's guarantee needs."""
-
-    def __init__(self, directory):
-        self.port = free_port()
-        self._directory = directory
-        self._databases = itertools.count()
-
-    def start(self):
-        program = find_program("valkey-server", package="valkey-server")
-        settings = ["--port", str(self.port), "--bind", "127.0.0.1", "--databases", "256"]
-        command = [program, *settings, "--appendonly", "yes", "--appendfsync", "always"]
-        self._process = subprocess.Popen(command, cwd=self._directory, stdout=subprocess.DEVNULL)
-        deadline = time.monotonic() + TIMEOUT
-        while True:
-            url = f"redis://127.0.0.1:{self.port}"
-            with suppress(redis.RedisError), redis.Redis.from_url(url) as client:
-                return client.ping()
-            assert time.monotonic() < deadline, "Valkey did not start"
-            time.sleep(0.02)
-
-    def kill(self):
-        self._process.kill()
-        self._process.wait()
-
-    def new_url(self):
-        return f"redis://127.0.0.1:{self.port}/{next(self._databases)}"
-
-
-@pytest.fixture(scope="session")
-def valkey(tmp_path_factory):
-    server = Valkey(tmp_path_factory.mktemp("valkey"))
-    server.start()
-    yield server
-    server.kill()
+from tests.relay.support import Relay
 
 
 @pytest.fixture(scope="session", params=["sqlite", "redis"])

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from stepwire.relay.protocol import RESUMED, Op
-from tests.relay.conftest import Valkey
 from tests.relay.support import (
     Relay,
     RelayProcess,
@@ -16,6 +15,7 @@ from tests.relay.support import (
     run_event,
     stream,
 )
+from tests.servers import Valkey
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ async def test_a_writer_moves_to_another_node_when_its_own_is_killed(nodes, chan
 
 
 async def test_relays_outlast_a_killed_valkey(tmp_path):
-    valkey = Valkey(tmp_path)
+    valkey = Valkey(tmp_path, free_port())
     valkey.start()
     store = valkey.new_url()
     try:

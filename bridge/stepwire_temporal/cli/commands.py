@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option, Typer
+from typer import Argument, BadParameter, Option, Typer, confirm
 
 from stepwire_temporal.cli.ports import LOOPBACK, http_url, listen
 from stepwire_temporal.cli.running import announce, prepare, run_until_stopped
@@ -47,6 +47,10 @@ MonitorPort = Annotated[
 ]
 Sandbox = Annotated[
     Path | None, Option(metavar="POLICY", help="Run APP, a graph, confined by this TOML file.")
+]
+GatewayOrKey = Annotated[
+    str | None,
+    Option(help=f"The gateway. By default, the key in the environment, or else {DEFAULT_URL}."),
 ]
 HeaderLines = Annotated[
     list[str] | None,
@@ -203,19 +207,46 @@ def chat(
 @commands.command()
 def tail(
     session: Annotated[str, Argument(help="The conversation to watch.")],
-    url: Annotated[
-        str | None,
-        Option(help=f"The gateway. By default, the key in the environment, or else {DEFAULT_URL}."),
-    ] = None,
+    url: GatewayOrKey = None,
     header: HeaderLines = None,
 ) -> None:
     """Watch a session's runs, steps and attempts."""
     prepare()
     from stepwire_temporal.cli.tail import run_tail
 
+    run_until_stopped(run_tail(session, _gateway(url), _headers(header)))
+
+
+@commands.command()
+def export(
+    session: Annotated[str, Argument(help="The conversation to print.")],
+    url: GatewayOrKey = None,
+    header: HeaderLines = None,
+) -> None:
+    """Print a session's messages, events and files as JSON."""
+    from stepwire_temporal.cli.custody import run_export
+
+    run_export(session, _gateway(url), _headers(header))
+
+
+@commands.command()
+def delete(
+    session: Annotated[str, Argument(help="The conversation to erase.")],
+    url: GatewayOrKey = None,
+    header: HeaderLines = None,
+    yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
+) -> None:
+    """Erase a session from the ledger and the relay."""
+    if not yes:
+        confirm(f"Delete {session!r} for good?", abort=True)
+    from stepwire_temporal.cli.custody import run_delete
+
+    run_delete(session, _gateway(url), _headers(header))
+
+
+def _gateway(url: str | None) -> str | None:
     has_key = os.environ.get("STEPWIRE_KEY") or os.environ.get("ABLY_API_KEY")
-    gateway = url or (None if has_key else DEFAULT_URL)
-    run_until_stopped(run_tail(session, gateway, _headers(header)))
+    return url or (None if has_key else DEFAULT_URL)
 
 
 def _headers(lines: list[str] | None) -> dict[str, str]:

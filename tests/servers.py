@@ -1,0 +1,137 @@
+"""Real database servers, one of each for a pytest process."""
+
+import itertools
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psycopg
+import pytest
+import redis
+
+from stepwire_temporal.cli.ports import reserve_port
+from stepwire_temporal.cli.processes import Program
+from stepwire_temporal.cli.programs import find_program
+
+_AS_USER = (
+    "import os, sys; os.setgroups([]); os.setgid(int(sys.argv[1])); os.setuid(int(sys.argv[2])); "
+    "os.execv(sys.argv[3], sys.argv[3:])"
+)
+
+
+def _wait_until_up(connect, errors, log):
+    deadline = time.monotonic() + 60
+    while True:
+        with suppress(errors):
+            return connect()
+        assert time.monotonic() < deadline, f"The server did not start: {log.read_text()}"
+        time.sleep(0.02)
+
+
+class Valkey:
+    """A server with the persistence that the relay's guarantee needs."""
+
+    def __init__(self, directory, port):
+        self.port = port
+        self._directory = directory
+        self._databases = itertools.count()
+
+    def start(self):
+        program = find_program("valkey-server", package="valkey-server")
+        settings = ["--port", str(self.port), "--bind", "127.0.0.1", "--databases", "256"]
+        command = [str(program), *settings, "--appendonly", "yes", "--appendfsync", "always"]
+        log = self._directory / "valkey.log"
+        self._process = Program(command, os.environ, log, self._directory)
+        _wait_until_up(self._ping, redis.RedisError, log)
+
+    def kill(self):
+        self._process.close()
+
+    def new_url(self):
+        return f"redis://127.0.0.1:{self.port}/{next(self._databases)}"
+
+    def _ping(self):
+        with redis.Redis.from_url(f"redis://127.0.0.1:{self.port}") as client:
+            client.ping()
+
+
+class Postgres:
+    PASSWORD = "not-for-logs"
+
+    def __init__(self, directory, port):
+        self.port = port
+        self._directory = directory
+        self._databases = itertools.count()
+        self._launcher = []
+        with pytest.MonkeyPatch.context() as patch:
+            if os.geteuid() == 0:  # which PostgreSQL refuses to run as
+                nobody = pwd.getpwnam("nobody")
+                os.chown(directory, nobody.pw_uid, nobody.pw_gid)
+                ids = [str(nobody.pw_gid), str(nobody.pw_uid)]
+                self._launcher = [sys.executable, "-c", _AS_USER, *ids]
+                patch.setenv("XDG_CACHE_HOME", "/var/cache")  # root's home is closed to others
+            self._programs = find_program("initdb", package="postgresql").resolve().parent
+
+    def start(self):
+        options = f"-D data -p {self.port} -h 127.0.0.1 -c unix_socket_directories= -c fsync=off"
+        log = self._directory / "postgres.log"
+        command = self._command("postgres", options)
+        self._process = Program(command, os.environ, log, self._directory)
+        _wait_until_up(lambda: self._execute("SELECT 1"), psycopg.OperationalError, log)
+
+    def stop(self):
+        os.kill(self._process.pid, signal.SIGQUIT)  # unlike SIGKILL, frees its shared memory
+        while self._process.poll() is None:
+            time.sleep(0.01)
+        self._process.close()
+
+    def new_url(self):
+        self._execute(f"CREATE DATABASE {(name := f'ledger_{next(self._databases)}')}")
+        return self._url(name)
+
+    def create_cluster(self):
+        (self._directory / "password").write_text(self.PASSWORD)
+        options = "-D data -U stepwire --pwfile=password -A password -E UTF8 --no-locale --no-sync"
+        command = self._command("initdb", options)
+        subprocess.run(command, cwd=self._directory, check=True, stdout=subprocess.DEVNULL)
+
+    def _command(self, program, options):
+        return [*self._launcher, str(self._programs / program), *options.split()]
+
+    def _url(self, database):
+        return f"postgresql://stepwire:{self.PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def _execute(self, statement):
+        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
+            connection.execute(statement)
+
+
+@pytest.fixture(scope="session")
+def valkey(tmp_path_factory):
+    """`valkey.new_url()` gives an empty database."""
+    with reserve_port() as port:
+        server = Valkey(tmp_path_factory.mktemp("valkey"), port)
+        server.start()
+        yield server
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """`postgres.new_url()` gives an empty database."""
+    with ExitStack() as cleanup:
+        # Not under pytest's own directory, which only its owner may enter.
+        directory = Path(tempfile.mkdtemp(prefix="stepwire-postgres-"))
+        cleanup.callback(shutil.rmtree, directory, ignore_errors=True)
+        server = Postgres(directory, cleanup.enter_context(reserve_port()))
+        server.create_cluster()
+        server.start()
+        cleanup.callback(server.stop)
+        yield server
