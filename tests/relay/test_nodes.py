@@ -10,6 +10,7 @@ from tests.relay.support import (
     RelayProcess,
     append,
     eventually,
+    free_port,
     play_turn,
     question,
     run_event,
