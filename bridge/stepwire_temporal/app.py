@@ -8,7 +8,7 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.client import Client
-from temporalio.worker import Worker, WorkerConfig
+from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.access import Authorize
@@ -56,6 +56,8 @@ class App:
             activities=self.activities,
             activity_executor=ThreadPoolExecutor(_CONCURRENT_ACTIVITIES),
             max_concurrent_activities=_CONCURRENT_ACTIVITIES,
+            # A frozen worker's open polls still take tasks, and each one uses up an attempt.
+            activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             # Both bound how long it takes to notice that a worker is gone.
             max_heartbeat_throttle_interval=timedelta(seconds=1),
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),

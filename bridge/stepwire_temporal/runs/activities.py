@@ -14,7 +14,7 @@ from stepwire.sessions.agent import AgentSession
 from stepwire.sessions.run import AgentRun, tenure_of
 from stepwire.sessions.step import Step
 from stepwire.sessions.tenure import Tenure
-from stepwire.wire.events import Cancel, StepStart
+from stepwire.wire.events import Answer, Cancel, StepStart
 from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.operations.observers import observe_closing
 from stepwire_temporal.runs import contracts
@@ -35,10 +35,10 @@ async def open_run_activity(opening: contracts.Opening) -> Opened:
             run = session.create_run(invocation, invocation_id=activity.info().workflow_id)
             try:
                 await run.start()
-            except RunClosed:
-                if not _was_stopped_unstarted(run):
-                    raise
-                return Opened(RunRef(session.name, run.id, run.invocation_id), cancelled=True)
+            except Refused as refusal:
+                if stopped := _stopped_unstarted(run, invocation.input_event_id):
+                    return Opened(stopped, cancelled=True)
+                raise RunClosed(str(refusal)) from None
             tenure = tenure_of(run)
             if opening.seal_rank:
                 for attempt in tenure.run.active_attempts:
@@ -53,10 +53,18 @@ async def open_run_activity(opening: contracts.Opening) -> Opened:
             )
 
 
-def _was_stopped_unstarted(run: AgentRun) -> bool:
-    """Whether a gateway ended the run for a Stop, before any worker got to it."""
-    record = tenure_of(run).feed.conversation.runs_by_id.get(run.id)
-    return bool(record and record.status == "cancelled" and not record.steps)
+def _stopped_unstarted(run: AgentRun, event_id: str) -> RunRef | None:
+    """The input's run, if a gateway ended it for a Stop before this workflow did any of it."""
+    feed = tenure_of(run).feed
+    conversation, event = feed.conversation, feed.conversation.received[event_id].event
+    run_id = conversation.state.answered_run(event) if isinstance(event, Answer) else run.id
+    record = conversation.runs_by_id.get(run_id)
+    if record is None or record.status != "cancelled":
+        return None
+    workers = {attempts[0].start.invocation_id for attempts in record.steps.values()}
+    if activity.info().workflow_id in workers:
+        return None
+    return RunRef(feed.name, record.id, record.invocation_id or "")
 
 
 @activity.defn(name=contracts.WAIT)
@@ -117,6 +125,7 @@ async def _seal(tenure: Tenure, step_id: str, rank: str) -> None:
 @activity.defn(name=contracts.CLOSE)
 async def close_run(closing: contracts.Closing) -> None:
     async with adopted_run(closing.ref) as run:
+        await tenure_of(run).feed.refresh()  # another worker may have run the last step
         if closing.ending == "suspend" or (closing.ending == "complete" and run.needs_input):
             seconds = closing.expiry_seconds
             await run.suspend(expires_in=timedelta(seconds=seconds) if seconds else None)

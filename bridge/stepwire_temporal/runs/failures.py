@@ -9,6 +9,8 @@ from temporalio.exceptions import ApplicationError, FailureError, TimeoutError
 from stepwire.errors import ConfigurationError, InvalidInput, RunCancelled, RunClosed
 from stepwire_temporal.runs.contracts import RUN_CANCELLED
 
+_IN_DOUBT = "Its work may have taken effect."
+
 
 @contextmanager
 def final_errors() -> Iterator[None]:
@@ -46,8 +48,8 @@ def describe(error: BaseException) -> str:
     cause = root_cause(error)
     if isinstance(cause, TimeoutError):
         if cause.type and cause.type.name == "HEARTBEAT":
-            return "The worker stopped responding (heartbeat timeout)."
-        return "The step timed out."
+            return f"The worker stopped responding (heartbeat timeout). {_IN_DOUBT}"
+        return f"The step timed out. {_IN_DOUBT}"
     return (cause.message if isinstance(cause, FailureError) else str(cause)) or repr(cause)
 
 

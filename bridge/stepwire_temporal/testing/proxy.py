@@ -17,8 +17,9 @@ class Proxy:
         self.connections = 0
         """How many connections have been forwarded so far."""
         self._target = urlsplit(target)
-        self._flowing = asyncio.Event()
-        self._flowing.set()
+        self._requests_flow, self._replies_flow = asyncio.Event(), asyncio.Event()
+        self._requests_flow.set()
+        self._replies_flow.set()
         self._refusing = False
         self._links: set[asyncio.Task[None]] = set()
 
@@ -38,13 +39,16 @@ class Proxy:
             link.cancel()
         await asyncio.gather(*self._links, return_exceptions=True)
 
-    async def hold(self) -> None:
-        """Keep connections open, and pass nothing on until `release`."""
-        self._flowing.clear()
+    async def hold(self, *, replies_only: bool = False) -> None:
+        """Keep connections open, and pass nothing on, or only requests, until `release`."""
+        self._replies_flow.clear()
+        if not replies_only:
+            self._requests_flow.clear()
 
     async def release(self) -> None:
         self._refusing = False
-        self._flowing.set()
+        self._requests_flow.set()
+        self._replies_flow.set()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if self._refusing:
@@ -62,17 +66,22 @@ class Proxy:
             )
             self.connections += 1
             try:
-                await asyncio.gather(self._copy(reader, requests), self._copy(replies, writer))
+                await asyncio.gather(
+                    self._copy(reader, requests, self._requests_flow),
+                    self._copy(replies, writer, self._replies_flow),
+                )
             finally:
                 requests.transport.abort()
 
-    async def _copy(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    async def _copy(
+        self, source: asyncio.StreamReader, sink: asyncio.StreamWriter, flowing: asyncio.Event
+    ) -> None:
         with suppress(OSError):
             while data := await source.read(1 << 16):
-                await self._flowing.wait()
+                await flowing.wait()
                 sink.write(data)
                 await sink.drain()
-        await self._flowing.wait()
+        await flowing.wait()
         sink.close()
         with suppress(OSError):
             await sink.wait_closed()

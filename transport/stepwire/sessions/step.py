@@ -145,7 +145,9 @@ class Step:
                 else:
                     due.append(ToolCall(call_id, tool_name(part)))
         # A call that was wrong from the start is not run, but the model has to read why.
-        if due or (has_errors and not waits):
+        # One that ran out of tokens would only do so again.
+        finish_reason = end.finish_reason if end else self._writer.finish_reason
+        if due or (has_errors and not waits and finish_reason != "length"):
             return Outcome("tool_calls", due)
         return Outcome("needs_input" if waits else "complete")
 
