@@ -47,8 +47,10 @@ class ForkedCommand:
 def _run(arguments: Sequence[str], env: Mapping[str, str], log: Path, cwd: Path) -> None:
     os.setsid()
     os.chdir(cwd)
+    # The preload set these, and without them litellm downloads its tables on first use.
+    offline = {name: os.environ[name] for name in os.environ if name.startswith("LITELLM_LOCAL_")}
     os.environ.clear()
-    os.environ.update(env)
+    os.environ.update({**offline, **env})
     with log.open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
