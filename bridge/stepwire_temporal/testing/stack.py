@@ -132,6 +132,13 @@ class Stack:
         await gateway.start()
         return gateway
 
+    async def add_relay(self) -> Server:
+        """Another relay on the stack's Redis store. Pass its `url` to the processes that use it."""
+        name = f"relay-{len(self._processes)}"
+        relay = self._new_server(name, ["relay", f"--store={self._store}"], None)
+        await relay.start()
+        return relay
+
     async def proxy(self, target: Server | str) -> Proxy:
         """A proxy to a server or a URL, which ends with the stack."""
         url = target if isinstance(target, str) else target.url
