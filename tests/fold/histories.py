@@ -14,7 +14,7 @@ WORDS = ["Hi", " there", "é", "😀", "日本", "\n", '{"a":', "1}"]
 class RandomChannel(Channel):
     """Agents, stale workers and clients, each of which sees the log and acts on a whim."""
 
-    def __init__(self, seed, *, reuse_ids=True, moves=90):
+    def __init__(self, seed, *, reuse_ids=True, moves=90, short_runs=False):
         super().__init__()
         self.random = random.Random(seed)
         self.conversation = Conversation()
@@ -37,7 +37,7 @@ class RandomChannel(Channel):
             self.suspend: 8,
             self.answer: 8,
             self.resume: 4,
-            self.end_run: 3,
+            self.end_run: 30 if short_runs else 3,
             self.stop: 1,
             self.repeat: 2,
             self.forge: 2,
@@ -148,8 +148,8 @@ class RandomChannel(Channel):
 
     def new_call(self):
         self._calls.append(self.new("c"))
-        browser = {"clientExecuted": "true"} if self.maybe(0.3) else {}
-        return {"kind": "tool-input", "toolCallId": self._calls[-1], "toolName": "t", **browser}
+        runner = self.pick([{}, {}, {"clientExecuted": "true"}, {"providerExecuted": "true"}])
+        return {"kind": "tool-input", "toolCallId": self._calls[-1], "toolName": "t", **runner}
 
     def call_tool(self):
         if self.maybe(0.6) or not self._calls:
@@ -211,7 +211,7 @@ class RandomChannel(Channel):
         else:
             codec = {"kind": self.pick(["tool-result", "tool-result-error"])}
         codec["toolCallId"], data = call_id, {"output": "here", "message": "lost"}
-        if call.asked or self.maybe(0.5):
+        if call.asked or self.maybe(0.3):
             self.input(call.message_id, codec, data, run_id=run, **options)
             return
         key, trunk = self.new("f"), self.conversation.runs_by_id[run]
@@ -219,6 +219,8 @@ class RandomChannel(Channel):
         self.input(key, codec, data | {"forkSeed": {"messages": copies}}, supersedes=run, **options)
         if key in self.state.forks:
             self._unserved.append({"input_codec_message_id": key, "parent": trunk.parent})
+            if self.maybe(0.7):
+                self.start_run()
 
     def resume(self):
         if run := self.pick(key for key, r in self.state.runs.items() if r.suspension):

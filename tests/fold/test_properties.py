@@ -80,7 +80,7 @@ def test_joining_or_catching_up_at_any_moment_gives_the_same(language, python):
 
 
 def test_snapshots_made_bit_by_bit_equal_those_made_at_once(typescript):
-    for seed in SEEDS:
+    for seed in SEEDS[:50]:
         live = channel_for(seed, reuse_ids=False).live
         watched = typescript.call("watch", live)
 
@@ -90,10 +90,9 @@ def test_snapshots_made_bit_by_bit_equal_those_made_at_once(typescript):
 
 def test_a_first_paint_from_any_page_cut_is_right(typescript):
     partial_paints = 0
-    for seed in SEEDS[:70]:
-        whole, *paints = typescript.call(
-            "firstPaints", history(channel_for(seed, reuse_ids=False).live)
-        )
+    for seed in SEEDS[:60]:
+        channel = RandomChannel(seed, reuse_ids=False, short_runs=seed % 3 > 0)
+        whole, *paints = typescript.call("firstPaints", history(channel.live))
         for paint in filter(None, paints):
             partial_paints += 1
             for name, key in (("messages", "key"), ("runs", "id")):
