@@ -100,8 +100,9 @@ export class Feed {
 
   async #connect(signal: AbortSignal): Promise<void> {
     try {
+      signal.throwIfAborted();
       const grant = await this.#token(signal);
-      if (signal.aborted) return;
+      signal.throwIfAborted();
       this.#link = new Link(this.gateway.options.session, grant, {
         renew: () => this.#token(signal),
         message: (message) => this.#receive(message),
@@ -169,11 +170,14 @@ export class Feed {
       return;
     }
     const outcome = this.log.apply(message);
-    if (outcome.event && message.action !== "append" && this.log.reachesBack(outcome.event)) {
+    const { event, verdict } = outcome;
+    const isNew = event && message.action !== "append" && verdict?.kind !== "refuse";
+    if (isNew && this.log.reachesBack(event)) {
+      const { signal } = this;
       // The fold is wrong until this succeeds, so a failure must not pass in silence.
       this.extend(false).catch((error: unknown) => {
-        this.log = new Log();
-        return this.#recover(asFailure(error), this.signal);
+        if (!signal.aborted) this.log = new Log();
+        return this.#recover(asFailure(error), signal);
       });
     }
     this.changed(outcome);

@@ -92,8 +92,13 @@ export function keepValues<T>(
   value: unknown,
   accept: (item: unknown) => item is T,
 ): Record<string, T> {
-  const entries = Object.entries(asObject(value));
-  return Object.fromEntries(entries.filter((entry): entry is [string, T] => accept(entry[1])));
+  const source = asObject(value);
+  const kept: Record<string, T> = {};
+  for (const name in source) {
+    const item = source[name];
+    if (accept(item)) kept[name] = item;
+  }
+  return kept;
 }
 
 /** `fields` without the keys that have no value, so that equal things have equal keys. */
