@@ -6,10 +6,14 @@ from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
     from stepwire_temporal.agent.agent import Agent
+    from stepwire_temporal.agent.contracts import Findings
     from stepwire_temporal.agent.tools import ToolContext, tool
     from stepwire_temporal.agent.trimming import trim_prompt
     from stepwire_temporal.app import App
+    from stepwire_temporal.children.subagent import Budget, subagent
+    from stepwire_temporal.control.controls import Controls
     from stepwire_temporal.gateway.app import Gateway
+    from stepwire_temporal.resident.resident import Resident
     from stepwire_temporal.resources.resource import Lease, Resource
     from stepwire_temporal.runs.context import step_id_for
     from stepwire_temporal.runs.plugin import StepwirePlugin
@@ -20,10 +24,14 @@ else:
         __name__,
         {
             "agent.agent": ["Agent"],
+            "agent.contracts": ["Findings"],
             "agent.tools": ["ToolContext", "tool"],
             "agent.trimming": ["trim_prompt"],
             "app": ["App"],
+            "children.subagent": ["Budget", "subagent"],
+            "control.controls": ["Controls"],
             "gateway.app": ["Gateway"],
+            "resident.resident": ["Resident"],
             "resources.resource": ["Lease", "Resource"],
             "runs.context": ["step_id_for"],
             "runs.plugin": ["StepwirePlugin"],
@@ -35,8 +43,12 @@ else:
 __all__ = [
     "Agent",
     "App",
+    "Budget",
+    "Controls",
+    "Findings",
     "Gateway",
     "Lease",
+    "Resident",
     "Resource",
     "StepwirePlugin",
     "ToolContext",
@@ -44,6 +56,7 @@ __all__ = [
     "open_run",
     "open_step",
     "step_id_for",
+    "subagent",
     "tool",
     "trim_prompt",
 ]

@@ -12,13 +12,23 @@ from temporalio.exceptions import ApplicationError
 from stepwire.errors import Refused
 from stepwire.sessions.run import AgentRun, tenure_of
 from stepwire.sessions.step import Outcome, Step, ToolCall
-from stepwire_temporal.agent import contracts
+from stepwire_temporal.agent import contracts, stopping
 from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.agent.calling import run_tool
-from stepwire_temporal.agent.contracts import ActivityPolicy, Inference, Policy, ToolFailure
+from stepwire_temporal.agent.contracts import (
+    ActivityPolicy,
+    Inference,
+    Policy,
+    Prompting,
+    ToolFailure,
+)
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import fit, token_limit
+from stepwire_temporal.children.cards import unreported
+from stepwire_temporal.children.parenting import collect
+from stepwire_temporal.children.subagent import delegates_among
 from stepwire_temporal.model import ModelError, stream_reply
+from stepwire_temporal.runs.context import step_id_for
 from stepwire_temporal.runs.steps import adopted_run, attempt
 
 _MODEL_LABEL = "model"
@@ -28,10 +38,11 @@ class AgentActivities:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._tools = {tool.name: tool for tool in agent.tools}
+        self._delegates = delegates_among(agent.tools)
 
     @property
     def all(self) -> list[Callable[..., Any]]:
-        return [self.policy, self.infer, self.call_tool, self.report_tool_failure]
+        return [self.policy, self.infer, self.sum_up, self.call_tool, self.report_tool_failure]
 
     @activity.defn(name=contracts.POLICY)
     async def policy(self, _: None) -> Policy:
@@ -44,6 +55,10 @@ class AgentActivities:
             special_tools={name: policy for name, policy in tools.items() if policy != any_tool},
             overlap=agent.overlap,
             expiry_seconds=agent.approval_expiry.total_seconds() if agent.approval_expiry else None,
+            delegates=self._delegates,
+            max_children=agent.max_children,
+            max_history_events=agent.max_history_events,
+            findings_seconds=agent.findings_timeout.total_seconds(),
         )
 
     def _tool_policy(self, tool: Tool[..., Any]) -> ActivityPolicy:
@@ -57,14 +72,37 @@ class AgentActivities:
         )
 
     @activity.defn(name=contracts.INFER)
-    async def infer(self) -> Inference:
+    async def infer(self, prompting: Prompting) -> Inference:
         async with adopted_run() as run:
+            tenure = tenure_of(run)
+            if not tenure.run.transcript.drafts.keys() >= set(prompting.steers):
+                await tenure.feed.refresh()
+            if self._delegates:
+                await collect(tenure)
+            step_id = step_id_for(run.invocation_id)
+            has_news = step_id in tenure.run.steps or tenure.run.transcript.pending_steers
+            if prompting.only_for_news and not has_news:  # the last call read the steer already
+                return self._inference(run, Outcome("complete"), None)
             async with attempt(run, label=_MODEL_LABEL) as step:
                 self._check_max_steps(run)
                 outcome = await self._reply(step)
-            steered = bool(tenure_of(run).run.transcript.pending_steers)
-            has_more = outcome.kind == "tool_calls" or (outcome.kind == "complete" and steered)
-            return Inference(outcome, go_on=has_more and not run.needs_input)
+            end = tenure.run.steps[step_id][-1].end
+            usage = (end and end.usage) or {}
+            tokens = usage.get("inputTokens", 0) + usage.get("outputTokens", 0)
+            return self._inference(run, outcome, tokens)
+
+    def _inference(self, run: AgentRun, outcome: Outcome, tokens: int | None) -> Inference:
+        tenure, needs_input = tenure_of(run), run.needs_input
+        steered = bool(tenure.run.transcript.pending_steers)
+        has_more = outcome.kind == "tool_calls" or (outcome.kind == "complete" and steered)
+        awaits_children = outcome.kind != "cancelled" and self._delegates and unreported(tenure)
+        return Inference(
+            outcome, has_more and not needs_input, needs_input, bool(awaits_children), tokens
+        )
+
+    @activity.defn(name=contracts.SUM_UP)
+    async def sum_up(self, seconds: float) -> str:
+        return await stopping.sum_up(seconds, self._reply)
 
     def _check_max_steps(self, run: AgentRun) -> None:
         steps, limit = tenure_of(run).run.steps.values(), self._agent.max_steps
@@ -72,15 +110,20 @@ class AgentActivities:
             message = f"The agent reached its limit of {limit} model calls (max_steps)."
             raise ApplicationError(message, type="MaxSteps", non_retryable=True)
 
-    async def _reply(self, step: Step) -> Outcome:
+    async def _reply(self, step: Step, last_request: str | None = None) -> Outcome:
         agent, messages = self._agent, await step.load_messages()
         taken_ids = {message["tool_call_id"] for message in messages if message["role"] == "tool"}
         if agent.instructions:
             messages.insert(0, {"role": "system", "content": agent.instructions})
         limit = agent.prompt_tokens or await token_limit(agent.model)
         messages = await fit(messages, limit, agent.trim)
+        options = agent.model_options
+        if last_request:
+            messages = [*messages, {"role": "user", "content": last_request}]
+            # The tools stay declared: some providers refuse a history of calls without them.
+            options = {**options, "tool_choice": "none"} if agent.tools else options
         chunks = stream_reply(
-            agent.model, messages, agent.tools, taken_ids=taken_ids, options=agent.model_options
+            agent.model, messages, agent.tools, taken_ids=taken_ids, options=options
         )
         try:
             return await step.pipe(chunks)

@@ -16,6 +16,7 @@ from stepwire_temporal.runs.contracts import Overlap
 from stepwire_temporal.runs.scope import check_overlap
 
 DEFAULT_TASK_QUEUE = "stepwire"
+_OPTIONAL = ("approval_expiry", "max_history_events", "prompt_tokens")
 
 
 def _three_attempts() -> RetryPolicy:
@@ -35,6 +36,9 @@ class Agent:
         tool_timeout: For one attempt at a tool that sets none of its own.
         heartbeat_timeout: How long a worker may be silent before its step is tried again.
         max_steps: The most model calls in one run.
+        max_children: The most sub-agents and background tools that one run has going at once.
+        max_history_events: Continue as new at this length, if Temporal has not yet suggested it.
+        findings_timeout: How long a stopped run may take to sum up.
         prompt_tokens: How long a prompt may be. By default, 80% of the model's context window.
         trim: Shortens a longer prompt, given the messages and that limit. It may be async.
         overlap: What a message does when it arrives during a run: `queue`, `interrupt`, `reject`.
@@ -53,6 +57,9 @@ class Agent:
     tool_timeout: timedelta = timedelta(minutes=10)
     heartbeat_timeout: timedelta = timedelta(seconds=10)
     max_steps: int = 50
+    max_children: int = 8
+    max_history_events: int | None = None
+    findings_timeout: timedelta = timedelta(seconds=30)
     prompt_tokens: int | None = None
     trim: Trim = trim_prompt
     overlap: Overlap = "queue"
@@ -63,11 +70,11 @@ class Agent:
     def __post_init__(self) -> None:
         if not (isinstance(self.model, str) and self.model.strip()):
             raise ConfigurationError("An Agent needs a model's name, such as 'openai/gpt-4.1'.")
-        if not (isinstance(self.max_steps, int) and self.max_steps > 0):
-            raise ConfigurationError(f"max_steps must be 1 or more, not {self.max_steps!r}.")
-        tokens = self.prompt_tokens
-        if not (tokens is None or (isinstance(tokens, int) and tokens > 0)):
-            raise ConfigurationError(f"prompt_tokens must be 1 or more, not {tokens!r}.")
+        for name in ("max_steps", "max_children", "max_history_events", "prompt_tokens"):
+            value = getattr(self, name)
+            is_positive = isinstance(value, int) and value > 0
+            if not (is_positive or (value is None and name in _OPTIONAL)):
+                raise ConfigurationError(f"{name} must be 1 or more, not {value!r}.")
         if not callable(self.trim):
             raise ConfigurationError(f"trim must be a function, not {self.trim!r}.")
         check_overlap(self.overlap)
@@ -75,10 +82,16 @@ class Agent:
         self._check_tools()
 
     def _check_policies(self) -> None:
-        for name in ("timeout", "tool_timeout", "heartbeat_timeout", "approval_expiry"):
+        for name in (
+            "timeout",
+            "tool_timeout",
+            "heartbeat_timeout",
+            "findings_timeout",
+            "approval_expiry",
+        ):
             value = getattr(self, name)
             is_positive = isinstance(value, timedelta) and value > timedelta(0)
-            if not (is_positive or (value is None and name == "approval_expiry")):
+            if not (is_positive or (value is None and name in _OPTIONAL)):
                 raise ConfigurationError(f"{name} must be a positive timedelta, not {value!r}.")
         for name in ("retry", "tool_retry"):
             if not isinstance(value := getattr(self, name), RetryPolicy):

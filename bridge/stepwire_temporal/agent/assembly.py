@@ -1,16 +1,77 @@
 """What a worker must register to run an agent, beside the agent's own workflow."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
+from temporalio import activity
+
+from stepwire_temporal.agent import contracts, stopping
 from stepwire_temporal.agent.activities import AgentActivities
 from stepwire_temporal.agent.agent import Agent
+from stepwire_temporal.children import attending, parenting
+from stepwire_temporal.children.subagent import SubAgent
+from stepwire_temporal.children.tether import Tether
+from stepwire_temporal.children.tools import steer_child, stop_child
+from stepwire_temporal.resident import activities as resident
+from stepwire_temporal.resident.workflows import AlarmWorkflow, ResidentWorkflow
 from stepwire_temporal.resources.activities import ResourceActivities
 from stepwire_temporal.resources.keeper import Keeper
 
-WORKFLOWS: list[type] = [Keeper]
+WORKFLOWS: list[type] = [Keeper, Tether, ResidentWorkflow, AlarmWorkflow]
+
+_SHARED: list[Callable[..., Any]] = [
+    stopping.halt,
+    stopping.sum_up_plainly,
+    parenting.admit,
+    parenting.follow,
+    parenting.idle,
+    parenting.begin,
+    attending.brief,
+    attending.attend,
+    resident.deliver,
+    resident.forget,
+    resident.ring,
+]
 
 
 def activities_of(agent: Agent) -> list[Callable[..., Any]]:
-    resources = [resource for tool in agent.tools for resource in tool.resources]
-    return [*AgentActivities(agent).all, *ResourceActivities(resources).all]
+    roles = dict(_roles(agent, ""))
+    resources = ResourceActivities(
+        resource for each in roles.values() for tool in each.tools for resource in tool.resources
+    )
+    own = [
+        _under_role(method, role)
+        for role, each in roles.items()
+        for method in AgentActivities(_with_child_tools(each)).all
+    ]
+    return [*own, *resources.all, *_SHARED]
+
+
+def _roles(agent: Agent, role: str) -> Iterator[tuple[str, Agent]]:
+    yield role, agent
+    for tool in agent.tools:
+        if isinstance(tool, SubAgent):
+            yield from _roles(tool.agent, f"{role}.{tool.name}")
+
+
+def _with_child_tools(agent: Agent) -> Agent:
+    children = [tool for tool in agent.tools if tool.background]
+    if not children:
+        return agent
+    steering = [steer_child] if any(isinstance(tool, SubAgent) for tool in children) else []
+    return replace(agent, tools=[*agent.tools, *steering, stop_child])
+
+
+def _under_role(method: Callable[..., Any], role: str) -> Callable[..., Any]:
+    """A sub-agent's activities are the agent's, under names that end with its role."""
+    if not role:
+        return method
+
+    @functools.wraps(method, updated=())
+    async def renamed(*arguments: Any) -> Any:
+        return await method(*arguments)
+
+    name = activity._Definition.must_from_callable(method).name or ""
+    return activity.defn(name=contracts.for_role(name, role))(renamed)

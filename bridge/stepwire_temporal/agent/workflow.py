@@ -1,54 +1,165 @@
-"""The agent's loop. It carries ids: every word is in the channel."""
+"""The agent's loop. It carries ids: every word but a stop's is in the channel."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine
+from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from temporalio import workflow
-from temporalio.exceptions import ActivityError, is_cancelled_exception
+from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
 
 from stepwire.sessions.invocation import Invocation
 from stepwire.sessions.step import ToolCall
 from stepwire_temporal.agent import contracts
-from stepwire_temporal.agent.contracts import Inference, Policy, ToolFailure
-from stepwire_temporal.runs.contracts import attempt_rank
-from stepwire_temporal.runs.failures import describe, is_run_cancelled
+from stepwire_temporal.agent.contracts import (
+    Assignment,
+    Findings,
+    Inference,
+    Policy,
+    Prompting,
+    StopRequest,
+    for_role,
+)
+from stepwire_temporal.agent.dispatch import Dispatcher
+from stepwire_temporal.runs.failures import is_run_cancelled
 from stepwire_temporal.runs.scope import WorkflowRun, open_run, run_locally, uninterrupted
+from stepwire_temporal.runs.watching import patient
+
+_FINDINGS_SLACK = timedelta(seconds=2)
 
 
-@workflow.defn(name="stepwire.agent")
+@workflow.defn(name=contracts.WORKFLOW)
 class AgentWorkflow:
     """One invocation: from a message, or from the answers to a suspension, to the next rest."""
 
+    @workflow.init
+    def __init__(self, assignment: Assignment) -> None:
+        self._role = assignment.role
+        self._left = assignment.allowance
+        self._steers = list(assignment.steers)
+        self._stop: StopRequest | None = None
+        self._leaving: str | None = None
+        """Why it is too late for a request, once it is."""
+
+    @workflow.update(name=contracts.STEER)
+    def steer(self, message_id: str) -> None:
+        self._steers.append(message_id)
+
+    @steer.validator
+    def _check_steer(self, message_id: str) -> None:
+        if self._stop:
+            raise ApplicationError(contracts.STOPPING)
+        if self._leaving not in (None, contracts.SUSPENDING):  # a resume reads it from the log
+            raise ApplicationError(contracts.CONCLUDING)
+
+    @workflow.update(name=contracts.STOP)
+    def stop(self, request: StopRequest) -> None:
+        self._stop = self._stop or request
+
+    @stop.validator
+    def _check_stop(self, request: StopRequest) -> None:
+        if self._leaving and not self._stop:
+            raise ApplicationError(self._leaving)
+
     @workflow.run
-    async def run(self, invocation: Invocation) -> None:
-        policy = self._policy = await uninterrupted(run_locally(contracts.POLICY, None, Policy))
+    async def run(self, assignment: Assignment) -> Findings | None:
+        asking = run_locally(for_role(contracts.POLICY, self._role), None, Policy)
+        policy = self._policy = await uninterrupted(asking)
         expiry = timedelta(seconds=policy.expiry_seconds) if policy.expiry_seconds else None
+        invocation = Invocation(assignment.session_name, assignment.input_event_id)
         async with open_run(invocation, overlap=policy.overlap, approval_expiry=expiry) as run:
-            run._self_sealing.add(contracts.TOOL)
-            await self._call_tools(run, run.approved_calls)
-            go_on = True
-            while go_on:
-                inference: Inference = await workflow.execute_activity(
-                    contracts.INFER, result_type=Inference, **policy.inference.options()
+            self._tools = Dispatcher(run, policy, self._role)
+            work = self._call_alone(assignment.tool) if assignment.tool else self._converse(run)
+            await self._until_stopped(work)
+            if self._stop:
+                return await self._conclude(run, self._stop, with_model=not assignment.tool)
+            if not self._leaving:
+                workflow.continue_as_new(
+                    replace(assignment, allowance=self._left, steers=self._steers)
                 )
-                await self._call_tools(run, inference.outcome.calls)
-                go_on = inference.go_on
+        return None
 
-    async def _call_tools(self, run: WorkflowRun, calls: Sequence[ToolCall]) -> None:
-        await asyncio.gather(*(self._call_tool(run, call) for call in calls))
-
-    async def _call_tool(self, run: WorkflowRun, call: ToolCall) -> None:
-        policy = self._policy.special_tools.get(call.name, self._policy.any_tool)
-        activity_id = run._admit_activity()
+    async def _until_stopped(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        deadline = self._left.deadline
         try:
-            await workflow.execute_activity(
-                contracts.TOOL, call, activity_id=activity_id, summary=call.name, **policy.options()
+            await workflow.wait_condition(
+                lambda: task.done() or self._stop is not None,
+                timeout=deadline and max(deadline - workflow.time(), 0.001),
+            )
+            if not self._stop:
+                task.result()
+        except TimeoutError:
+            self.stop(StopRequest("Its budget of time is spent."))
+        except (Exception, asyncio.CancelledError):
+            self._leaving = contracts.CONCLUDING
+            raise
+        finally:
+            task.cancel()
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _converse(self, run: WorkflowRun) -> None:
+        """Returns with `_leaving` set, or else at a boundary at which to continue as new."""
+        await self._tools.call(run.approved_calls)
+        go_on = True
+        while not self._stop:
+            inference = await self._infer(only_for_news=not go_on)
+            await self._tools.call(inference.outcome.calls)
+            go_on = inference.go_on
+            if inference.needs_input:
+                self._leaving = contracts.SUSPENDING
+                return
+            if not (go_on or self._steers or inference.awaits_children):
+                self._leaving = contracts.CONCLUDING  # no await since the look at `_steers`
+                return
+            if spent := self._left.spent:
+                self.stop(StopRequest(f"Its budget of {spent} is spent."))
+            elif go_on and self._history_is_long():
+                return
+            elif not (go_on or self._steers):
+                heartbeat = self._policy.inference.heartbeat_timeout
+                await workflow.execute_activity(contracts.IDLE, **patient(heartbeat))
+
+    async def _infer(self, *, only_for_news: bool) -> Inference:
+        steers, self._steers = self._steers, []
+        inference: Inference = await workflow.execute_activity(
+            for_role(contracts.INFER, self._role),
+            Prompting(steers, only_for_news),
+            result_type=Inference,
+            **self._policy.inference.options(),
+        )
+        if inference.tokens is not None:
+            self._left = self._left.after_step(inference.tokens)
+        return inference
+
+    def _history_is_long(self) -> bool:
+        info, limit = workflow.info(), self._policy.max_history_events
+        is_past_limit = limit is not None and info.get_current_history_length() >= limit
+        return is_past_limit or info.is_continue_as_new_suggested()
+
+    async def _call_alone(self, name: str) -> None:
+        call = await run_locally(contracts.BEGIN, name, ToolCall)
+        await self._tools.call_directly(call)
+        self._leaving = contracts.CONCLUDING
+
+    async def _conclude(self, run: WorkflowRun, stop: StopRequest, *, with_model: bool) -> Findings:
+        summing_up = for_role(contracts.SUM_UP, self._role)
+        run._self_sealing |= {contracts.HALT, summing_up, contracts.SUM_UP_PLAINLY}
+        await run_locally(contracts.HALT, stop)
+        if not with_model:
+            return Findings(stop.reason, "")
+        seconds = self._policy.findings_seconds
+        try:
+            text = await workflow.execute_activity(
+                summing_up,
+                seconds,
+                result_type=str,
+                schedule_to_close_timeout=timedelta(seconds=seconds) + _FINDINGS_SLACK,
+                **self._policy.inference.options(),
             )
         except ActivityError as error:
             if is_run_cancelled(error) or is_cancelled_exception(error):
                 raise
-            # Takes the step over, which also shuts out a late result.
-            rank = attempt_rank(workflow.now())
-            failure = ToolFailure(call.id, run._step_id(activity_id), rank, describe(error))
-            await run_locally(contracts.TOOL_FAILED, failure)
+            text = await run_locally(contracts.SUM_UP_PLAINLY, None, str)
+        return Findings(stop.reason, text)

@@ -249,6 +249,32 @@ def _gateway(url: str | None) -> str | None:
     return url or (None if has_key else DEFAULT_URL)
 
 
+@commands.command()
+def steer(
+    session: Annotated[str, Argument(help="The conversation.")],
+    text: Annotated[list[str], Argument(help="What the agent should know.")],
+    url: Annotated[str, Option(help="The gateway.")] = DEFAULT_URL,
+    header: HeaderLines = None,
+) -> None:
+    """Give new context to a session's run in progress."""
+    from stepwire_temporal.cli.control import run_steer
+
+    run_until_stopped(run_steer(session, " ".join(text), url, _headers(header)))
+
+
+@commands.command()
+def stop(
+    session: Annotated[str, Argument(help="The conversation.")],
+    reason: Annotated[list[str], Argument(help="Why, for the agent and for viewers.")],
+    url: Annotated[str, Option(help="The gateway.")] = DEFAULT_URL,
+    header: HeaderLines = None,
+) -> None:
+    """Stop a session's run in progress, and print its findings."""
+    from stepwire_temporal.cli.control import run_stop
+
+    run_until_stopped(run_stop(session, " ".join(reason), url, _headers(header)))
+
+
 def _headers(lines: list[str] | None) -> dict[str, str]:
     headers = {}
     for line in lines or []:

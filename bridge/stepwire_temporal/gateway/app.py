@@ -18,6 +18,7 @@ from stepwire_temporal.app import App, as_app
 from stepwire_temporal.gateway.archive import archive_routes
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
+from stepwire_temporal.gateway.control import control_routes
 from stepwire_temporal.gateway.door import Door
 from stepwire_temporal.gateway.http import ERROR_HANDLERS
 from stepwire_temporal.operations.observers import observing_requests
@@ -53,6 +54,7 @@ class Gateway:
         self._asgi = Starlette(
             routes=[
                 *chat_routes(self._backend, door),
+                *control_routes(self._backend, door),
                 *archive_routes(self._backend.pool, door),
                 Route("/healthz", self._health),
                 Route("/readyz", self._readiness),

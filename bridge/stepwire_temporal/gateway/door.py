@@ -11,6 +11,7 @@ from starlette.requests import Request
 from stepwire.errors import InvalidInput
 from stepwire.wire.identity import Caller, Right, check_session_name
 from stepwire_temporal.access import Authorize
+from stepwire_temporal.children.names import root_session
 
 _ANONYMOUS = Caller("anonymous")
 
@@ -23,6 +24,11 @@ class Door:
 
     async def admit(self, request: Request, session_name: str, right: Right = "read") -> Caller:
         """The caller, if they may read the session and have `right` in it."""
+        if (root := root_session(session_name)) != session_name:
+            # Whoever may read a session may read its children, and nobody may do more there.
+            reader = Caller((await self.admit(request, check_session_name(root))).id, ["read"])
+            require(reader, right)
+            return reader
         check_session_name(session_name)
         if self.authorize is None:
             return _ANONYMOUS

@@ -8,7 +8,7 @@ from temporalio import activity
 
 from stepwire.errors import ConfigurationError, RunCancelled
 from stepwire.sessions.agent import AgentSession
-from stepwire.sessions.run import AgentRun
+from stepwire.sessions.run import AgentRun, tenure_of
 from stepwire.sessions.step import Step
 from stepwire_temporal.operations.observers import observing_attempt
 from stepwire_temporal.runs.context import activity_context, step_id_for
@@ -35,23 +35,30 @@ async def open_step(*, label: str | None = None, call_id: str | None = None) -> 
 
 
 @asynccontextmanager
-async def adopted_run(ref: RunRef | None = None) -> AsyncIterator[AgentRun]:
+async def adopted_run(
+    ref: RunRef | None = None, *, concluding: bool = False
+) -> AsyncIterator[AgentRun]:
     """A run, by default the one that this activity was started in."""
     with final_errors(), heartbeating():
         ref = ref or current_ref()
         async with AgentSession(ref.session_name) as session:
             run = session.adopt_run(ref.run_id, ref.invocation_id)
+            tenure_of(run).concluding = concluding
             await run.load()
             yield run
 
 
 @asynccontextmanager
 async def attempt(
-    run: AgentRun, *, label: str | None = None, call_id: str | None = None
+    run: AgentRun,
+    *,
+    label: str | None = None,
+    call_id: str | None = None,
+    step_id: str | None = None,
 ) -> AsyncIterator[Step]:
     info = activity.info()
     step = run.create_step(
-        step_id_for(run.invocation_id),
+        step_id or step_id_for(run.invocation_id),
         rank=attempt_rank(info.current_attempt_scheduled_time, info.attempt),
         label=label or info.activity_type,
         call_id=call_id,

@@ -97,7 +97,7 @@ class Upkeep:
     async def _tend_suspended(self, tenure: Tenure, state: RunState) -> None:
         feed = tenure.feed
         if seconds_to_expiry(state) == 0 and not state.cancelled:
-            await _expire(tenure, state)
+            await settle_calls(tenure, state, _EXPIRED)
         answer = final_answer(feed.conversation, tenure.run)
         if answer and not state.cancelled:
             planned = plan(feed, answer)
@@ -117,8 +117,8 @@ def seconds_to_expiry(state: RunState) -> float | None:
     return None
 
 
-async def _expire(tenure: Tenure, state: RunState) -> None:
-    """Expiry is an answer like any other: if a person's came first, that one counts."""
+async def settle_calls(tenure: Tenure, state: RunState, reason: str) -> None:
+    """Turn down each pending call. If a person's answer came first, that one counts."""
     for call_id, call in list(state.calls.items()):
         if call.pending:
             answer = Answer(
@@ -127,7 +127,7 @@ async def _expire(tenure: Tenure, state: RunState) -> None:
                 run_id=tenure.run_id,
                 call_id=call_id,
                 decision="denied" if call.asked else "error",
-                value=_EXPIRED,
+                value=reason,
             )
             with suppress(Refused):
                 await tenure.feed.publish(answer)

@@ -8,8 +8,8 @@ from typing import Any
 from temporalio.common import RetryPolicy
 
 from stepwire.errors import ConfigurationError
-from stepwire.sessions.feed import Feed
 from stepwire.sessions.pool import FeedPool, ambient_pool
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.steps import heartbeating
 
@@ -32,7 +32,7 @@ def worker_pool() -> FeedPool:
 
 
 @asynccontextmanager
-async def watched(session_name: str) -> AsyncIterator[Feed]:
+async def watched(session_name: str) -> AsyncIterator[SavedFeed]:
     """In an activity: a session's feed, with all that is stored by now, under heartbeats."""
     with final_errors(), heartbeating():
         async with worker_pool().feed(session_name) as feed:
@@ -40,7 +40,7 @@ async def watched(session_name: str) -> AsyncIterator[Feed]:
             yield feed
 
 
-def is_over(feed: Feed, run_id: str) -> bool:
+def is_over(feed: SavedFeed, run_id: str) -> bool:
     """Whether a run that had started has ended. One that was forked goes on under its new id."""
     run = feed.conversation.runs_by_id.get(run_id)
     return run is None or run.end is not None

@@ -5,10 +5,14 @@ from typing import Literal
 
 from stepwire.fold.transcript import Draft, Transcript
 from stepwire.wire.events import RunEnd, RunResume, RunStart, StepEnd, StepStart
-from stepwire.wire.ui import UIMessage
+from stepwire.wire.ui import Part, UIMessage
 
 RunStatus = Literal["active", "suspended", "complete", "cancelled", "error"]
 AttemptStatus = Literal["active", "complete", "failed", "cancelled", "superseded"]
+
+STOP_STEP = "stepwire-stop"
+"""The id of the step that announces a stop with findings."""
+FINDINGS_STEP = "stepwire-findings"
 
 
 @dataclass(slots=True, eq=False)
@@ -62,6 +66,34 @@ class Run:
         """Why the model last stopped: `length` means that the reply was cut short."""
         ends = (tries[-1].end for tries in reversed(self.steps.values()))
         return next((end.finish_reason for end in ends if end and end.finish_reason), None)
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the run was told to stop with its findings. It stays true after the end."""
+        return STOP_STEP in self.steps
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the run was told to stop with its findings, if it was."""
+        return next((part["data"]["reason"] for part in self._parts(STOP_STEP, "data-stop")), None)
+
+    @property
+    def findings(self) -> str | None:
+        """A stopped run's summary, as far as it has been written."""
+        return "".join(part["text"] for part in self._parts(FINDINGS_STEP, "text")) or None
+
+    @property
+    def unread_steers(self) -> list[str]:
+        """The ids of the steers that no model call has read. After the end, none will."""
+        return [self.transcript.drafts[key].id for key in self.transcript.pending_steers]
+
+    def _parts(self, step_id: str, kind: str) -> list[Part]:
+        return [
+            slot.part
+            for draft in (self.transcript.drafts.values() if step_id in self.steps else ())
+            for slot in draft.slots
+            if slot.source and slot.source.step_id == step_id and slot.part["type"] == kind
+        ]
 
     @property
     def drafts(self) -> list[Draft]:

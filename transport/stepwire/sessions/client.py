@@ -152,12 +152,23 @@ class ClientSession:
         )
         return await self._ask([event])
 
-    async def steer(self, content: str | Sequence[Part]) -> None:
-        """Add a message to the run in progress, for its next model call to read."""
+    async def steer(self, content: str | Sequence[Part]) -> str:
+        """Add a message to the run in progress, for its next model call to read.
+
+        Returns its id, which stays in the run's `unread_steers` if it came too late.
+        """
         if not (open_runs := self._conversation.state.runs):
             raise Refused("No run is in progress.")
         run_id = min(open_runs, key=lambda run_id: open_runs[run_id].queued_at)
-        await self._feed.publish(*_user_parts(content, run_id=run_id))
+        parts = _user_parts(content, run_id=run_id)
+        await self._feed.publish(*parts)
+        return parts[0].ui_id
+
+    async def stop(self, reason: str, run_id: str | None = None) -> Run:
+        """Have an `Agent`'s run stop and sum up. Returns it, with its `findings`, at its end."""
+        run_id = await self._require_gateway().stop(reason, run_id)
+        await self.until(lambda: (run := self._conversation.runs_by_id.get(run_id)) and run.end)
+        return self._conversation.runs_by_id[run_id]
 
     async def cancel(self, run_id: str | None = None) -> None:
         """Stop a run. By default, stop every open one and the last message sent from here."""

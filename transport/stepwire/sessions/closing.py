@@ -70,6 +70,11 @@ async def suspend_run(tenure: Tenure, expires_at: int | None = None) -> None:
         await tenure.feed.save()
 
 
+async def abandon_work(tenure: Tenure) -> None:
+    """Close open attempts and calls as an end would, but leave the run open for a last step."""
+    await _close(tenure, lambda state: [*_close_calls(tenure, state)], "cancelled", lambda _: False)
+
+
 def held_approvals(tenure: Tenure) -> dict[str, str]:
     """The approvals that the run's completed steps asked for: call id to approval id."""
     ends = (attempts[-1].end for attempts in tenure.run.steps.values())

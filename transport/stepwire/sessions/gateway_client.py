@@ -9,13 +9,14 @@ import httpx
 from stepwire.channel.tokens import Token
 from stepwire.errors import GatewayError, LedgerUnavailable, Refused
 from stepwire.wire.history import MAX_PAGE_TURNS, Page
+from stepwire.wire.message import well_formed
 from stepwire.wire.references import File
 
 _RETRY_PAUSES = (0.1, 0.3, 0.6, 1.0, 2.0, 4.0)
 
 
 class GatewayClient:
-    """Every request is safe to repeat."""
+    """Every request but a steer is safe to repeat."""
 
     def __init__(self, url: str, session_name: str, headers: Mapping[str, str] | None) -> None:
         self._http = httpx.AsyncClient(base_url=url.strip(), headers=headers, timeout=30)
@@ -36,6 +37,16 @@ class GatewayClient:
                     raise
             await asyncio.sleep(pause)
         return (await self._request("POST", "api/chat", json=body))["runId"] or ""
+
+    async def steer(self, text: str) -> str:
+        """Returns the id of the run that accepted it."""
+        body = self._query | {"text": well_formed(text)}
+        return str((await self._request("POST", "api/steer", json=body))["runId"])
+
+    async def stop(self, reason: str, run_id: str | None) -> str:
+        """Returns the id of the run that is stopping."""
+        body = self._query | {"reason": well_formed(reason), "runId": run_id}
+        return str((await self._request("POST", "api/stop", json=body))["runId"])
 
     async def history(self) -> Page:
         """All that the ledger holds of the session."""

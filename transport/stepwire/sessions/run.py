@@ -10,7 +10,7 @@ from uuid import uuid4
 from stepwire.errors import InvalidInput, Refused, RunClosed
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import drafts_before
-from stepwire.fold.run import RunStatus
+from stepwire.fold.run import Run, RunStatus
 from stepwire.sessions import closing
 from stepwire.sessions.abort import AbortSignal
 from stepwire.sessions.feed import Feed
@@ -29,7 +29,7 @@ from stepwire.wire.events import (
     StepStart,
     UserPart,
 )
-from stepwire.wire.identity import caller_id
+from stepwire.wire.identity import AGENT_ID, caller_id
 from stepwire.wire.ui import UIMessage
 
 _DELIVERY_LAG = 0.1
@@ -73,7 +73,7 @@ class AgentRun:
     @property
     def caller(self) -> str | None:
         """Who asked for this run."""
-        return caller_id(self._ready().run.openings[0].input_client_id)
+        return caller_id(asker_of(self._ready().run))
 
     @property
     def view(self) -> list[UIMessage]:
@@ -195,6 +195,12 @@ class AgentRun:
     def _release(self) -> None:
         if self._watching:
             self._watching.close()
+
+
+def asker_of(run: Run) -> str | None:
+    """The client id of whoever asked. Only the agent is believed when it asks for someone else."""
+    first = run.openings[0]
+    return first.run_client_id if first.input_client_id == AGENT_ID else first.input_client_id
 
 
 def tenure_of(run: AgentRun) -> Tenure:

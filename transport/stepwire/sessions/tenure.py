@@ -22,6 +22,8 @@ class Tenure:
     run_id: str
     invocation_id: str | None
     abort_signal: AbortSignal = field(default_factory=AbortSignal)
+    concluding: bool = False
+    """Whether this hold is for the steps of a stop with findings, which stops all others."""
 
     @property
     def run(self) -> Run:
@@ -62,6 +64,8 @@ class Tenure:
         if update is None or not isinstance(update.event, Output):
             try:
                 self.check()
+                if self.run.stopping and not self.concluding:
+                    self.abort_signal.abort("cancelled")
             except RunCancelled:
                 self.abort_signal.abort("cancelled")
             except RunClosed:

@@ -17,6 +17,7 @@ _RIGHTS_MARK = "~"
 _RESERVED_PREFIX = "stepwire:"
 _SESSION_NAME = re.compile(r"\w[\w.@=-]*(:[\w.@=-]+)*")
 MAX_NAME_LENGTH = 200
+_MAX_RESERVED_LENGTH = 250  # such a name may hold another
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,14 @@ def caller_id(client_id: str | None) -> str | None:
 
 def check_session_name(name: str, *, allow_reserved: bool = False) -> str:
     """Return `name` if it can only ever match one channel, in a capability or in a URL."""
-    if len(name) > MAX_NAME_LENGTH:
+    is_reserved = name.startswith(_RESERVED_PREFIX)
+    if len(name) > (_MAX_RESERVED_LENGTH if is_reserved else MAX_NAME_LENGTH):
         raise InvalidInput(f"A session name is at most {MAX_NAME_LENGTH} characters.")
     if not _SESSION_NAME.fullmatch(name):
         raise InvalidInput(
             f"{name!r} is not a session name: start with a letter or digit, and go on with "
             "those or _ . @ = - and single colons."
         )
-    if name.startswith(_RESERVED_PREFIX) and not allow_reserved:
+    if is_reserved and not allow_reserved:
         raise InvalidInput(f"Session names that start with {_RESERVED_PREFIX!r} are reserved.")
     return name

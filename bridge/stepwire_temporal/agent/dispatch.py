@@ -1,0 +1,104 @@
+"""In the workflow: a model's calls become activities, and child workflows."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import (
+    ActivityError,
+    WorkflowAlreadyStartedError,
+    is_cancelled_exception,
+)
+
+from stepwire.sessions.step import ToolCall
+from stepwire_temporal.agent import contracts
+from stepwire_temporal.agent.contracts import (
+    Admission,
+    Allowance,
+    Assignment,
+    Policy,
+    ToolFailure,
+    for_role,
+)
+from stepwire_temporal.children.names import tether_id
+from stepwire_temporal.children.tether import Delegation, Tether
+from stepwire_temporal.runs.contracts import attempt_rank
+from stepwire_temporal.runs.failures import describe, is_run_cancelled
+from stepwire_temporal.runs.scope import WorkflowRun, run_locally, uninterrupted
+from stepwire_temporal.runs.watching import patient
+
+
+class Dispatcher:
+    def __init__(self, run: WorkflowRun, policy: Policy, role: str) -> None:
+        self._run = run
+        self._policy = policy
+        self._role = role
+        self._heartbeat_timeout = policy.any_tool.heartbeat_timeout
+
+    async def call(self, calls: Sequence[ToolCall]) -> None:
+        """Run the calls in parallel, until each has its result in the log."""
+        delegated = [call for call in calls if call.name in self._policy.delegates]
+        if delegated:
+            await uninterrupted(self._start_children(delegated))  # no card without its child
+        await asyncio.gather(
+            *(
+                self._execute(contracts.FOLLOW, call, patient(self._heartbeat_timeout))
+                if call in delegated
+                else self.call_directly(call)
+                for call in calls
+            )
+        )
+
+    async def call_directly(self, call: ToolCall) -> None:
+        policy = self._policy.special_tools.get(call.name, self._policy.any_tool)
+        await self._execute(for_role(contracts.TOOL, self._role), call, policy.options())
+
+    async def _execute(self, name: str, call: ToolCall, options: dict[str, Any]) -> None:
+        run = self._run
+        run._self_sealing.add(name)
+        activity_id = run._admit_activity()
+        try:
+            await workflow.execute_activity(
+                name, call, activity_id=activity_id, summary=call.name, **options
+            )
+        except ActivityError as error:
+            if is_run_cancelled(error) or is_cancelled_exception(error):
+                raise
+            # Takes the step over, which also shuts out a late result.
+            rank = attempt_rank(workflow.now())
+            failure = ToolFailure(call.id, run._step_id(activity_id), rank, describe(error))
+            await run_locally(contracts.TOOL_FAILED, failure)
+
+    async def _start_children(self, calls: list[ToolCall]) -> None:
+        policy = self._policy
+        background = [name for name, delegate in policy.delegates.items() if delegate.background]
+        admission = Admission(calls, background, policy.max_children)
+        sessions = await run_locally(contracts.ADMIT, admission, dict[str, str])
+        await asyncio.gather(
+            *(self._start_child(call, sessions[call.id]) for call in calls if call.id in sessions)
+        )
+
+    async def _start_child(self, call: ToolCall, session_name: str) -> None:
+        delegate, ref = self._policy.delegates[call.name], self._run._ref
+        deadline = delegate.seconds and workflow.time() + delegate.seconds
+        assignment = Assignment(
+            session_name,
+            "",
+            role=f"{self._role}.{call.name}" if delegate.is_agent else self._role,
+            tool=None if delegate.is_agent else call.name,
+            allowance=Allowance(delegate.steps, delegate.tokens, deadline),
+        )
+        with suppress(WorkflowAlreadyStartedError):  # after a reset
+            await workflow.start_child_workflow(
+                Tether.run,
+                Delegation(
+                    ref.session_name, ref.run_id, call.id, assignment, self._heartbeat_timeout
+                ),
+                id=tether_id(session_name),
+                task_queue=delegate.task_queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+                parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+            )

@@ -1,0 +1,95 @@
+"""A stop with findings: halt what is in flight, then sum up in one last step."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from temporalio import activity
+
+from stepwire.errors import RunCancelled
+from stepwire.fold.prompt import chat_messages
+from stepwire.fold.run import FINDINGS_STEP, STOP_STEP, Run
+from stepwire.sessions.closing import abandon_work
+from stepwire.sessions.run import tenure_of
+from stepwire.sessions.step import Step
+from stepwire.sessions.tenure import Tenure
+from stepwire_temporal.agent import contracts
+from stepwire_temporal.agent.contracts import StopRequest
+from stepwire_temporal.children.cards import unreported
+from stepwire_temporal.children.parenting import collect, wait_on_children
+from stepwire_temporal.runs.steps import adopted_run, attempt
+
+_ABORT_GRACE = 1.0
+_MAX_FINDINGS_LENGTH = 100_000  # they are the workflow's result, and Temporal limits its size
+_MAX_NOTES_LENGTH = 4000
+REQUEST = (
+    "You have been told to stop. Call no more tools. Sum up your findings for whoever carries on: "
+    "what is established, and on what evidence; what is ruled out; and what is still open.\n\n"
+    "The reason for the stop: "
+)
+
+
+@activity.defn(name=contracts.HALT)
+async def halt(request: StopRequest) -> None:
+    """Publish the stop. That is what aborts the run's other steps, and its children."""
+    async with adopted_run(concluding=True) as run:
+        async with attempt(run, step_id=STOP_STEP, label="stop") as step:
+            step.write({"type": "data-stop", "data": {"reason": request.reason, "by": request.by}})
+        tenure = tenure_of(run)
+        await tenure.feed.until(lambda: not tenure.run.active_attempts, _ABORT_GRACE)
+        await abandon_work(tenure)
+
+
+async def sum_up(seconds: float, ask: Callable[[Step, str], Awaitable[object]]) -> str:
+    """The body of the closing step. When time is up, what has been written by then stands."""
+    deadline = activity.info().scheduled_time.timestamp() + seconds
+    async with adopted_run(concluding=True) as run:
+        tenure = tenure_of(run)
+        await tenure.feed.refresh()
+        await _gather_reports(tenure, deadline - seconds / 2 - time.time())
+        async with attempt(run, step_id=FINDINGS_STEP, label="findings") as step:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(deadline - time.time()):
+                    await ask(step, f"{REQUEST}{tenure.run.stop_reason}")
+            await step.pipe(())  # stores the rest of what a timeout interrupted
+            if not (step.abort_signal.aborted or tenure.run.findings):
+                step.write(_without_model(tenure.run))
+        return _result(tenure)
+
+
+@activity.defn(name=contracts.SUM_UP_PLAINLY)
+async def sum_up_plainly(_: None) -> str:
+    """For when the closing step has failed, as it will if the model is what is down."""
+    async with adopted_run(concluding=True) as run:
+        tenure = tenure_of(run)
+        async with attempt(run, step_id=FINDINGS_STEP, label="findings") as step:
+            step.write(_without_model(tenure.run))
+        return _result(tenure)
+
+
+async def _gather_reports(tenure: Tenure, seconds: float) -> None:
+    def all_ended() -> bool:
+        return all(card.status != "running" for card in unreported(tenure).values())
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await wait_on_children(tenure, all_ended)
+    await collect(tenure)
+
+
+def _without_model(run: Run) -> str:
+    results = sum(
+        slot.part["state"] == "output-available" for slot in run.transcript.calls.values()
+    )
+    text = f"The model gave no summary. Tool calls that finished, with results above: {results}."
+    for message in reversed(chat_messages(run.drafts)):
+        if message["role"] == "assistant" and message["content"]:
+            return f"{text} Its last note:\n\n{message['content'][-_MAX_NOTES_LENGTH:]}"
+    return text
+
+
+def _result(tenure: Tenure) -> str:
+    if tenure.cancelled:
+        raise RunCancelled("The run was cancelled while it summed up.")
+    return (tenure.run.findings or "")[:_MAX_FINDINGS_LENGTH]

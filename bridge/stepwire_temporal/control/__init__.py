@@ -1,0 +1,1 @@
+"""Steering and stopping a run, with an acknowledgement from its workflow."""
