@@ -22,6 +22,7 @@ from stepwire.wire.events import Answer, RunReason
 Ending = tuple[RunReason, str | None]
 
 _RPC_TIMEOUT = timedelta(seconds=5)
+_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)  # how long a dead worker can hold a workflow up
 _FORGOTTEN_AFTER_MS = 3_600_000
 _EXPIRED = "Nobody answered in time, so the request expired."
 _ENDINGS: dict[WorkflowExecutionStatus | None, Ending] = {
@@ -51,6 +52,7 @@ class Upkeep:
                 Invocation(session_name, planned.trigger.event_id),
                 id=planned.invocation_id,
                 task_queue=self.task_queue,
+                task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 rpc_timeout=_RPC_TIMEOUT,
             )

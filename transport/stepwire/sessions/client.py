@@ -176,9 +176,12 @@ class ClientSession:
         cancels = [Cancel(run_id=open_id) for open_id in ([run_id] if run_id else state.runs)]
         if not run_id and self._last_input_id and self._last_input_id not in state.served:
             cancels.append(Cancel(input_id=self._last_input_id))
+        gateway = self._require_gateway()
         for cancel in reversed(cancels):  # newest first, so that no queued run gets its turn
             cancel.event_id = _new_id()
-            await self._act([cancel])
+            await self._feed.publish(cancel)
+        for cancel in cancels:  # last, since the log alone stops a run that is working
+            await gateway.invoke(cancel.event_id)
 
     async def approve(self, call_id: str) -> str:
         """Let a tool call run. Raises `Refused` if it was already decided."""

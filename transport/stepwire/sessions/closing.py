@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from stepwire.errors import Refused
 from stepwire.fold.prompt import INTERRUPTED, NOT_RUN
 from stepwire.fold.run import Attempt
 from stepwire.fold.state import RunState
+from stepwire.sessions.feed import Feed
 from stepwire.sessions.tenure import Tenure
 from stepwire.wire.codec import encode
 from stepwire.wire.events import (
@@ -127,11 +129,10 @@ async def _publish(tenure: Tenure, events: list[AgentEvent]) -> None:
 async def _end_attempts(tenure: Tenure, reason: StepReason) -> None:
     """Fence off attempts whose workers are dead or slow, so that the run stops changing."""
     feed = tenure.feed
-    for stream in list(feed.conversation.state.streams.values()):
-        if stream.run_id == tenure.run_id:
-            close = replace(stream, action=Action.APPEND, data="", status="cancelled", timestamp=0)
-            with suppress(Refused):
-                await (await feed.sync()).publish(feed.name, [encode(close)])
+    streams = [s for s in feed.conversation.state.streams.values() if s.run_id == tenure.run_id]
+    # Hosted Ably would merge a slow worker's next append into a stream that we had closed, so
+    # there the attempt's end, with its lengths, has to come first.
+    await _close_streams(feed, [s for s in streams if feed.guarded or not s.start_serial])
     ends: list[AgentEvent] = [
         tenure.event(
             StepEnd,
@@ -143,6 +144,20 @@ async def _end_attempts(tenure: Tenure, reason: StepReason) -> None:
         for attempt in tenure.run.active_attempts
     ]
     await _publish(tenure, ends)
+    if not feed.guarded:
+        attempts = (tries[-1] for tries in tenure.run.steps.values())
+        cut = {a.start.serial for a in attempts if a.end and a.end.stream_lengths is not None}
+        await _close_streams(feed, [stream for stream in streams if stream.start_serial in cut])
+
+
+async def _close_streams(feed: Feed, streams: list[Output]) -> None:
+    async def close(stream: Output) -> None:
+        last = replace(stream, action=Action.APPEND, data="", status="cancelled", timestamp=0)
+        await (await feed.sync()).publish(feed.name, [encode(last)])
+
+    for stream in streams:
+        with suppress(Refused):
+            await feed.patiently(partial(close, stream))
 
 
 def _stream_lengths(tenure: Tenure, attempts: list[Attempt]) -> dict[str, int] | None:

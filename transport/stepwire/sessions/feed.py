@@ -12,7 +12,13 @@ from uuid import uuid4
 
 from stepwire.channel.connection import Connection
 from stepwire.channel.link import Link
-from stepwire.errors import ChannelUnavailable, LedgerUnavailable, Refused, StepwireError
+from stepwire.errors import (
+    ChannelUnavailable,
+    GatewayError,
+    LedgerUnavailable,
+    Refused,
+    StepwireError,
+)
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.sessions.mirror import Mirror
 from stepwire.sessions.recall import Archive, Past, has_orphans, no_archive, read_tail, recall
@@ -235,8 +241,10 @@ class Feed:
         while True:
             try:
                 return await attempt()
-            except (ChannelUnavailable, LedgerUnavailable):
-                if clock() + pause > give_up_at:
+            except (ChannelUnavailable, LedgerUnavailable, GatewayError) as error:
+                # A client needs a token from its gateway to reconnect.
+                is_final = isinstance(error, GatewayError) and (error.status or 500) < 500
+                if is_final or clock() + pause > give_up_at:
                     raise
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LAST_RETRY)
