@@ -19,6 +19,23 @@ lint: .venv/installed lint-client lint-page
 	mypy
 	lint-imports
 
+.PHONY: soak fuzz test-hosted test-ably
+
+soak: .venv/installed
+	python -m tests.soak $(SOAK_OPTIONS)
+
+fuzz: .venv/installed client_js/node_modules/.installed
+	STEPWIRE_FUZZ_EXAMPLES=$${STEPWIRE_FUZZ_EXAMPLES:-20000} \
+		pytest -q -n 2 --timeout=0 tests/relay/test_fuzz.py tests/fold/test_fuzz.py
+
+test-hosted: .venv/installed tests/stock/node_modules/.installed
+	STEPWIRE_TEST_HOSTED=1 pytest -q tests/guarantees
+
+test-ably: .venv/installed tests/stock/node_modules/.installed
+	@test -n "$$STEPWIRE_TEST_ABLY_KEY" || { echo "Set STEPWIRE_TEST_ABLY_KEY to a key of an" \
+		"Ably app whose 'test' namespace has the mutableMessages rule." >&2; exit 2; }
+	pytest -q -m "not needs_relay" tests/guarantees
+
 .venv/installed: pyproject.toml
 	test -x $(BIN)/uv || ($(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv \
