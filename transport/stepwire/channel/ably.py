@@ -137,13 +137,16 @@ class AblyLink:
         query = {"limit": page_size} | ({"fromSerial": until} if until else {})
         page = await self._bounded(self._client.request("GET", path, version="5", params=query))
         while page is not None:
-            for raw in _successful(page).items:
+            if not page.success:
+                code = int(page.error_code or page.status_code * 100)
+                raise _translate(AblyException(page.error_message, page.status_code, code))
+            for raw in page.items:
                 yield Message.from_ably(raw)
             page = await self._bounded(page.next())
 
     async def erase(self, channel: str) -> None:
         path = f"/channels/{quote(channel, safe='')}"
-        _successful(await self._bounded(self._client.request("DELETE", path, version="5")))
+        await self._bounded(self._client.http.delete(path))
 
     async def close(self) -> None:
         self._lose()
@@ -231,13 +234,6 @@ def _relay_options(relay_url: str | None) -> dict[str, Any]:
         "fallback_hosts": [],
         "connectivity_check_url": f"{relay_url}/time",
     }
-
-
-def _successful(response: Any) -> Any:
-    if not response.success:
-        code = int(response.error_code or response.status_code * 100)
-        raise _translate(AblyException(response.error_message, response.status_code, code))
-    return response
 
 
 def _translate(error: Any) -> StepwireError:
