@@ -21,6 +21,11 @@ async def saved_values(stack, client):
     return await stored(stack, read)
 
 
+async def checkpoint_rows(stack, client):
+    rows = await stored(stack, lambda records: records.in_session(client.name))
+    return sum(row.kind.startswith("graph.") and row.kind != "graph.result" for row in rows)
+
+
 async def assert_screen_matches_state(stack, client):
     await stack.assert_agreement(client)
     messages = (await saved_values(stack, client))["messages"]

@@ -5,11 +5,11 @@ import pytest
 from stepwire_temporal.testing.model import ToolCall
 from tests.langgraph.support import (
     assert_screen_matches_state,
+    checkpoint_rows,
     prompt,
     saved_values,
     say,
     steps,
-    stored,
 )
 from tests.support import assert_all_agree, calls, states, texts
 
@@ -23,7 +23,7 @@ async def test_a_prebuilt_agent_runs_unmodified(stack, stock):
     watcher = await stock(stack, client.name)
 
     run = await say(client, "Look")
-    rows = len(await stored(stack, lambda records: records.in_session(client.name)))
+    rows = await checkpoint_rows(stack, client)
     await say(client, "Again")
 
     assert run.status == "complete"
@@ -32,10 +32,10 @@ async def test_a_prebuilt_agent_runs_unmodified(stack, stock):
         *("graph", "model", "tools", "tools", "model")
     ]
     assert calls(client)[0]["output"] == "value of a"
-    assert calls(client)[1]["output"].endswith("[too long to show in full]")
+    assert await client.load(calls(client)[1]["output"]) == "x" * 100_000
     assert again.requests[0].messages[3]["content"] == "x" * 100_000
     # Only the latest checkpoint is kept.
-    assert len(await stored(stack, lambda records: records.in_session(client.name))) <= rows
+    assert 0 < await checkpoint_rows(stack, client) <= rows
     await assert_screen_matches_state(stack, client)
     await assert_all_agree(stack, client, watcher)
 
@@ -53,6 +53,9 @@ async def test_a_prebuilt_agent_runs_unmodified(stack, stock):
     assert texts(client) == ["Look", "One moment. Found them.", "Once more", "Yes, again."]
     assert edited.requests[0].messages == edited.requests[1].messages
     await assert_screen_matches_state(stack, client)
+
+    await client.delete()
+    assert await checkpoint_rows(stack, client) == 0
 
 
 @pytest.mark.stack("tests.langgraph.apps:nested")

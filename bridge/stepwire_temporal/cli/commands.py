@@ -177,13 +177,13 @@ def serve(
     prepare()
     from stepwire.settings import Settings
     from stepwire_temporal import Gateway
-    from stepwire_temporal.cli.loading import load_app
+    from stepwire_temporal.cli.loading import load_app, name_of
     from stepwire_temporal.cli.services import gateway_service
     from stepwire_temporal.operations.tracing import export_traces
 
     loaded = load_app(app, task_queue=task_queue, authorize=authorize, sandbox=sandbox)
     Settings().require_channel()
-    gateway = Gateway(loaded, allow_anonymous=allow_anonymous)
+    gateway = Gateway(loaded, allow_anonymous=allow_anonymous, assistant_id=name_of(app))
     export_traces("stepwire-gateway")
     monitoring = listen(host, monitor_port) if monitor_port else None
     service = gateway_service(gateway, listen(host, port), monitoring)

@@ -46,7 +46,7 @@ def run_dev(
             from stepwire_temporal.model.loading import preload
 
             preload()
-        dev = _Dev(app, scripted, key, data_dir, listener, relay_port, temporal)
+        dev = _Dev(app, spec or _DEMO, scripted, key, data_dir, listener, relay_port, temporal)
         run_until_stopped(dev.serve())
 
 
@@ -93,6 +93,7 @@ def _use_only(settings: Mapping[str, str]) -> None:
 @dataclass
 class _Dev:
     app: "Agent | App"
+    spec: str
     scripted: bool
     key: str
     data_dir: Path
@@ -102,6 +103,7 @@ class _Dev:
 
     async def serve(self) -> None:
         from stepwire_temporal import Gateway
+        from stepwire_temporal.cli.loading import name_of
         from stepwire_temporal.cli.local import local_app, local_origins
         from stepwire_temporal.cli.relaying import relay_service
         from stepwire_temporal.cli.services import web_service, worker_service
@@ -117,7 +119,9 @@ class _Dev:
             store=f"sqlite:///{self.data_dir / 'relay.db'}",
             origins=local_origins(port),
         )
-        gateway = Gateway(self.app, allow_anonymous=self.app.authorize is None)
+        gateway = Gateway(
+            self.app, allow_anonymous=self.app.authorize is None, assistant_id=name_of(self.spec)
+        )
         page = page_app(
             model=model,
             scripted=self.scripted,

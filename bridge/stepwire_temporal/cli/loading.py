@@ -52,6 +52,11 @@ def _confine(spec: str, policy: Path, authorize: str | None) -> App:
     return app
 
 
+def name_of(spec: str) -> str:
+    """The attribute's own name."""
+    return spec.strip().rpartition(":")[2].rpartition(".")[2]
+
+
 def load(spec: str, *, example: str) -> object:
     location, attribute = split_spec(spec, example=example)
     found: object = _import(location)

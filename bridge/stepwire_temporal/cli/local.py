@@ -4,7 +4,9 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_GATEWAY_PATHS = ("/api/", "/healthz", "/readyz")
+from stepwire_temporal.gateway.threads.routes import PREFIXES
+
+_GATEWAY_PATHS = ("/api/", "/healthz", "/readyz", *PREFIXES)
 LOCAL_NAMES = ("127.0.0.1", "localhost")
 
 

@@ -21,6 +21,7 @@ from stepwire_temporal.gateway.chat import chat_routes
 from stepwire_temporal.gateway.control import control_routes
 from stepwire_temporal.gateway.door import Door
 from stepwire_temporal.gateway.http import ERROR_HANDLERS
+from stepwire_temporal.gateway.threads.routes import protocol_routes
 from stepwire_temporal.operations.observers import observing_requests
 
 
@@ -31,6 +32,7 @@ class Gateway:
         app: What each accepted input starts.
         authorize: Decides who may do what. The default is the app's own.
         allow_anonymous: With no `authorize`, let anyone do anything in any session.
+        assistant_id: What the thread routes call the app.
         temporal: The default connects as Temporal's own configuration says.
     """
 
@@ -40,22 +42,25 @@ class Gateway:
         *,
         authorize: Authorize | None = None,
         allow_anonymous: bool = False,
+        assistant_id: str = "agent",
         temporal: Client | None = None,
         settings: Settings | None = None,
     ) -> None:
         app = as_app(app)
-        door = Door(authorize or app.authorize)
-        if door.authorize is None and not allow_anonymous:
+        authorize = authorize or app.authorize
+        if authorize is None and not allow_anonymous:
             raise ConfigurationError(
                 "The gateway needs an authorize function. To let anyone in, "
                 "pass --allow-anonymous (allow_anonymous=True in code)."
             )
         self._backend = Backend(app, temporal, settings)
+        door = Door(authorize, self._backend.pool.ledger.records)
         self._asgi = Starlette(
             routes=[
                 *chat_routes(self._backend, door),
                 *control_routes(self._backend, door),
                 *archive_routes(self._backend.pool, door),
+                *protocol_routes(app, assistant_id, self._backend, door),
                 Route("/healthz", self._health),
                 Route("/readyz", self._readiness),
             ],

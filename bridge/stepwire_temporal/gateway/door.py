@@ -1,6 +1,7 @@
 """Every route asks here who its caller is."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,10 +10,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from stepwire.errors import InvalidInput
+from stepwire.ledger.records import Records
 from stepwire.wire.identity import Caller, Right, check_session_name
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.children.names import root_session
 
+THREAD_RECORD = "thread"
+"""The kind of the record that a session has if it was created as a thread. Its creator owns it."""
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _ANONYMOUS = Caller("anonymous")
 
 
@@ -21,6 +27,7 @@ class Door:
     """With no `authorize`, it lets anyone in."""
 
     authorize: Authorize | None
+    records: Records
 
     async def admit(self, request: Request, session_name: str, right: Right = "read") -> Caller:
         """The caller, if they may read the session and have `right` in it."""
@@ -29,6 +36,17 @@ class Door:
             reader = Caller((await self.admit(request, check_session_name(root))).id, ["read"])
             require(reader, right)
             return reader
+        caller = await self.identify(request, session_name)
+        require(caller, right)
+        # A bare UUID tells `authorize` nothing about whose thread it is.
+        if self.authorize and _UUID.fullmatch(session_name):
+            thread = await self.records.get(session_name, THREAD_RECORD, "")
+            if thread and thread.owner != caller.id:
+                raise HTTPException(403, "You have no access to this session.")
+        return caller
+
+    async def identify(self, request: Request, session_name: str) -> Caller:
+        """The caller, if `authorize` lets them read the session."""
         check_session_name(session_name)
         if self.authorize is None:
             return _ANONYMOUS
@@ -41,7 +59,6 @@ class Door:
         if not isinstance(caller, Caller):
             raise TypeError(f"authorize must return a Caller or None, not {type(caller).__name__}.")
         require(caller, "read")
-        require(caller, right)
         return caller
 
 

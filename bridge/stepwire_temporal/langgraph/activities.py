@@ -9,10 +9,10 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import InvalidInput, RunCancelled
 from stepwire.fold.run import Run
-from stepwire.ledger.records import Records
-from stepwire.sessions.pool import ambient_pool
+from stepwire.sessions.large import whole_value
 from stepwire.sessions.run import AgentRun, tenure_of
 from stepwire.sessions.step import Step
+from stepwire.wire.chunks import Chunk
 from stepwire_temporal.langgraph import thread
 from stepwire_temporal.langgraph.driver.protocol import (
     Answer,
@@ -23,7 +23,7 @@ from stepwire_temporal.langgraph.driver.protocol import (
     Request,
     Save,
 )
-from stepwire_temporal.langgraph.screen import Screen, write_or_clip
+from stepwire_temporal.langgraph.screen import Screen
 from stepwire_temporal.langgraph.store import Checkpoints, Head, read_heads, read_state
 from stepwire_temporal.langgraph.workflow import POLICY, RUN, GraphPolicy
 from stepwire_temporal.model.redaction import redact
@@ -67,7 +67,7 @@ class _Attempt:
         self._tenure = tenure
         self._feed = tenure.feed
         self._screen = Screen(run, main, rank)
-        self._records = _records()
+        self._records = tenure.feed.ledger.records
         # Runs take turns in the order of their starts, which no worker's clock can disturb.
         turn = f"{tenure.run.openings[0].serial} {len(tenure.run.openings):06d}"
         self._store = Checkpoints(self._records, self._feed.name, f"{turn} {rank}", keep_history)
@@ -95,14 +95,14 @@ class _Attempt:
         heads = await read_heads(self._records, self._feed.name)
         own = heads.get(thread.key_of(run))
         base = own or thread.base_head(conversation, earlier, heads)
-        asked = thread.request_of(conversation, run)
+        asked = await thread.request_of(self._feed, run)
         return Request(
             thread_id=self._feed.name,
             invocation_id=self._run.invocation_id,
             caller=self._run.caller,
             records=await self._store.load(thread.key_of(run), base, heads),
             input=None if own else await self._input(earlier, base, heads, asked.get("input")),
-            answers=self._answers(own) if own else [],
+            answers=await self._answers(own) if own else [],
             config=_safe_config(asked.get("config")),
             context=asked.get("context"),
         )
@@ -110,7 +110,7 @@ class _Attempt:
     async def _input(
         self, earlier: list[Run], base: Head | None, heads: dict[str, Head], given: Any
     ) -> Any:
-        conversation, session = self._feed.conversation, self._feed.name
+        feed, session = self._feed, self._feed.name
         state = await read_state(self._records, session, base)
         if earlier and heads and not base:
             # The screen can stand in for a state that was pruned only if messages are all of it.
@@ -120,13 +120,13 @@ class _Attempt:
                 values[key] for key in values.keys() - {"messages"}
             ):
                 raise InvalidInput(_CANNOT_REWIND)
-        question = thread.question_of(conversation, self._tenure.run)
+        question = await thread.question_of(feed, self._tenure.run)
         if given is not None and not question:
             return given
-        messages = [*thread.unsaved_messages(conversation, earlier, base, state), *question]
+        messages = [*await thread.unsaved_messages(feed, earlier, base, state), *question]
         return (given or {}) | {"messages": messages}
 
-    def _answers(self, head: Head) -> list[Answer]:
+    async def _answers(self, head: Head) -> list[Answer]:
         run = self._tenure.run
         if head.rested_in in (None, self._run.invocation_id):
             return []
@@ -136,7 +136,8 @@ class _Attempt:
             if part["state"] != "output-available":
                 raise RunCancelled("The interrupt was declined.")
             if interrupt["id"] != _BREAKPOINT:
-                answers.append(Answer(interrupt=interrupt, value=part.get("output")))
+                value = await whole_value(self._feed, part.get("output"))
+                answers.append(Answer(interrupt=interrupt, value=value))
         return answers
 
     async def _follow(self, driver: Driver, request: Request) -> None:
@@ -145,8 +146,7 @@ class _Attempt:
                 if event["type"] == "output":
                     await self._screen.show(event["task"], event["node"], event["chunk"])
                 elif event["type"] == "custom":
-                    chunk = {"type": "data-custom", "data": event["data"], "transient": True}
-                    write_or_clip(self._main, chunk)
+                    self._screen.flash(event["data"])
                 elif event["type"] == "save":
                     await self._save(event)
                 elif event["type"] == "failure":
@@ -176,20 +176,15 @@ class _Attempt:
         head.rested_in, head.interrupts = self._run.invocation_id, end["interrupts"]
         if waiting and not head.interrupts:
             head.interrupts = [Interrupt(id=_BREAKPOINT, value={"next": waiting}, fingerprint="")]
+        self._store.add_result(end["state"]["values"])
         await self._store.save()
-
-
-def _records() -> Records:
-    pool = ambient_pool.get()
-    assert pool is not None
-    return pool.ledger.records
 
 
 def _card_id(invocation_id: str | None, interrupt: Interrupt) -> str:
     return f"{thread.CARD_PREFIX}{interrupt['id']}-{invocation_id}"
 
 
-def _card(invocation_id: str, interrupt: Interrupt) -> dict[str, Any]:
+def _card(invocation_id: str, interrupt: Interrupt) -> Chunk:
     """An interrupt as a call to a browser tool, which every client knows how to answer."""
     shown = {key: value for key, value in interrupt.items() if key in ("value", "response_schema")}
     return {

@@ -1,16 +1,17 @@
 """A graph's tasks as steps of the run. This is the one place where an activity has several."""
 
+import logging
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from stepwire.errors import InvalidInput, Refused
 from stepwire.sessions.run import AgentRun, tenure_of
 from stepwire.sessions.step import Step
+from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import StepEnd, StepReason
-from stepwire.wire.headers import header_text
 
-_CLIPPED_LENGTH = 8000
+log = logging.getLogger(__name__)
 
 
 class Screen:
@@ -46,7 +47,14 @@ class Screen:
         if chunk is None or task not in self._open:
             await self._start(task, node)
         if chunk is not None:
-            write_or_clip(self._open[task], chunk)
+            self._open[task].write(cast(Chunk, chunk))
+
+    def flash(self, data: Any) -> None:
+        """Pass a custom event to live viewers."""
+        try:
+            self._main.write({"type": "data-custom", "data": data, "transient": True})
+        except InvalidInput as error:
+            log.warning("A graph's custom event was dropped: %s", error)
 
     async def flush(self, task: str) -> None:
         """Wait until all that a task has shown is stored."""
@@ -80,15 +88,3 @@ class Screen:
         if self._main.abort_signal.aborted:
             tenure_of(self._run).check()
             raise Refused("A later attempt has taken over this step.")
-
-
-def write_or_clip(step: Step, chunk: dict[str, Any]) -> None:
-    """A result that is too large to show is no reason to fail: the graph has all of it."""
-    try:
-        step.write(chunk)
-    except InvalidInput:
-        keys = chunk.keys() & {"output", "errorText", "data"}
-        if not keys:
-            raise
-        note = " [too long to show in full]"
-        step.write(chunk | {key: header_text(chunk[key])[:_CLIPPED_LENGTH] + note for key in keys})

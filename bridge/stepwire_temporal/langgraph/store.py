@@ -9,7 +9,8 @@ from stepwire_temporal.langgraph.driver.protocol import Changes, Interrupt, Stat
 
 FORMAT = 1
 
-_CLAIM, _HEAD, _STATE, _RECORDS_OF = "graph.claim", "graph.head", "graph.state", "graph.records."
+_CLAIM, _HEAD, _STATE, _RESULT = "graph.claim", "graph.head", "graph.state", "graph.result"
+_RECORDS_OF = "graph.records."
 
 
 @dataclass
@@ -42,6 +43,11 @@ async def read_heads(records: Records, session: str) -> dict[str, Head]:
 
 async def read_state(records: Records, session: str, head: Head | None) -> State | None:
     record = head and await records.get(session, _STATE, head.run)
+    return record.value if record else None
+
+
+async def read_result(records: Records, session: str, run: str) -> dict[str, Any] | None:
+    record = await records.get(session, _RESULT, run)
     return record.value if record else None
 
 
@@ -89,6 +95,12 @@ class Checkpoints:
                 self._filed_under[key] = run
         if state:
             self._unsaved[_STATE, run] = state
+
+    def add_result(self, values: Any) -> None:
+        """What outlives pruning, for whoever asks about this run. The log has its messages."""
+        if isinstance(values, dict) and isinstance(values.get("messages"), list):
+            values = values | {"messages": []}
+        self._unsaved[_RESULT, self.head.run] = {"values": values}
 
     async def save(self) -> None:
         head, in_use = self.head, set(self._filed_under.values())

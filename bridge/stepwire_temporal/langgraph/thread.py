@@ -8,9 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stepwire.fold.conversation import Conversation
-from stepwire.fold.prompt import INTERRUPTED, ChatMessage, chat_messages
+from stepwire.fold.prompt import INTERRUPTED, ChatMessage
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft, Slot
+from stepwire.sessions.large import whole_prompt, whole_value
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire_temporal.langgraph.driver.protocol import State
 from stepwire_temporal.langgraph.store import Head
 
@@ -34,42 +36,39 @@ def base_head(
     return next(reversed([*too_old, *in_view]), None)
 
 
-def request_of(conversation: Conversation, run: Run) -> dict[str, Any]:
-    for draft in _question(conversation, run):
+async def request_of(feed: SavedFeed, run: Run) -> dict[str, Any]:
+    for draft in _question(feed.conversation, run):
         for slot in draft.slots:
-            if slot.part["type"] == REQUEST_PART and isinstance(data := slot.part["data"], dict):
-                return data
+            if slot.part["type"] == REQUEST_PART:
+                request = await whole_value(feed, slot.part["data"])
+                return request if isinstance(request, dict) else {}
     return {}
 
 
-def question_of(conversation: Conversation, run: Run) -> list[ChatMessage]:
+async def question_of(feed: SavedFeed, run: Run) -> list[ChatMessage]:
     """The messages that a run was asked: those of an HTTP run's input, or what the user typed."""
-    given = request_of(conversation, run).get("input")
+    given = (await request_of(feed, run)).get("input")
     if isinstance(given, dict) and "messages" in given:
         messages = given["messages"]
         return messages if isinstance(messages, list) else [messages]
-    return _user_messages(_question(conversation, run)) if given is None else []
+    return await _user_messages(feed, _question(feed.conversation, run)) if given is None else []
 
 
-def unsaved_messages(
-    conversation: Conversation, runs: Sequence[Run], base: Head | None, state: State | None
+async def unsaved_messages(
+    feed: SavedFeed, runs: Sequence[Run], base: Head | None, state: State | None
 ) -> list[ChatMessage]:
     """What `runs` show beyond `state`, which is the state at `base`."""
     keys = [key_of(run) for run in runs]
     first = keys.index(base.run) if base and base.run in keys else None
-    messages = _missing_results(state, None if first is None else runs[first])
+    base_run = None if first is None else runs[first]
+    messages = [await _result(feed, base_run, call_id) for call_id in _unanswered_calls(state)]
     for run in runs[first:]:
-        is_base = base is not None and key_of(run) == base.run
-        messages += [] if is_base else question_of(conversation, run)
-        messages += chat_messages(_steps(run, base.serial if base and is_base else ""))
-        messages += _user_messages([draft for draft in run.drafts if draft.role == "user"])
+        messages += [] if run is base_run else await question_of(feed, run)
+        messages += await whole_prompt(
+            feed, _steps(run, base.serial if base and run is base_run else "")
+        )
+        messages += await _user_messages(feed, [d for d in run.drafts if d.role == "user"])
     return messages
-
-
-def saved_messages(state: State | None) -> list[Any] | None:
-    values = state["values"] if state else None
-    messages = values.get("messages") if isinstance(values, dict) else None
-    return messages if isinstance(messages, list) else None
 
 
 def _question(conversation: Conversation, run: Run) -> list[Draft]:
@@ -77,8 +76,12 @@ def _question(conversation: Conversation, run: Run) -> list[Draft]:
     return [] if asker is None or isinstance(asker, Run) else asker.drafts
 
 
-def _user_messages(drafts: list[Draft]) -> list[ChatMessage]:
-    return [message | {"id": draft.id} for draft in drafts for message in chat_messages([draft])]
+async def _user_messages(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessage]:
+    return [
+        message | {"id": draft.id}
+        for draft in drafts
+        for message in await whole_prompt(feed, [draft])
+    ]
 
 
 def _steps(run: Run, after: str) -> list[Draft]:
@@ -95,20 +98,22 @@ def _replies(run: Run) -> Iterator[Slot]:
     return (slot for draft in run.drafts if draft.role == "assistant" for slot in draft.slots)
 
 
-def _missing_results(state: State | None, run: Run | None) -> list[ChatMessage]:
-    """Results for the calls that the state ends with."""
+def _unanswered_calls(state: State | None) -> list[str]:
+    """The calls that a state's messages end with, and that have no result."""
+    values = state["values"] if state else None
+    messages = values.get("messages") if isinstance(values, dict) else None
     answered = set()
-    for message in reversed(saved_messages(state) or []):
+    for message in reversed(messages if isinstance(messages, list) else []):
         if not isinstance(message, dict):
             break
         if "tool_call_id" not in message:
             calls = [call["id"] for call in message.get("tool_calls") or ()]
-            return [_result(run, call_id) for call_id in calls if call_id not in answered]
+            return [call_id for call_id in calls if call_id not in answered]
         answered.add(message["tool_call_id"])
     return []
 
 
-def _result(run: Run | None, call_id: str) -> ChatMessage:
+async def _result(feed: SavedFeed, run: Run | None, call_id: str) -> ChatMessage:
     if slot := run and run.transcript.calls.get(call_id):
-        return chat_messages([Draft("", "", "assistant", [slot])])[-1]
+        return (await whole_prompt(feed, [Draft("", "", "assistant", [slot])]))[-1]
     return {"role": "tool", "tool_call_id": call_id, "content": INTERRUPTED}

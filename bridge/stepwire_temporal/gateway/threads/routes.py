@@ -1,0 +1,41 @@
+"""All of the routes, and a clear answer for the rest of the two APIs."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from stepwire_temporal.app import App, workflow_name
+from stepwire_temporal.gateway.backend import Backend
+from stepwire_temporal.gateway.door import Door
+from stepwire_temporal.gateway.threads.desk import Desk
+from stepwire_temporal.gateway.threads.dialect import Dialect
+from stepwire_temporal.gateway.threads.run_routes import run_routes
+from stepwire_temporal.gateway.threads.thread_routes import thread_routes
+
+PREFIXES = ("/threads", "/runs", "/assistants", "/agents", "/store")
+
+_METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
+
+
+def protocol_routes(app: App, assistant_id: str, backend: Backend, door: Door) -> list[Route]:
+    desk = Desk(backend, door, _dialect(app), assistant_id)
+    rest = [Route(prefix + "{rest:path}", _not_served, methods=_METHODS) for prefix in PREFIXES]
+    return [*thread_routes(desk), *run_routes(desk), *rest]
+
+
+def _dialect(app: App) -> Dialect:
+    if workflow_name(app.workflow) != "stepwire.graph":
+        return Dialect()
+    from stepwire_temporal.langgraph.dialect import GraphDialect
+
+    return GraphDialect()
+
+
+async def _not_served(request: Request) -> Response:
+    raise HTTPException(
+        501,
+        f"stepwire does not serve {request.method} {request.url.path[:200]}. It can create, get, "
+        "search and delete threads, read their state and history, and create, list, get, wait "
+        "for, stream and cancel runs.",
+    )
