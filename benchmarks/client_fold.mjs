@@ -6,8 +6,8 @@ import { View } from "../client_js/dist/session/view.js";
 import { fromAbly } from "../client_js/dist/wire/message.js";
 
 const LENGTHS = [2, 100, 1000];
-const TOKENS = 2000;
-const ROUNDS = 41;
+const TOKENS = 500;
+const ROUNDS = 60;
 
 /** A viewer of a conversation whose last message is still streaming. */
 function viewer(messageCount) {
@@ -61,14 +61,13 @@ function microsecondsPerToken(messageCount, readsSnapshots) {
 const rounds = Array.from({ length: ROUNDS }, () =>
   LENGTHS.map((length) => [false, true].map((reads) => microsecondsPerToken(length, reads))),
 );
-const median = (row, column) => {
-  const sorted = rounds.map((round) => round[row][column]).sort((a, b) => a - b);
-  return Number(sorted[ROUNDS >> 1].toFixed(2));
-};
+// Other processes can only add time, so the fastest round is the truest.
+const fastest = (row, column) =>
+  Number(Math.min(...rounds.map((round) => round[row][column])).toFixed(2));
 console.table(
   LENGTHS.map((messages, row) => ({
     messages,
-    "apply (µs)": median(row, 0),
-    "apply and snapshot (µs)": median(row, 1),
+    "apply (µs)": fastest(row, 0),
+    "apply and snapshot (µs)": fastest(row, 1),
   })),
 );
