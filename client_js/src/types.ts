@@ -122,6 +122,8 @@ export interface Snapshot {
   /** Why the connection is `failed` or `reconnecting`. */
   readonly error?: StepwireError;
   readonly hasOlder: boolean;
+  /** Whether some messages are lost, or may be in a ledger that could not be reached. */
+  readonly incomplete: boolean;
   /** Who the gateway takes this client for. Absent until it has said. */
   readonly caller?: { readonly id: string; readonly rights: readonly Right[] };
 }
@@ -159,5 +161,13 @@ export interface Session {
   selectBranch(keyOrRunId: string, index: number): void;
   /** Loads the turns before the oldest one that is loaded. */
   loadOlder(): Promise<void>;
+  /** The content of a file part whose URL begins with `stepwire-file:`. */
+  download(url: string): Promise<Blob>;
+  /** The whole of a tool's input or output, which a part may hold only a `Reference` to. */
+  load(value: unknown): Promise<unknown>;
+  /** The session's messages, events and files, as one JSON value. */
+  export(): Promise<object>;
+  /** Erases the session for everyone. It is refused while a run is active. */
+  delete(): Promise<void>;
   close(): void;
 }

@@ -17,6 +17,7 @@ class Client {
   constructor({ relayUrl, firstToken, lostReplies = 0, headers, ...options }) {
     this.headers = headers;
     const observedFetch = async (url, init) => {
+      if (!/\/api\/(chat|token)/.test(url)) return fetch(url, init);
       this.requests.push(init.method);
       const response = await fetch(url, init);
       if (init.method === "POST" && lostReplies-- > 0) throw new TypeError("The reply was lost.");
@@ -55,8 +56,12 @@ class Client {
     return { snapshot, results: await Promise.all(pending) };
   }
 
-  sendFile(text, name, type, content) {
-    return this.session.send({ text, files: [new File([content], name, { type })] });
+  sendFile(text, name, type, content, times = 1) {
+    return this.session.send({ text, files: [new File([content.repeat(times)], name, { type })] });
+  }
+
+  async downloadText(url) {
+    return (await this.session.download(url)).text();
   }
 
   remember() {

@@ -193,8 +193,8 @@ async def test_bad_calls_are_refused_at_once_and_leave_nothing(connect):
     client = await connect()
     refusals = [
         ("limit is 64 KiB", client.send, "é" * 33_000),
-        ("limit is 64 KiB", client.sendFile, "", "big.txt", "text/plain", "x" * 50_000),
-        ("limit is 64 KiB", client.sendFile, "x" * 40_000, "a.txt", "text/plain", "x" * 30_000),
+        ("limit is 16 MiB", client.sendFile, "", "big.txt", "text/plain", "x", 17_000_000),
+        ("limit is 64 KiB", client.sendFile, "x" * 60_000, "a.txt", "text/plain", "x" * 8000),
         ("empty", client.send, " \n"),
         ("nothing to steer", client.steer, "Faster"),
         ("No tool call", client.approve, "unknown"),

@@ -6,6 +6,7 @@ import type { Connection, Snapshot } from "../types.ts";
 import { callerOf } from "../wire/identity.ts";
 import type { ChannelMessage } from "../wire/message.ts";
 import type { Gateway, Grant } from "./gateway.ts";
+import { isErasure, pageBefore } from "./history.ts";
 import { Link, type Page } from "./link.ts";
 import { Log } from "./log.ts";
 import { asFailure, backOff, retrying } from "./retry.ts";
@@ -72,7 +73,7 @@ export class Feed {
 
   #pageBefore(message?: ChannelMessage): Promise<Page> {
     if (!this.#link) throw new StepwireError("unreachable", "The session is not connected.");
-    return this.#link.pageBefore(message);
+    return pageBefore(this.#link, this.gateway, this.signal, message);
   }
 
   #report(error: StepwireError | undefined): void {
@@ -168,6 +169,12 @@ export class Feed {
     if (this.#held) {
       this.#held.push(message);
       return;
+    }
+    if (isErasure(message)) {
+      this.log = new Log();
+      this.log.prepend({ messages: [], hasOlder: false, beginsWhole: true });
+      this.log.refold();
+      return this.changed();
     }
     const outcome = this.log.apply(message);
     const { event, verdict } = outcome;

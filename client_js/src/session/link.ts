@@ -24,6 +24,8 @@ export interface Page {
   hasOlder: boolean;
   /** Whether the page is known not to begin inside a user's message. */
   beginsWhole: boolean;
+  /** Whether there may be older turns in a ledger that could not be asked. */
+  isDoubted?: boolean;
 }
 
 export interface LinkHandlers {

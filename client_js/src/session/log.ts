@@ -21,6 +21,13 @@ export class Log {
     return Boolean(this.start);
   }
 
+  /** Whether a part of the conversation is in neither the ledger nor the channel, or may be. */
+  get incomplete(): boolean {
+    const { siblings, owners } = this.conversation.tree;
+    const hasOrphan = [...siblings.keys()].some(({ parent }) => parent && !owners.has(parent));
+    return this.#lastPage?.isDoubted ?? (hasOrphan && !this.hasOlder);
+  }
+
   /** Folds a delivery that follows all of the earlier ones. */
   apply(message: ChannelMessage): Outcome {
     const outcome = this.conversation.apply(message);

@@ -5,14 +5,16 @@ import type { Conversation, Outcome } from "../fold/conversation.ts";
 import { Run } from "../fold/run.ts";
 import { type Node, Question } from "../fold/tree.ts";
 import type { ConnectOptions, Content, Message, Receipt, Session, Snapshot } from "../types.ts";
-import { input, type InputPart, toAbly, userMessage } from "../wire/encode.ts";
+import { input, type InputPart, stringify, toAbly, userMessage } from "../wire/encode.ts";
 import { isTransient } from "../wire/events.ts";
-import { defined, type Headers, isText } from "../wire/message.ts";
-import type { DataPart } from "../wire/ui.ts";
+import { defined, type Headers, isText, parseJson } from "../wire/message.ts";
+import { type DataPart, isReference } from "../wire/ui.ts";
 import { Feed } from "./feed.ts";
 import { Gateway } from "./gateway.ts";
 import { newId, Outbox, type Outgoing } from "./outbox.ts";
 import { View } from "./view.ts";
+
+const MAX_INLINE_BYTES = 48_000;
 
 /** Joins a session. It returns at once, with a snapshot whose connection is `connecting`. */
 export function connect(options: ConnectOptions): Session {
@@ -113,9 +115,14 @@ export class LiveSession implements Session {
   }
 
   async answer(toolCallId: string, result: { output: unknown } | { error: string }) {
-    return "error" in result
-      ? this.#answer(toolCallId, { kind: "tool-result-error" }, { message: result.error })
-      : this.#answer(toolCallId, { kind: "tool-result" }, { output: result.output });
+    if ("error" in result) {
+      return this.#answer(toolCallId, { kind: "tool-result-error" }, { message: result.error });
+    }
+    const { gateway, signal } = this.#feed;
+    const json = new Blob([stringify(result.output)], { type: "application/json" });
+    const isLarge = json.size > MAX_INLINE_BYTES;
+    const output = isLarge ? await gateway.reference(json, signal) : result.output;
+    return this.#answer(toolCallId, { kind: "tool-result" }, { output });
   }
 
   async retry(key: string): Promise<Receipt> {
@@ -137,6 +144,23 @@ export class LiveSession implements Session {
   async loadOlder(): Promise<void> {
     await this.ready;
     await this.#feed.extend(true);
+  }
+
+  download(url: string): Promise<Blob> {
+    return this.#feed.gateway.download(url, this.#feed.signal);
+  }
+
+  async load(value: unknown): Promise<unknown> {
+    if (!isReference(value)) return value;
+    return parseJson(await (await this.download(value.stepwireFile)).text());
+  }
+
+  export(): Promise<object> {
+    return this.#feed.gateway.session("GET", this.#feed.signal);
+  }
+
+  async delete(): Promise<void> {
+    await this.#feed.gateway.session("DELETE", this.#feed.signal);
   }
 
   get #conversation(): Conversation {
@@ -202,8 +226,10 @@ export class LiveSession implements Session {
   }
 
   #fileParts(files: (Blob | InputPart)[]): Promise<InputPart[]> {
-    const { gateway } = this.#feed;
-    return Promise.all(files.map(async (file) => ("size" in file ? gateway.filePart(file) : file)));
+    const { gateway, signal } = this.#feed;
+    return Promise.all(
+      files.map(async (file) => ("size" in file ? gateway.filePart(file, signal) : file)),
+    );
   }
 
   #openRuns(): Headers[] {

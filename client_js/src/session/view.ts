@@ -17,6 +17,7 @@ export class View {
     busy: false,
     connection: "connecting",
     hasOlder: false,
+    incomplete: false,
   };
   #isStale = false;
   readonly #grown = new Set<Draft>();
@@ -82,6 +83,7 @@ export class View {
       connection,
       error,
       hasOlder: log.hasOlder,
+      incomplete: log.incomplete,
       caller: reuse(previous.caller, caller),
     };
     const names = Object.keys(next) as (keyof Snapshot)[];

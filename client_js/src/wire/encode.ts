@@ -58,7 +58,7 @@ export function toAbly(eventId: string, pieces: Piece[]): object[] {
   return JSON.parse(json) as object[];
 }
 
-export function checkSize(bytes: number): void {
+function checkSize(bytes: number): void {
   if (bytes > MAX_PUBLISH_BYTES) {
     const size = Math.ceil(bytes / 1024);
     throw new StepwireError("invalid", `This takes ${size} KiB to send, and the limit is 64 KiB.`);
@@ -66,7 +66,7 @@ export function checkSize(bytes: number): void {
 }
 
 /** Half of a surrogate pair, as left by cutting an emoji in two, is not text that Python reads. */
-function stringify(value: unknown): string {
+export function stringify(value: unknown): string {
   try {
     return JSON.stringify(value, (_, item: unknown) => (isText(item) ? item.toWellFormed() : item));
   } catch (error) {

@@ -1,5 +1,7 @@
 /** Messages as viewers show them. The shapes are those of the AI SDK's `UIMessage`. */
 
+import { asObject, asText } from "./message.ts";
+
 export interface TextPart {
   readonly type: "text" | "reasoning";
   readonly text: string;
@@ -69,4 +71,16 @@ export interface UIMessage {
   readonly role: "user" | "assistant";
   readonly parts: readonly Part[];
   readonly metadata?: unknown;
+}
+
+/** Stands in for a tool's input or output that is too large for the channel. */
+export interface Reference {
+  readonly stepwireFile: string;
+  readonly bytes: number;
+  /** The start of the value's JSON. */
+  readonly preview: string;
+}
+
+export function isReference(value: unknown): value is Reference {
+  return /^stepwire-file:[0-9a-f]{64}$/.test(asText(asObject(value).stepwireFile));
 }
