@@ -81,7 +81,7 @@ class ClientSession:
 
     @property
     def incomplete(self) -> bool:
-        """Whether a part of the conversation is lost: it is in neither ledger nor channel."""
+        """Whether a part of the conversation is lost, or may be in a ledger that is out."""
         return self._feed.incomplete
 
     @property

@@ -63,8 +63,9 @@ class Feed:
 
     @property
     def incomplete(self) -> bool:
-        """Whether a part of the conversation is in neither the ledger nor the channel."""
-        return self._mirror.has_gap or has_orphans(self.conversation)
+        """Whether a part of the conversation is lost, or may be in a ledger that is out."""
+        may_have_expired = self._is_doubted and not self._mirror.first_serial
+        return may_have_expired or self._mirror.has_gap or has_orphans(self.conversation)
 
     @property
     def live(self) -> bool:
@@ -147,7 +148,7 @@ class Feed:
         state = mirror.conversation.state
         state.last_serial = max(state.last_serial, past.saved_through)
         mirror.has_gap = past.is_broken(mirror.conversation)
-        if self.incomplete:
+        if self.incomplete and past.saved:
             log.warning("Session %s has a gap: a part is in neither ledger nor channel.", self.name)
         if not is_first:
             self._notify(Update(Reloaded()))
