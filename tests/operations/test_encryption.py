@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 
 import pytest
+from pydantic import SecretStr
 
-from stepwire import ConfigurationError, StepwireError
+from stepwire import ClientSession, ConfigurationError, StepwireError
 from stepwire.encryption import Keyring
 from stepwire_temporal.testing.model import ToolCall
 from tests.support import calls, history_events, texts
@@ -86,7 +87,9 @@ async def test_keys_rotate_and_a_wrong_one_destroys_nothing(start_stack):
     await client.wait(await client.send("Under the new key"))
 
     assert len(script.requests[0].messages) == 6
-    assert texts(await stack.client(client.name)) == texts(client)
+    settings = stack.settings.model_copy(update={"encryption_keys": SecretStr(f"{NEW},{OLD}")})
+    async with ClientSession(client.name, settings=settings) as subscriber:
+        assert texts(subscriber) == texts(await stack.client(client.name)) == texts(client)
     assert not any(key in log for key in (OLD, NEW) for log in stack.logs().values())
 
 

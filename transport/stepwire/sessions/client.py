@@ -49,7 +49,7 @@ class ClientSession:
         self._access = settings.require_channel() if settings else None
         self._gateway = GatewayClient(gateway, session_name, headers) if gateway else None
         self._connection = Connection(self._token)
-        self._store = self._gateway or DirectLedger(settings and settings.ledger, session_name)
+        self._store = self._gateway or DirectLedger(settings, session_name)
         self._feed = Feed(self._connection, session_name, self._store.history)
         self._resources = AsyncExitStack()
         self._last_input_id: str | None = None

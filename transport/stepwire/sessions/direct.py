@@ -1,15 +1,19 @@
 """A subscriber's way to the ledger, when it has no gateway."""
 
 from stepwire import ledger
+from stepwire.encryption import Keyring
 from stepwire.errors import InvalidInput
+from stepwire.settings import Settings
 from stepwire.wire.history import Page
 
 
 class DirectLedger:
-    """With no `url` it holds nothing, and no database library is imported."""
+    """With no ledger set it holds nothing, and no database library is imported."""
 
-    def __init__(self, url: str | None, session_name: str) -> None:
-        self._ledger = ledger.Ledger(url) if url else None
+    def __init__(self, settings: Settings | None, session_name: str) -> None:
+        self._ledger = None
+        if settings and settings.ledger:
+            self._ledger = ledger.Ledger(settings.ledger, Keyring.from_settings(settings))
         self._session_name = session_name
 
     async def history(self) -> Page:
