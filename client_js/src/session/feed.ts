@@ -145,9 +145,10 @@ export class Feed {
         fresh.prepend(page);
         missed = [...page.messages, ...missed];
         if (fresh.oldest?.serial === "") throw noSerials();
-        if (fresh.oldest && fresh.oldest.serial <= settled) break;
-        // If history no longer reaches back to what is shown, show what a newcomer would see.
-        if ((!settled || !page.hasOlder) && fresh.refold()) {
+        if (missed.some(({ serial }) => serial === settled)) break;
+        const isPast = fresh.oldest && fresh.oldest.serial < settled;
+        // If history no longer holds what is shown, show what a newcomer would see.
+        if ((!settled || isPast === true || !page.hasOlder) && fresh.refold()) {
           this.log = fresh;
           missed = [];
           break;

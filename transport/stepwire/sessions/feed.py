@@ -126,7 +126,8 @@ class Feed:
         if known and (tail := await read_back_to(known)).reaches:
             missed = tail.messages
         else:
-            missed = await self._take_past(await recall(self._archive, read_back_to))
+            past = await recall(self._archive, read_back_to, self._mirror.first_serial)
+            missed = await self._take_past(past)
         backlog, held = [*missed, *(held or ())], None
         for message in backlog:
             self._apply(message)
@@ -138,6 +139,7 @@ class Feed:
             return [message for message in past.messages if message.serial >= known]
         # Listeners must never see a session that they know with only a part of its past.
         is_first, mirror = not self._mirror.first_serial, self._new_mirror(past.saved_through)
+        has_lost = past.has_lost(self._mirror.last_serial)
         if is_first:
             self._mirror, self._is_doubted = mirror, True
         for count, message in enumerate(past.messages, 1):
@@ -147,7 +149,7 @@ class Feed:
         self._mirror, self._is_doubted = mirror, past.saved is None
         state = mirror.conversation.state
         state.last_serial = max(state.last_serial, past.saved_through)
-        mirror.has_gap = past.is_broken(mirror.conversation)
+        mirror.has_gap = has_lost or past.is_broken(mirror.conversation)
         if self.incomplete and past.saved:
             log.warning("Session %s has a gap: a part is in neither ledger nor channel.", self.name)
         if not is_first:

@@ -58,6 +58,13 @@ class Past(NamedTuple):
             and (self.saved is None or self.saved_through >= mirror.saved_through)
         )
 
+    def has_lost(self, serial: str) -> bool:
+        """Whether a message that was once seen is gone, other than by the session's deletion."""
+        messages = self.tail.messages
+        return serial > self.saved_through and not any(
+            message.serial == serial or is_erasure(message) for message in messages
+        )
+
     def is_broken(self, conversation: Conversation) -> bool:
         """Whether something was lost between the ledger and the channel, by all that shows."""
         if self.tail.reaches:
@@ -86,14 +93,20 @@ async def no_archive() -> Page:
     return Page()
 
 
-async def recall(archive: Archive, read_back_to: Callable[[str], Awaitable[Tail]]) -> Past:
-    """Do without a ledger that is slow or out, but only if the channel begins at the beginning."""
+async def recall(
+    archive: Archive, read_back_to: Callable[[str], Awaitable[Tail]], first_serial: str
+) -> Past:
+    """Do without a ledger that is slow or out, but only if the channel begins at the beginning.
+
+    `first_serial` is that of the oldest message that the reader already knows of, if any.
+    """
     saved = asyncio.ensure_future(archive())
     try:
         await asyncio.wait([saved], timeout=_LEDGER_WAIT)
         if not saved.done() or isinstance(saved.exception(), LedgerUnavailable):
             tail = await read_back_to("")
-            if _follows_on(tail.messages, Conversation()):
+            has_first = not first_serial or any(m.serial == first_serial for m in tail.messages)
+            if has_first and _follows_on(tail.messages, Conversation()):
                 cause = saved.exception() if saved.done() else "The ledger is slow."
                 log.warning("Reading a session from its channel alone. %s", cause or "")
                 return Past(None, tail)
