@@ -55,14 +55,14 @@ async def expire(stack, session):
     await on_relay(stack, "DELETE", session)
 
 
-async def write_turns(settings, session, turns, *, padding="", extra=(), varied=False):
+async def write_turns(settings, session, turns, *, first=0, padding="", extra=(), varied=False):
     """A long conversation, quickly: through the explicit API, with no workflow and no model."""
 
     async def token():
         return caller_token(settings.require_channel(), Caller("ada"), session)
 
-    connection, ids = Connection(token), (f"event-{n}" for n in count())
-    browser, parent = Feed(connection, session), None
+    connection, ids = Connection(token), (f"event-{n}" for n in count(first * 2))
+    browser = Feed(connection, session)
 
     async def serve(event, chunks):
         await browser.publish(event)
@@ -73,7 +73,8 @@ async def write_turns(settings, session, turns, *, padding="", extra=(), varied=
         return run
 
     async with AgentSession(session, settings=settings) as agent:
-        for n in range(turns):
+        parent = next((message["id"] for message in agent._feed.conversation.messages[-1:]), None)
+        for n in range(first, first + turns):
             part = {"type": "text", "text": f"Question {n}"}
             key, call = f"question-{n}", {"toolCallId": f"call-{n}", "toolName": "refund"}
             asked = UserPart(
