@@ -1,0 +1,75 @@
+"""Usage: python -m benchmarks [MEASURE ...] [--scale 0.1] [--save]"""
+
+import argparse
+import asyncio
+import gc
+import resource
+import time
+from collections.abc import Sequence
+
+import uvloop
+
+from benchmarks.figures import Effort, Figures
+from benchmarks.measures import growth, streams, turns
+from benchmarks.rig import Rig
+
+MEASURES = {
+    measure.__name__: measure
+    for measure in (
+        streams.latency,
+        streams.load,
+        streams.fanout,
+        turns.overhead,
+        turns.peer,
+        turns.cost,
+        turns.saturation,
+        turns.history,
+        growth.length,
+        growth.memory,
+        growth.startup,
+    )
+}
+_ALL = [name for name in MEASURES if name != "overhead"]  # `peer` includes it
+_LONGEST_MEASURE_SECONDS = 400
+
+
+async def measure(names: Sequence[str], effort: Effort) -> Figures:
+    """Each measure gets new processes and files, so that none inherits another's leftovers."""
+    figures = Figures()
+    for name in names:
+        started, found = time.monotonic(), Figures()
+        async with Rig() as rig, asyncio.timeout(_LONGEST_MEASURE_SECONDS):
+            await MEASURES[name](rig, effort, found)
+        print(f"{name} ({time.monotonic() - started:.0f} s)")
+        for figure in sorted(found):
+            print(f"  {figure:48} {found.median(figure):12,.2f}", flush=True)
+        figures |= found
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        epilog="\n".join(f"{name:11} {each.__doc__}" for name, each in MEASURES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("measures", nargs="*", default=_ALL, help="by default, all of them")
+    parser.add_argument("--scale", type=float, default=1, help="below 1, a smaller and rougher run")
+    parser.add_argument("--save", action="store_true", help="update results.json and the docs")
+    options = parser.parse_args()
+    if unknown := set(options.measures) - set(MEASURES):
+        parser.error(f"no such measure: {', '.join(sorted(unknown))}")
+    if options.save and options.scale != 1:
+        parser.error("only figures at full scale can be saved")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
+    gc.freeze()  # or the viewers' own collections would count as latency
+    figures = uvloop.run(measure(options.measures, Effort(options.scale)))
+    if options.save:
+        from benchmarks.report import save
+
+        save(figures)
+
+
+if __name__ == "__main__":
+    main()

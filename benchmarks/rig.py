@@ -1,0 +1,167 @@
+"""The processes under test. Each starts on loopback when needed, and ends with the rig."""
+
+import secrets
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+import psutil
+from pydantic import SecretStr
+from temporalio.client import Client
+
+from benchmarks.viewer import Viewer
+from stepwire.channel.tokens import caller_token
+from stepwire.settings import Settings
+from stepwire.wire.identity import Caller
+from stepwire_temporal.cli.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.cli.processes import Process, Program
+from stepwire_temporal.cli.temporal import neutral_environment, temporal_server
+
+ROOT = Path(__file__).parent.parent
+STEPWIRE = [sys.executable, "-m", "stepwire_temporal"]
+_PEER = ROOT / "benchmarks" / "peer"
+
+
+class Server(Process):
+    port: int
+
+    @property
+    def url(self) -> str:
+        return http_url(LOOPBACK, self.port)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A whole stack, as a client meets it."""
+
+    name: str
+    relay: Server
+    gateway: Server
+    worker: Server
+
+
+def cpu_ms(process: Process) -> float:
+    times = psutil.Process(process.pid).cpu_times()
+    return (times.user + times.system) * 1000
+
+
+def resident_mb(process: Process) -> float:
+    return psutil.Process(process.pid).memory_info().rss / 2**20
+
+
+def new_session() -> str:
+    return f"bench:{secrets.token_hex(8)}"
+
+
+class Rig:
+    """Temporal and a relay, with their files on disk, and whatever else a measure asks for."""
+
+    def __init__(self) -> None:
+        self._cleanup = AsyncExitStack()
+        self._servers: dict[str, Server] = {}
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as self._cleanup:
+            await self._start()
+            self._cleanup = self._cleanup.pop_all()
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type and issubclass(error_type, Exception):
+            for server in self._servers.values():
+                print(f"--- {server.name}\n{server.log[-3000:]}", file=sys.stderr)
+        await self._cleanup.aclose()
+
+    async def _start(self) -> None:
+        enter = self._cleanup.enter_context
+        self._directory = Path(enter(tempfile.TemporaryDirectory(prefix="stepwire-bench-")))
+        self.temporal = enter(temporal_server(self._directory))
+        key, ledger = f"bench.key:{secrets.token_hex(32)}", self._database("ledger")
+        self._env = neutral_environment() | dict(self.temporal.env)
+        self._env |= {"STEPWIRE_KEY": key, "STEPWIRE_LEDGER": ledger}
+        command = [*STEPWIRE, "relay", "--store", self._database("relay"), "--port", "PORT"]
+        self.relay = await self._server("relay", command)
+        self._env["STEPWIRE_RELAY_URL"] = self.relay.url
+        self.settings = Settings(
+            relay_url=self.relay.url, public_relay_url=None, key=SecretStr(key), ledger=ledger
+        )
+        self.http = await self._cleanup.enter_async_context(
+            aiohttp.ClientSession(raise_for_status=True, connector=aiohttp.TCPConnector(limit=20))
+        )
+        await self.temporal.start()
+        self.client = await Client.connect(self.temporal.address)
+
+    async def hub(self) -> Server:
+        return await self._server("hub", _module("hub", "PORT"))
+
+    async def pipe_worker(self) -> Server:
+        return await self._server("pipe worker", _module("pipe_worker"))
+
+    async def page(self) -> Server:
+        return await self._server("page", _module("page", "PORT"))
+
+    async def stepwire(self) -> Contender:
+        worker = await self._server("worker", _module("agent_worker"), await self._model_env())
+        app = "benchmarks.servers.agent_worker:agent"
+        command = [*STEPWIRE, "serve", app, "--allow-anonymous", "--port", "PORT"]
+        return Contender("stepwire", self.relay, await self._server("gateway", command), worker)
+
+    async def peers(self) -> list[Contender]:
+        """The stock TypeScript stack, once on each relay."""
+        command = _module("memory_relay", "PORT")
+        in_memory = await self._server("memory relay", command, ready="Uvicorn running")
+        return [
+            await self._peer("peer_memory", in_memory),
+            await self._peer("peer_relay", self.relay),
+        ]
+
+    async def viewer(
+        self, session_name: str, relay: Server | None = None, parent: str | None = None
+    ) -> Viewer:
+        token = caller_token(self.settings.require_channel(), Caller("user"), session_name).token
+        return await Viewer((relay or self.relay).url, token, session_name, parent).open()
+
+    async def history(self, session_name: str) -> list[Any]:
+        """All that the relay holds of a session, in Ably's form, oldest first."""
+        key = aiohttp.BasicAuth(*self._env["STEPWIRE_KEY"].split(":"))
+        url = f"{self.relay.url}/channels/{session_name}/messages?direction=forwards&limit=1000"
+        messages = []
+        while url:
+            async with self.http.get(url, auth=key) as page:
+                messages += await page.json()
+                url = page.links.get("next", {}).get("url")
+        return messages
+
+    async def _peer(self, name: str, relay: Server) -> Contender:
+        env = {"RELAY_PORT": str(relay.port), "NODE_ENV": "production", **await self._model_env()}
+        worker = await self._server(f"{name} worker", ["node", f"{_PEER}/worker.mjs"], env)
+        gateway = await self._server(f"{name} server", ["node", f"{_PEER}/serve.mjs", "PORT"], env)
+        return Contender(name, relay, gateway, worker)
+
+    async def _model_env(self) -> dict[str, str]:
+        model = await self._server("model", _module("model", "PORT"))
+        return {"OPENAI_API_BASE": f"{model.url}/v1", "OPENAI_API_KEY": "unused"}
+
+    async def _server(
+        self, name: str, command: Sequence[str], env: Mapping[str, str] = {}, ready: str = "ready"
+    ) -> Server:
+        if name not in self._servers:
+            port, log = self._cleanup.enter_context(reserve_port()), self._directory / f"{name}.log"
+            command = [str(port) if word == "PORT" else word for word in command]
+            server = Server(name, lambda: Program(command, self._env | env, log, ROOT), log, ready)
+            server.port, self._servers[name] = port, server
+            self._cleanup.callback(server.close)
+        await self._servers[name].start()
+        return self._servers[name]
+
+    def _database(self, name: str) -> str:
+        return f"sqlite:///{self._directory / name}.db"
+
+
+def _module(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", f"benchmarks.servers.{name}", *arguments]

@@ -1,0 +1,1 @@
+"""The processes that the benchmarks start, beside the commands of stepwire itself."""
