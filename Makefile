@@ -24,7 +24,7 @@ lint: .venv/installed lint-client lint-page
 soak: .venv/installed
 	python -m tests.soak $(SOAK_OPTIONS)
 
-fuzz: .venv/installed client_js/node_modules/.installed
+fuzz: .venv/installed client
 	STEPWIRE_FUZZ_EXAMPLES=$${STEPWIRE_FUZZ_EXAMPLES:-20000} \
 		pytest -q -n 2 --timeout=0 tests/relay/test_fuzz.py tests/fold/test_fuzz.py
 
