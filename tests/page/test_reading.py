@@ -1,5 +1,7 @@
 """Markdown, and reading it while it grows."""
 
+from uuid import uuid4
+
 import pytest
 from playwright.async_api import expect
 
@@ -145,10 +147,11 @@ async def test_streaming_leaves_the_readers_place_and_selection_alone(tab, model
 
 async def test_earlier_messages_load_above_the_readers_place(tab, model, url):
     model.on("Chatter", [move for _ in range(12) for move in (Reasoning("Hm."), Text("So."))])
-    async with ClientSession("long-history", gateway=url) as client:
+    name = uuid4().hex
+    async with ClientSession(name, gateway=url) as client:
         for prompt in ["The beginning", *["Chatter"] * 8]:
             await client.wait(await client.send(prompt))
-    await tab.visit(f"{url}/?session=long-history")
+    await tab.visit(f"{url}/?session={name}")
     older = tab.button("Load earlier messages")
     await older.scroll_into_view_if_needed()
     await expect(tab.questions.first).to_have_text("Chatter")

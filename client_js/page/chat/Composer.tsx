@@ -119,11 +119,7 @@ export function Composer({ name, canStop, canSteer, onSend }: ComposerProps) {
               event.currentTarget.value = "";
             }}
           />
-          {canStop && (
-            <button key="stop" type="button" class="button" onClick={stop}>
-              <Icon name="stop" /> Stop
-            </button>
-          )}
+          {/* Ahead of Stop, which would otherwise slide under the second half of a double click. */}
           {canSteer && !isBlank && (
             <button
               key="steer"
@@ -133,6 +129,11 @@ export function Composer({ name, canStop, canSteer, onSend }: ComposerProps) {
               onClick={() => submit("steer")}
             >
               <Icon name="steer" /> Steer
+            </button>
+          )}
+          {canStop && (
+            <button key="stop" type="button" class="button" onClick={stop}>
+              <Icon name="stop" /> Stop
             </button>
           )}
           <button

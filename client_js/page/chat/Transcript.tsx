@@ -1,9 +1,13 @@
-import type { ComponentChild } from "preact";
+import { memo } from "preact/compat";
+import { useEffect, useRef } from "preact/hooks";
 
 import type { Message, Run } from "../../src/index.ts";
 import { Question } from "./Question.tsx";
 import { Reply } from "./Reply.tsx";
 import { RunFooter } from "./RunFooter.tsx";
+
+/** A message, or the footer of a run. */
+type Row = Message | Run;
 
 interface TranscriptProps {
   messages: readonly Message[];
@@ -11,39 +15,96 @@ interface TranscriptProps {
   busy: boolean;
 }
 
-/** Each row is memoised on objects that keep their identity, so a token renders one message. */
 export function Transcript({ messages, runs, busy }: TranscriptProps) {
-  const runsById = new Map(runs.map((run) => [run.id, run]));
-  const lastKeys = new Map<string | undefined, string>();
-  for (const message of messages) lastKeys.set(message.runId, message.key);
-
-  // A run's footer follows its last message or, if it has said nothing, its question.
-  const footers = new Map<string | undefined, ComponentChild[]>();
-  const firstActive = runs.find((run) => run.status === "active");
-  for (const run of runs) {
-    const after = lastKeys.get(run.id) ?? run.parent;
-    const queued = run.status === "active" && run !== firstActive;
-    const footer = <RunFooter key={`run ${run.id}`} run={run} queued={queued} busy={busy} />;
-    footers.set(after, [...(footers.get(after) ?? []), footer]);
-  }
-
-  const rows = messages.flatMap((message) => [
-    message.role === "user" ? (
-      <Question key={message.key} message={message} busy={busy} />
-    ) : (
-      <Reply key={message.key} message={message} run={runsById.get(message.runId ?? "")} />
-    ),
-    ...(footers.get(message.key) ?? []),
-  ]);
-  const isStarting = busy && !firstActive && !footers.has(messages.at(-1)?.key);
+  const turns = turnsOf(messages, runs);
+  const working = runs.find((run) => run.status === "active");
+  const isStarting = busy && !working && runs.at(-1) !== turns.at(-1)?.at(-1);
   return (
-    <div class="transcript">
-      {rows}
+    <>
+      {turns.map((rows) => (
+        <Turn
+          key={keyOf(rows[0])}
+          rows={rows}
+          busy={busy}
+          queued={!working || !rows.includes(working)}
+        />
+      ))}
       {isStarting && (
         <div class="run-footer actions">
           <span class="status active">Starting</span>
         </div>
       )}
+    </>
+  );
+}
+
+/** Each question with all that follows it. */
+function turnsOf(messages: readonly Message[], runs: readonly Run[]): [Row, ...Row[]][] {
+  const lastKeys = new Map(messages.map(({ runId, key }) => [runId, key]));
+  // A run's footer follows its last message or, if it has said nothing, its question.
+  const footers = new Map<string | undefined, Run[]>();
+  for (const run of runs) {
+    const after = lastKeys.get(run.id) ?? run.parent;
+    footers.set(after, [...(footers.get(after) ?? []), run]);
+  }
+
+  const turns: [Row, ...Row[]][] = [];
+  for (const message of messages) {
+    const rows: [Row, ...Row[]] = [message, ...(footers.get(message.key) ?? [])];
+    const turn = turns.at(-1);
+    if (turn && message.runId) turn.push(...rows);
+    else turns.push(rows);
+  }
+  return turns;
+}
+
+interface TurnProps {
+  rows: Row[];
+  busy: boolean;
+  /** Whether an active run in this turn waits for an earlier one. */
+  queued: boolean;
+}
+
+/** Rows keep their identity until they change, so a token renders one turn and one message. */
+const Turn = memo(function Turn({ rows, busy, queued }: TurnProps) {
+  const element = useRef<HTMLDivElement>(null);
+  useEffect(() => {
+    const turn = element.current as HTMLElement;
+    // A turn that is not drawn stands in with its real height, so that nothing jumps.
+    const observer = new ResizeObserver(([entry]) => {
+      turn.style.containIntrinsicBlockSize = `auto ${entry?.contentRect.height ?? 0}px`;
+      turn.classList.add("measured");
+    });
+    observer.observe(turn);
+    return () => observer.disconnect();
+  }, []);
+
+  function view(row: Row) {
+    if (isRun(row)) {
+      const waits = queued && row.status === "active";
+      return <RunFooter key={keyOf(row)} run={row} queued={waits} busy={busy} />;
+    }
+    if (row.role === "user") return <Question key={row.key} message={row} busy={busy} />;
+    const run = rows.filter(isRun).find(({ id }) => id === row.runId);
+    return <Reply key={row.key} message={row} run={run} />;
+  }
+
+  return (
+    <div class="turn" ref={element}>
+      {rows.map(view)}
     </div>
   );
+}, isSameTurn);
+
+function isSameTurn(a: TurnProps, b: TurnProps): boolean {
+  const sameRows = a.rows.length === b.rows.length && a.rows.every((row, at) => row === b.rows[at]);
+  return sameRows && a.busy === b.busy && a.queued === b.queued;
+}
+
+function isRun(row: Row): row is Run {
+  return "invocations" in row;
+}
+
+function keyOf(row: Row): string {
+  return isRun(row) ? `run ${row.id}` : row.key;
 }

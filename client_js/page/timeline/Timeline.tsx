@@ -1,5 +1,5 @@
 import { memo } from "preact/compat";
-import { useEffect, useState } from "preact/hooks";
+import { useEffect, useMemo, useState } from "preact/hooks";
 
 import type { Message, Run, Snapshot } from "../../src/index.ts";
 import { excerpt } from "../session/parts.ts";
@@ -7,26 +7,29 @@ import { durationOf, formatDuration, statusOf, stepsOf } from "../session/runs.t
 import { InvocationView, Tokens } from "./InvocationView.tsx";
 
 export function Timeline({ snapshot, temporalUi }: { snapshot: Snapshot; temporalUi: string }) {
-  const messages = new Map(snapshot.messages.map((message) => [message.key, message]));
-  const firstActive = snapshot.runs.find((run) => run.status === "active");
+  const { runs, messages } = snapshot;
+  // Tokens change `messages` but no question, so they need not rebuild the list.
+  const list = useMemo(() => {
+    const questions = new Map(messages.map((message) => [message.key, message]));
+    const working = runs.find((run) => run.status === "active");
+    return (
+      <ol class="runs" reversed tabIndex={0} aria-label="Runs, newest first">
+        {runs.toReversed().map((run) => (
+          <RunView
+            key={run.id}
+            run={run}
+            question={questions.get(run.parent ?? "")}
+            queued={run.status === "active" && run !== working}
+            temporalUi={temporalUi}
+          />
+        ))}
+      </ol>
+    );
+  }, [runs, messages.length, temporalUi]);
   return (
     <>
       <h2 class="panel-title">Timeline</h2>
-      {snapshot.runs.length === 0 ? (
-        <Legend />
-      ) : (
-        <ol class="runs" reversed tabIndex={0} aria-label="Runs, newest first">
-          {snapshot.runs.toReversed().map((run) => (
-            <RunView
-              key={run.id}
-              run={run}
-              question={messages.get(run.parent ?? "")}
-              queued={run.status === "active" && run !== firstActive}
-              temporalUi={temporalUi}
-            />
-          ))}
-        </ol>
-      )}
+      {runs.length === 0 ? <Legend /> : list}
     </>
   );
 }
