@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ from stepwire.wire.identity import check_session_name
 log = logging.getLogger(__name__)
 
 _MAX_IDLE_FEEDS = 100  # hosted Ably allows 200 channels on a connection
+_HOSTED_CONNECTIONS = 10  # and 50 messages a second, which two busy runs fill
 
 
 @dataclass
@@ -39,7 +41,8 @@ class FeedPool:
         self.access = self.settings.require_channel()
         self.ledger = Ledger(self.settings.ledger, Keyring.from_settings(self.settings))
         self._saver = Saver()
-        self._connection = Connection(self._token)
+        self._connections = deque(Connection(self._token) for _ in range(_HOSTED_CONNECTIONS))
+        self._is_hosted = self.access.relay_url is None
         self._held: dict[str, _Held] = {}
         self._idle: dict[str, SavedFeed] = {}
 
@@ -52,13 +55,14 @@ class FeedPool:
         if (held := self._held.get(session_name)) is None:
             check_session_name(session_name, allow_reserved=True)
             feed = self._idle.pop(session_name, None) or SavedFeed(
-                self._connection, session_name, self.ledger, self._saver
+                self._next_connection(), session_name, self.ledger, self._saver
             )
             held = self._held[session_name] = _Held(feed, asyncio.create_task(feed.follow()))
         held.holders += 1
         try:
             await self._evict()
             await held.feed.patiently(held.feed.sync)
+            self._is_hosted = not held.feed.guarded
             yield held.feed
         finally:
             held.holders -= 1
@@ -87,19 +91,25 @@ class FeedPool:
         except LedgerUnavailable as error:
             log.warning("%s", error)
 
+    def _next_connection(self) -> Connection:
+        """The relay needs only one. Each opens when it is first used."""
+        if self._is_hosted:
+            self._connections.rotate()
+        return self._connections[0]
+
     async def _evict(self) -> None:
         while len(self._idle) > _MAX_IDLE_FEEDS:
             await self._idle.pop(next(iter(self._idle))).detach()
 
     async def check(self) -> None:
         """Raise unless the channel's server can be reached."""
-        await self._connection.link()
+        await self._connections[0].link()
 
     async def close(self) -> None:
         for held in self._held.values():
             held.following.cancel()
         self._saver.close()
-        await self._connection.close()
+        await asyncio.gather(*(connection.close() for connection in self._connections))
         await self.ledger.close()
 
 
