@@ -85,7 +85,7 @@ class _Guests:
                 try:
                     event = checked_event(await guest.receive())
                 except Denied as denial:
-                    guest.refuse(str(denial))
+                    raise guest.refusal(str(denial)) from None
                 counts[event["type"]] += 1
                 yield event
                 if event["type"] == "save":

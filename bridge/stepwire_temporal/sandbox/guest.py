@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import httpx
 
@@ -104,13 +104,13 @@ class Guest:
         try:
             require_token(self.identity, message.get("identity"))
         except Denied as denial:
-            self.refuse(str(denial))
+            raise self.refusal(str(denial)) from None
         return message.get("body")
 
-    def refuse(self, denial: str) -> NoReturn:
+    def refusal(self, denial: str) -> GuestFailed:
         """Deny a callback. Our own code in the guest sends no such thing, so the guest ends."""
         self.record("a callback", denial)
-        raise self._fail(f"The sandbox denied a callback: {denial}.")
+        return self._fail(f"The sandbox denied a callback: {denial}.")
 
     def record(self, action: str, denial: str | None = None) -> None:
         if self._denials >= MAX_DENIALS:
@@ -177,7 +177,7 @@ class Guest:
         with suppress(ValueError, RecursionError):
             if isinstance(message := json.loads(line), dict):
                 return message
-        self.refuse("it is not a JSON object")
+        raise self.refusal("it is not a JSON object")
 
     async def _watch_usage(self) -> None:
         assert self._process.pid is not None

@@ -38,7 +38,7 @@ def shell_tool(
     """A tool that runs shell commands under a policy. `options` are those of `@tool`."""
     loaded = load_policy(policy)
     shells = _Shells(loaded, Path.cwd())
-    resource = Resource(name, acquire=shells.acquire, release=shells.release)
+    resource: Resource[str] = Resource(name, acquire=shells.acquire, release=shells.release)
 
     async def shell(command: str, context: ToolContext) -> dict[str, Any]:
         try:
@@ -47,7 +47,7 @@ def shell_tool(
             raise ApplicationError(str(error), type="Sandbox", non_retryable=True) from None
 
     shell.__doc__ = _describe(loaded)
-    defaults = {
+    defaults: dict[str, Any] = {
         "timeout": timedelta(seconds=loaded.limits.seconds, minutes=1),
         "at_most_once": "retry" not in options,
     }
@@ -159,7 +159,7 @@ class _Shells:
                 try:
                     result = _Result.model_validate(await guest.receive())
                 except ValidationError:
-                    guest.refuse("it is not a command's result")
+                    raise guest.refusal("it is not a command's result") from None
                 shown = result.model_dump(exclude={"limit"})
                 if result.limit:
                     limit = f"limits.{result.limit} is {getattr(limits, result.limit):g}"

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any
 
 from stepwire_temporal.sandbox.inside.link import Link
@@ -64,7 +65,7 @@ def _end_all_others() -> None:
 
 if __name__ == "__main__":
     link = Link()
-    os.symlink(link.settings["project"], "project")
+    Path("project").symlink_to(link.settings["project"])
     link.send(None)
     while True:
         link.send(_run(link.receive()))

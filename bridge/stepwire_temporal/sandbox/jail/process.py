@@ -22,6 +22,7 @@ class JailedProcess:
         self.last_output = ""
         self.pid: int | None = None
         """That of our Python in the guest, as the host knows it."""
+        self._jail = jail  # its snapshot lasts only as long as it does
         self._on_output = on_output
         self._loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = self._loop.create_future()
