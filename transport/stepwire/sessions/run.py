@@ -13,8 +13,8 @@ from stepwire.fold.prompt import drafts_before
 from stepwire.fold.run import Run, RunStatus
 from stepwire.sessions import closing
 from stepwire.sessions.abort import AbortSignal
-from stepwire.sessions.feed import Feed
 from stepwire.sessions.invocation import Invocation, find_input, plan
+from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.sessions.step import Step, ToolCall
 from stepwire.sessions.tenure import Tenure
 from stepwire.wire.events import (
@@ -208,7 +208,7 @@ def tenure_of(run: AgentRun) -> Tenure:
     return run._tenure
 
 
-def _opening(feed: Feed, tenure: Tenure, trigger: Input) -> list[AgentEvent]:
+def _opening(feed: SavedFeed, tenure: Tenure, trigger: Input) -> list[AgentEvent]:
     is_resume = isinstance(trigger, Answer) and not trigger.fork
     opening = (RunResume if is_resume else RunStart)(
         run_id=tenure.run_id,
