@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 import pytest
-from pydantic import SecretStr
 
 from stepwire import ClientSession, ConfigurationError, StepwireError
 from stepwire.encryption import Keyring
@@ -87,8 +86,7 @@ async def test_keys_rotate_and_a_wrong_one_destroys_nothing(start_stack):
     await client.wait(await client.send("Under the new key"))
 
     assert len(script.requests[0].messages) == 6
-    settings = stack.settings.model_copy(update={"encryption_keys": SecretStr(f"{NEW},{OLD}")})
-    async with ClientSession(client.name, settings=settings) as subscriber:
+    async with ClientSession(client.name, settings=stack.settings) as subscriber:
         assert texts(subscriber) == texts(await stack.client(client.name)) == texts(client)
     assert not any(key in log for key in (OLD, NEW) for log in stack.logs().values())
 

@@ -120,6 +120,7 @@ class Stack:
             key=_secret(self.env.get("STEPWIRE_KEY")),
             ably_api_key=_secret(self._ably_key),
             ledger=(self.env | self._extra_env)["STEPWIRE_LEDGER"],
+            encryption_keys=_secret((self.env | self._extra_env).get("STEPWIRE_ENCRYPTION_KEYS")),
         )
 
     async def add_worker(self, *options: str, env: Mapping[str, str] | None = None) -> Process:
