@@ -7,10 +7,12 @@ from dataclasses import replace
 
 import httpx
 import pytest
+from fastapi import FastAPI
 from starlette.applications import Starlette
-from starlette.routing import Mount
+from starlette.authentication import AuthCredentials, SimpleUser, UnauthenticatedUser
+from starlette.requests import Request
 
-from stepwire import ClientSession, ConfigurationError, GatewayError, Refused
+from stepwire import Caller, ClientSession, ConfigurationError, GatewayError, Refused
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Cancel, Output, RunEnd, StepStart
 from stepwire.wire.identity import AGENT_ID
@@ -19,6 +21,7 @@ from stepwire_temporal import Gateway
 from stepwire_temporal.cli.services import web_service
 from stepwire_temporal.testing.model import Gate, HttpError, ToolCall
 from tests.apps import faults
+from tests.docs.test_docs import python_examples
 from tests.guarantees.support import (
     answer_to,
     awaiting_refund,
@@ -285,7 +288,8 @@ async def test_secrets_reach_no_log_channel_history_or_error(stack, intruder):
         assert not [word for word in (provider_key, channel_key, "eyJhbGci") if word in text], place
 
 
-async def test_the_gateway_works_mounted_under_a_prefix(stack, stock):
+@pytest.mark.parametrize("framework", [Starlette, FastAPI])
+async def test_the_gateway_works_mounted_under_a_prefix(stack, framework):
     gateway = Gateway(
         replace(faults.agent, task_queue=stack.task_queue, authorize=faults.authorize),
         temporal=await stack.temporal_client(),
@@ -297,7 +301,8 @@ async def test_the_gateway_works_mounted_under_a_prefix(stack, stock):
         yield
         await gateway.aclose()
 
-    site = Starlette(routes=[Mount("/my/agent", gateway)], lifespan=lifespan)
+    site = framework(lifespan=lifespan)
+    site.mount("/my/agent", gateway)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/my/agent"
         async with web_service(site, listener):
@@ -307,3 +312,16 @@ async def test_the_gateway_works_mounted_under_a_prefix(stack, stock):
                 await ClientSession(client.name, gateway=url).connect()
 
     assert texts(client) == ["Hi", "OK."]
+
+
+def test_the_manual_s_authorize():
+    example = {}
+    exec(python_examples("docs/security.md")[0], example)
+
+    def ask(user, *scopes):
+        request = Request({"type": "http", "user": user, "auth": AuthCredentials(scopes)})
+        return example["agent"].authorize(request, "chat:ann:1")
+
+    assert ask(SimpleUser("ann")) == Caller("ann")
+    assert ask(SimpleUser("bob"), "support") == Caller("bob", ["read", "cancel"])
+    assert ask(SimpleUser("bob")) is ask(UnauthenticatedUser()) is None
