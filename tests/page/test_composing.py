@@ -75,7 +75,7 @@ async def test_attachments_are_sent_and_one_past_the_limit_costs_no_typing(tab, 
     await tab.page.locator("input[type=file]").set_input_files(
         [
             {"name": "dot.gif", "mimeType": "image/gif", "buffer": PIXEL},
-            {"name": "huge.png", "mimeType": "image/png", "buffer": bytes(2_000_000)},
+            {"name": "huge.png", "mimeType": "image/png", "buffer": bytes(17_000_000)},
         ]
     )
     await tab.say("Look")

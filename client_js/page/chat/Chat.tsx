@@ -6,6 +6,7 @@ import { Icon } from "../widgets/Icon.tsx";
 import { Problem } from "../widgets/Problem.tsx";
 import { Announcer } from "./Announcer.tsx";
 import { Composer } from "./Composer.tsx";
+import { SessionName } from "./Stored.tsx";
 import { Transcript } from "./Transcript.tsx";
 import { useScrolling } from "./useScrolling.ts";
 import { Suggestions, Welcome } from "./Welcome.tsx";
@@ -44,7 +45,9 @@ export function Chat({ name, config, snapshot }: ChatProps) {
           )}
           <Problem text={older.problem} />
           {isEmpty && connection === "live" && <Welcome config={config} />}
-          <Transcript messages={messages} runs={runs} busy={busy} />
+          <SessionName.Provider value={name}>
+            <Transcript messages={messages} runs={runs} busy={busy} />
+          </SessionName.Provider>
         </div>
       </section>
       <div class="dock">
@@ -58,6 +61,7 @@ export function Chat({ name, config, snapshot }: ChatProps) {
             The connection dropped. Replies carry on, and this page will catch up.
           </p>
         )}
+        {snapshot.incomplete && <p class="notice">Some earlier messages could not be loaded.</p>}
         {connection === "failed" && (
           <Problem text={snapshot.error?.message ?? "The connection failed."}>
             <button type="button" class="button" onClick={() => location.reload()}>

@@ -48,8 +48,10 @@ export function Composer({ name, canStop, canSteer, onSend }: ComposerProps) {
       try {
         await session[how]({ text: draft.text.trim() && draft.text, files: draft.files });
       } catch (error) {
-        // Any other failure shows on the message itself, which offers to try again.
-        if (error instanceof StepwireError && error.kind !== "invalid") return;
+        // Any other failure shows on the message itself, unless it came before that was shown.
+        const { messages } = session.snapshot;
+        const isShown = draft.files.length === 0 || messages.some((each) => each.error === error);
+        if (error instanceof StepwireError && error.kind !== "invalid" && isShown) return;
         setDraft((since) => merged(draft, since));
         throw error;
       }

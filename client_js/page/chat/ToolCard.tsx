@@ -1,7 +1,8 @@
 import { memo } from "preact/compat";
 
-import type { PendingCall, Run, ToolPart } from "../../src/index.ts";
+import { isReference, type PendingCall, type Run, type ToolPart } from "../../src/index.ts";
 import { toolName } from "../session/parts.ts";
+import { Loadable } from "./Stored.tsx";
 import { ApprovalForm, ResultForm } from "./ToolForms.tsx";
 
 export const ToolCard = memo(function ToolCard({ part, run }: { part: ToolPart; run?: Run }) {
@@ -13,9 +14,10 @@ export const ToolCard = memo(function ToolCard({ part, run }: { part: ToolPart; 
     ["Error", part.errorText],
     ["Reason", part.approval?.reason],
   ];
-  const input = isRecord(part.input)
-    ? Object.entries(part.input)
-    : [["input", part.input] as const];
+  const input =
+    isRecord(part.input) && !isReference(part.input)
+      ? Object.entries(part.input)
+      : [["input", part.input] as const];
   return (
     <div class={`tool ${tone}`} role="group" aria-label={`Tool ${name}`}>
       <p class="tool-title">
@@ -51,7 +53,12 @@ function Values({ kind, rows }: { kind: string; rows: (readonly [string, unknown
       {present.map(([name, value]) => (
         <div key={name}>
           <dt>{revealed(name)}</dt>
-          <dd>{kind === "input" ? revealed(shown(value)) : shown(value)}</dd>
+          <dd>
+            <Loadable
+              value={value}
+              show={kind === "input" ? (whole) => revealed(shown(whole)) : shown}
+            />
+          </dd>
         </div>
       ))}
     </dl>
