@@ -71,7 +71,7 @@ class Records:
                 set_={"owner": rank},
                 where=records.c.owner <= rank,
             )
-            return connection.scalar(take.returning(records.c.owner)) == rank
+            return bool(connection.scalar(take.returning(records.c.owner)) == rank)
 
         return await self._database.run(write)
 
