@@ -8,6 +8,7 @@ from temporalio.common import RetryPolicy
 
 from stepwire_temporal import Agent, ToolContext, tool
 from stepwire_temporal.demo.agent import browser_time_zone
+from stepwire_temporal.sandbox import shell_tool
 
 
 @tool
@@ -30,8 +31,10 @@ def pick_colour() -> None:
     """Ask the user for a colour."""
 
 
+shell = shell_tool(Path(__file__).with_name("sandbox.toml"))
+
 agent = Agent(
     model="openai/page-test",
-    tools=[wait_for_file, refund, pick_colour, browser_time_zone],
+    tools=[wait_for_file, refund, pick_colour, browser_time_zone, shell],
     retry=RetryPolicy(maximum_attempts=2, initial_interval=timedelta(milliseconds=50)),
 )

@@ -2,7 +2,12 @@ import type { Attempt, Message, Run, Step } from "../../src/index.ts";
 import { textOf } from "./parts.ts";
 
 export function stepsOf(run: Run): Step[] {
-  return run.invocations.flatMap((invocation) => invocation.steps);
+  return run.invocations.flatMap(({ steps }) => steps.filter((step) => !isDecision(step)));
+}
+
+/** The sandbox records each allow and deny as an empty step, whose label starts with the verdict. */
+export function isDecision(step: Step): boolean {
+  return step.id.startsWith("sandbox:");
 }
 
 export function statusOf(run: Run, queued = false): string {

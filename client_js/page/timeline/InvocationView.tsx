@@ -1,5 +1,5 @@
 import type { Attempt, Invocation, Step } from "../../src/index.ts";
-import { formatDuration, tokensOf } from "../session/runs.ts";
+import { formatDuration, isDecision, tokensOf } from "../session/runs.ts";
 import { Icon } from "../widgets/Icon.tsx";
 
 interface InvocationViewProps {
@@ -47,10 +47,24 @@ export function InvocationView({ invocation, now, temporalUi }: InvocationViewPr
       </p>
       <ol>
         {invocation.steps.flatMap((step) =>
-          step.attempts.map((attempt, index) => row(step, attempt, index)),
+          isDecision(step) ? (
+            <Decision key={step.id} label={step.label ?? ""} />
+          ) : (
+            step.attempts.map((attempt, index) => row(step, attempt, index))
+          ),
         )}
       </ol>
     </div>
+  );
+}
+
+function Decision({ label }: { label: string }) {
+  const verdict = label.startsWith("denied") ? "denied" : "allowed";
+  return (
+    <li class={`decision ${verdict}`}>
+      <b>Sandbox {verdict}</b>
+      {label.slice(verdict.length)}
+    </li>
   );
 }
 
