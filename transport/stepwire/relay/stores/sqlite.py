@@ -1,10 +1,12 @@
-"""The store for one relay: an SQLite file, used from one thread, with group commit."""
+"""The store for one relay: an SQLite file, with group commit.
+
+It runs on the event loop. Every delivery waits for its commit anyway, and the trip to a thread and
+back would cost more than the commit.
+"""
 
 import asyncio
 import sqlite3
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,7 +17,6 @@ from stepwire.relay.stores.base import FORMAT_VERSION, Commit, Listener, StoreUn
 T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"stpw")
-_ROWS_PER_STATEMENT = 256
 _TRIM_ROWS = 2000
 _SCHEMA = f"""
 BEGIN;
@@ -30,11 +31,13 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-_INSERT_RECORDS = "INSERT INTO log VALUES {}"
-_INSERT_IDS = "INSERT OR REPLACE INTO ids VALUES {}"
-_UPSERT_MESSAGES = "INSERT INTO messages VALUES {} ON CONFLICT DO UPDATE SET body = excluded.body"
+_INSERT_RECORDS = "INSERT INTO log VALUES (?, ?, ?)"
+_INSERT_IDS = "INSERT OR REPLACE INTO ids VALUES (?, ?, ?)"
+_UPSERT_MESSAGES = (
+    "INSERT INTO messages VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET body = excluded.body"
+)
 _UPSERT_CHANNELS = (
-    "INSERT INTO channels VALUES {} ON CONFLICT DO UPDATE SET settled = excluded.settled"
+    "INSERT INTO channels VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET settled = excluded.settled"
 )
 _IS_SETTLED = "position <= (SELECT settled FROM channels WHERE name = channel)"
 
@@ -43,7 +46,6 @@ class SqliteStore:
     """It holds the file's lock while open, so no other relay can move a channel's head."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="stepwire-store")
         self._db: sqlite3.Connection
         self._floor = 0
         self._waiting: list[tuple[str, Commit, asyncio.Future[bool]]] = []
@@ -52,11 +54,7 @@ class SqliteStore:
     @classmethod
     async def open(cls, path: Path, *, sync_each_commit: bool = False) -> Self:
         store = cls()
-        try:
-            await store._run(store._connect, path, sync_each_commit)
-        except BaseException:
-            store._thread.shutdown(wait=False)
-            raise
+        store._connect(path, sync_each_commit)
         return store
 
     async def tip(self, channel: str) -> Tip:
@@ -142,10 +140,9 @@ class SqliteStore:
         if self._writer:
             await self._writer
         await self._run(self._db.close)
-        self._thread.shutdown()
 
     async def _write_groups(self) -> None:
-        """Whatever arrives during one transaction goes into the next."""
+        """One transaction for all that arrived in a turn of the event loop."""
         while self._waiting:
             group, self._waiting = self._waiting, []
             failure = None
@@ -173,12 +170,11 @@ class SqliteStore:
         return await self._run(lambda: self._db.execute(sql, values).fetchall())
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
+        await asyncio.sleep(0)  # so that a long read, made of many calls, holds nobody up
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+            return work(*arguments)
         except sqlite3.Error as error:
             raise StoreUnavailable(str(error)) from error
-
-    # The rest runs on the store's thread.
 
     def _connect(self, path: Path, sync_each_commit: bool) -> None:
         try:
@@ -230,16 +226,10 @@ class SqliteStore:
         self._floor = max(self._floor, max(records)[0])
         with self._db:
             self._db.execute("BEGIN")
-            self._insert(_INSERT_RECORDS, records)
-            self._insert(_UPSERT_MESSAGES, messages)
-            self._insert(_INSERT_IDS, ids)
-            self._insert(_UPSERT_CHANNELS, channels)
-
-    def _insert(self, sql: str, rows: Sequence[tuple[Any, Any, Any]]) -> None:
-        # executemany gives up the GIL for each row, and waits for a busy event loop each time.
-        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-            some = rows[start : start + _ROWS_PER_STATEMENT]
-            self._db.execute(sql.format(",".join(["(?,?,?)"] * len(some))), list(chain(*some)))
+            self._db.executemany(_INSERT_RECORDS, records)
+            self._db.executemany(_UPSERT_MESSAGES, messages)
+            self._db.executemany(_INSERT_IDS, ids)
+            self._db.executemany(_UPSERT_CHANNELS, channels)
 
     def _transact(self, values: dict[str, Any], *statements: str) -> int:
         with self._db:
