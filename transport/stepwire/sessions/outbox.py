@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from stepwire.errors import ChannelUnavailable, Refused
 from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.wire.codec import encode
-from stepwire.wire.events import Output
+from stepwire.wire.events import Output, StepEnd
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action, Headers, Message, checked_size
 from stepwire.wire.references import File
 
@@ -59,8 +59,8 @@ class Outbox:
     def full(self) -> bool:
         return len(self._queue) >= _MAX_BACKLOG
 
-    def publish(self, output: Output) -> Message:
-        message = encode(output)
+    def publish(self, event: Output | StepEnd) -> Message:
+        message = encode(event)
         size = checked_size(message)
         last = self._queue[-1] if self._queue else None
         if (

@@ -209,7 +209,6 @@ class Step:
 
     async def _publish_end(self, reason: StepReason) -> None:
         self._writer.settle("complete" if reason == "complete" else "cancelled")
-        await self._flush()
         end = self._tenure.event(
             StepEnd,
             step_id=self.id,
@@ -219,9 +218,10 @@ class Step:
             usage=self._writer.usage or None,
             approvals=(self._writer.approvals or None) if reason == "complete" else None,
         )
-        (serial,) = await self._tenure.feed.publish(end)
+        sent = self._outbox.publish(end)  # in one batch with a tool's result
+        await self._flush()
         attempt = self._tenure.run.steps[self.id][-1]
-        if not (attempt.end and attempt.end.serial == serial):
+        if not (attempt.end and attempt.end.serial == sent.serial):
             self.abort_signal.abort("superseded")
             self._raise_unless_cancelled()
 
