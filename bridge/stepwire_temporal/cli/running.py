@@ -1,6 +1,7 @@
 """Running a server until it is told to stop."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -15,6 +16,7 @@ from stepwire.errors import ConfigurationError
 from stepwire_temporal.cli.terminal import inert
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_OBJECTS_PER_COLLECTION = 10_000
 
 
 class _LogFormatter(logging.Formatter):
@@ -75,5 +77,8 @@ def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
 async def announce(service: AbstractAsyncContextManager[None], line: str) -> None:
     """Run one service, and print `line` when it is ready."""
     async with service:
+        # A full collection stalls every stream: keep start-up's objects out, and make them rare.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         print(line, flush=True)
         await asyncio.Future()

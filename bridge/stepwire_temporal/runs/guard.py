@@ -10,7 +10,7 @@ from temporalio.common import RetryPolicy
 from stepwire_temporal.runs.contracts import TEND, Guarded
 
 
-@workflow.defn(name="stepwire.guard")
+@workflow.defn(name="stepwire.guard", sandboxed=False)  # passed through, so a sandbox only costs
 class Guard:
     """Waits for the cancel that its parent's close sends, then sees that the run is not stuck."""
 

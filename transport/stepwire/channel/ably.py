@@ -99,6 +99,17 @@ class AblyLink:
                 restart_idle_timer()
 
         transport.on_activity = on_activity
+        handle_any_frame = transport.on_protocol_message
+
+        # It also spells out every frame for a debug log, whether or not that is on.
+        async def on_protocol_message(frame: dict[str, Any]) -> None:
+            if frame.get("action") == _MESSAGE:
+                on_activity()
+                self._on_frame(frame)
+            else:
+                await handle_any_frame(frame)
+
+        transport.on_protocol_message = on_protocol_message
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
         self._receivers[channel] = deliver
