@@ -28,7 +28,8 @@ async def test_the_demo_from_first_start_to_restart(forked, refusal, tmp_path, p
         "TEMPORAL_NAMESPACE": "production",
         "TEMPORAL_CONFIG_FILE": str(profile),
     }
-    dev = forked("dev", f"--port={port}", env=users_own)
+    front_ends = ["--origin= http://LocalHost:5173/chat", "--origin=https://front.example:443"]
+    dev = forked("dev", f"--port={port}", *front_ends, env=users_own)
     await dev.start()
     assert "scripted" in dev.log
     assert stat.S_IMODE((tmp_path / ".stepwire" / "key").stat().st_mode) == 0o600
@@ -47,10 +48,16 @@ async def test_the_demo_from_first_start_to_restart(forked, refusal, tmp_path, p
         for target in (token, f"{relay}/time"):
             for headers, status in [
                 ({"Origin": f"http://localhost:{port}"}, 200),
+                ({"Origin": "http://localhost:5173"}, 200),
+                ({"Origin": "https://front.example"}, 200),
+                ({"Origin": "http://localhost:5174"}, 403),
                 ({"Origin": "http://elsewhere.example"}, 403),
                 ({"Host": f"elsewhere.example:{port}"}, 403),
             ]:
-                assert (await http.get(target, headers=headers)).status_code == status
+                response = await http.get(target, headers=headers)
+                assert response.status_code == status
+                shared_with = response.headers.get("Access-Control-Allow-Origin")
+                assert shared_with == (headers["Origin"] if status == 200 else None)
 
     with reserve_port() as other:
         assert "Another stepwire dev" in await refusal("dev", f"--port={other}")
@@ -82,6 +89,13 @@ async def test_an_own_app_and_model_until_ctrl_c(forked, port):
     await all_gone(started)
     assert "scripted" not in dev.log
     assert "Traceback" not in dev.log
+
+
+@pytest.mark.parametrize("origin", ["*", "localhost:5173"])
+async def test_an_origin_that_is_no_address_is_named(forked, origin):
+    dev = forked("dev", f"--origin={origin}")
+    assert await dev.wait() == 2
+    assert f"{origin!r} is not a page's address" in dev.log
 
 
 async def test_a_busy_port_is_named(refusal, port):

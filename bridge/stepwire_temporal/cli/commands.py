@@ -31,6 +31,17 @@ def _duration(text: str) -> timedelta:
     return timedelta(**{_UNITS[match[2]]: float(match[1])})
 
 
+def _origin(url: str) -> str:
+    """The origin of the page at `url`, as a browser would spell it."""
+    match = re.fullmatch(
+        r"(https?)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?#].*)?", url.strip().lower()
+    )
+    if not match:
+        raise BadParameter(f"{url!r} is not a page's address, like http://localhost:5173.")
+    scheme, host, port = match[1], match[2], match[3] or ""
+    return f"{scheme}://{host}{port}".removesuffix(":443" if scheme == "https" else ":80")
+
+
 _APP_HELP = "An Agent or App, as module:attribute or file.py:attribute."
 AppName = Annotated[str, Argument(metavar="APP", help=_APP_HELP)]
 Port = Annotated[int, Option(min=1, max=65535, metavar="PORT", help="The port to listen on.")]
@@ -70,6 +81,10 @@ def dev(
     model: Model = None,
     data_dir: Annotated[Path, Option(help="Where conversations are kept.")] = Path(".stepwire"),
     sandbox: Sandbox = None,
+    origin: Annotated[
+        list[str] | None,
+        Option(parser=_origin, metavar="URL", help="Let in your own page too. May be repeated."),
+    ] = None,
 ) -> None:
     """Run everything on this machine, with a chat page.
 
@@ -80,7 +95,8 @@ def dev(
 
     if sandbox and app is None:
         raise BadParameter("it needs an APP, such as agent:graph.", param_hint="--sandbox")
-    run_dev(app, port=port, model=model, data_dir=data_dir.expanduser().resolve(), sandbox=sandbox)
+    data_dir = data_dir.expanduser().resolve()
+    run_dev(app, port=port, model=model, data_dir=data_dir, sandbox=sandbox, origins=origin or [])
 
 
 @commands.command()

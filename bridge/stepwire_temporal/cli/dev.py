@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,13 @@ _DEMO = "stepwire_temporal.demo.agent:agent"
 
 
 def run_dev(
-    spec: str | None, *, port: int, model: str | None, data_dir: Path, sandbox: Path | None
+    spec: str | None,
+    *,
+    port: int,
+    model: str | None,
+    data_dir: Path,
+    sandbox: Path | None,
+    origins: Sequence[str],
 ) -> None:
     with ExitStack() as cleanup:
         key = cleanup.enter_context(_claim(data_dir))
@@ -47,7 +53,7 @@ def run_dev(
 
             preload()
         dev = _Dev(app, spec or _DEMO, scripted, key, data_dir, listener, relay_port, temporal)
-        run_until_stopped(dev.serve())
+        run_until_stopped(dev.serve(origins))
 
 
 @contextmanager
@@ -101,7 +107,7 @@ class _Dev:
     relay_port: int
     temporal: TemporalServer
 
-    async def serve(self) -> None:
+    async def serve(self, other_origins: Sequence[str]) -> None:
         from stepwire_temporal import Gateway
         from stepwire_temporal.cli.loading import name_of
         from stepwire_temporal.cli.local import local_app, local_origins
@@ -111,13 +117,14 @@ class _Dev:
         from stepwire_temporal.page import page_app
 
         port = self.listener.getsockname()[1]
+        origins = [*local_origins(port), *other_origins]
         model = getattr(self.app, "model", "chosen by the workflow")
         relay = relay_service(
             key=self.key,
             host=LOOPBACK,
             port=self.relay_port,
             store=f"sqlite:///{self.data_dir / 'relay.db'}",
-            origins=local_origins(port),
+            origins=origins,
         )
         gateway = Gateway(
             self.app, allow_anonymous=self.app.authorize is None, assistant_id=name_of(self.spec)
@@ -132,7 +139,7 @@ class _Dev:
             await services.enter_async_context(relay)
             await self.temporal.start()
             await services.enter_async_context(worker_service(self.app))
-            web = web_service(local_app(gateway, page, port), self.listener)
+            web = web_service(local_app(gateway, page, origins), self.listener)
             await services.enter_async_context(web)
             print(
                 f"stepwire dev is ready at {http_url(LOOPBACK, port)}",

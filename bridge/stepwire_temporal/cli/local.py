@@ -1,6 +1,9 @@
-"""The web app of `stepwire dev`. It has no log-in, so only this machine's own pages may use it."""
+"""The web app of `stepwire dev`. It has no log-in, so only the pages it names may use it."""
+
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -14,8 +17,11 @@ def local_origins(port: int) -> list[str]:
     return [f"http://{name}:{port}".removesuffix(":80") for name in LOCAL_NAMES]
 
 
-def local_app(gateway: ASGIApp, page: ASGIApp, port: int) -> ASGIApp:
-    origins = local_origins(port)
+def local_app(gateway: ASGIApp, page: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    """The first of `origins` is the app's own."""
+    shared_gateway = CORSMiddleware(
+        gateway, origins, allow_methods=["*"], allow_headers=["*"], allow_credentials=True
+    )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         await route(scope)(scope, receive, send)
@@ -28,7 +34,8 @@ def local_app(gateway: ASGIApp, page: ASGIApp, port: int) -> ASGIApp:
         if headers.get("host", "").lower().partition(":")[0] not in LOCAL_NAMES:
             return PlainTextResponse(f"stepwire dev answers only at {origins[0]}.", 403)
         if headers.get("origin", origins[0]) not in origins:
-            return PlainTextResponse(f"stepwire dev serves only pages from {origins[0]}.", 403)
-        return gateway if scope["path"].startswith(_GATEWAY_PATHS) else page
+            refusal = f"stepwire dev serves only pages from {origins[0]} and from each --origin."
+            return PlainTextResponse(refusal, 403)
+        return shared_gateway if scope["path"].startswith(_GATEWAY_PATHS) else page
 
     return app
