@@ -19,6 +19,14 @@ lint: .venv/installed lint-client lint-page
 	mypy
 	lint-imports
 
+.PHONY: histories long-run
+
+histories: .venv/installed
+	pytest -q tests/replay/record.py
+
+long-run: .venv/installed
+	python -m benchmarks.long_run
+
 .PHONY: soak fuzz test-hosted test-ably
 
 soak: .venv/installed
@@ -48,7 +56,8 @@ tests/stock/node_modules/.installed: tests/stock/package-lock.json
 
 client: client_js/dist/index.js
 
-client_js/dist/index.js: client_js/node_modules/.installed $(shell find client_js/src -type f)
+client_js/dist/index.js: client_js/node_modules/.installed client_js/build.js \
+		$(shell find client_js/src -type f)
 	cd client_js && npm run --silent build
 
 lint-client: client_js/node_modules/.installed

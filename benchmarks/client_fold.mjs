@@ -1,9 +1,7 @@
 // What one token costs the TypeScript client, early and late in a conversation.
 // Run `make client`, then `node benchmarks/client_fold.mjs`.
 
-import { Log } from "../client_js/dist/session/log.js";
-import { View } from "../client_js/dist/session/view.js";
-import { fromAbly } from "../client_js/dist/wire/message.js";
+import { Viewer } from "../client_js/dist/probe.js";
 
 const LENGTHS = [2, 100, 1000];
 const TOKENS = 500;
@@ -11,13 +9,11 @@ const ROUNDS = 60;
 
 /** A viewer of a conversation whose last message is still streaming. */
 function viewer(messageCount) {
-  const log = new Log();
-  log.prepend({ messages: [], hasOlder: false });
-  log.refold();
-  const view = new View({ log, connection: "live" }, { events: [], awaitingRun: [] });
+  const view = new Viewer();
+  view.repaint();
   let clock = 0;
   const tick = () => String(++clock).padStart(12, "0");
-  const deliver = (raw) => view.note(log.apply(fromAbly(raw)));
+  const deliver = (raw) => view.receive(raw);
   const publish = (name, transport, codec, data) => {
     const clientId = name === "ai-input" ? "alice" : "stepwire-agent";
     const raw = { name, clientId, data, serial: tick(), extras: { ai: { transport, codec } } };

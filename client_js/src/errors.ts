@@ -18,3 +18,7 @@ export class StepwireError extends Error {
     super(message);
   }
 }
+
+export function invalid(message: string): StepwireError {
+  return new StepwireError("invalid", message);
+}

@@ -1,5 +1,7 @@
 export { type ErrorKind, StepwireError } from "./errors.ts";
 export { connect } from "./session/session.ts";
+export { stopRun } from "./stop.ts";
+export { deleteSession, download, exportSession, load } from "./stored.ts";
 export type * from "./types.ts";
 export type * from "./wire/ui.ts";
 export { isReference } from "./wire/ui.ts";

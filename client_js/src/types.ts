@@ -161,13 +161,5 @@ export interface Session {
   selectBranch(keyOrRunId: string, index: number): void;
   /** Loads the turns before the oldest one that is loaded. */
   loadOlder(): Promise<void>;
-  /** The content of a file part whose URL begins with `stepwire-file:`. */
-  download(url: string): Promise<Blob>;
-  /** The whole of a tool's input or output, which a part may hold only a `Reference` to. */
-  load(value: unknown): Promise<unknown>;
-  /** The session's messages, events and files, as one JSON value. */
-  export(): Promise<object>;
-  /** Erases the session for everyone. It is refused while a run is active. */
-  delete(): Promise<void>;
   close(): void;
 }

@@ -5,7 +5,7 @@ import { createInterface } from "node:readline";
 
 import { Chat } from "@ai-sdk/react";
 import * as ai from "ai";
-import { connect } from "stepwire";
+import { connect, deleteSession, download, exportSession, load } from "stepwire";
 import { chatMessages, chatTransport } from "stepwire/ai-sdk";
 
 class Client {
@@ -13,12 +13,16 @@ class Client {
   data = [];
   chunks = [];
   toolCalls = [];
+  /** What happens to a route's requests in place of their being sent. */
+  mishaps = {};
 
   constructor({ relayUrl, firstToken, lostReplies = 0, headers, ...options }) {
     this.headers = headers;
     const observedFetch = async (url, init) => {
+      const mishap = this.mishaps[/\/api\/(\w+)/.exec(url)[1]];
+      if (mishap) return mishap(url, init);
       if (!/\/api\/(chat|token)/.test(url)) return fetch(url, init);
-      this.requests.push(init.method);
+      this.requests.push(init.method ?? "GET");
       const response = await fetch(url, init);
       if (init.method === "POST" && lostReplies-- > 0) throw new TypeError("The reply was lost.");
       if (init.method === "POST" || !response.ok) return response;
@@ -49,6 +53,21 @@ class Client {
     this.headers = headers;
   }
 
+  /** Makes requests to `route` fail, seem to succeed, or wait. With no `how`, it mends them. */
+  disturb(route, how) {
+    this.mended?.();
+    const mending = new Promise((resolve) => (this.mended = resolve));
+    this.mishaps[route] = {
+      fail: () => Promise.reject(new TypeError("No route to host.")),
+      swallow: () => Response.json({}),
+      hold: (...request) => mending.then(() => fetch(...request)),
+    }[how];
+  }
+
+  load = (value) => load(this.session, value);
+  export = () => exportSession(this.session);
+  delete = () => deleteSession(this.session);
+
   /** Makes several calls in one tick, and gives the snapshot right after them. */
   async atOnce(...calls) {
     const pending = calls.map(([method, ...args]) => this.session[method](...args));
@@ -61,7 +80,7 @@ class Client {
   }
 
   async downloadText(url) {
-    return (await this.session.download(url)).text();
+    return (await download(this.session, url)).text();
   }
 
   remember() {

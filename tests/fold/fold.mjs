@@ -2,64 +2,29 @@
 
 import { createInterface } from "node:readline";
 
-import { Conversation } from "../../client_js/dist/fold/conversation.js";
-import { Log } from "../../client_js/dist/session/log.js";
-import { View } from "../../client_js/dist/session/view.js";
-import { fromAbly } from "../../client_js/dist/wire/message.js";
-
-function summary(conversation) {
-  const path = conversation.tree.path();
-  const drafts = [...path.values()].flat();
-  const runs = [...path.keys()].filter((node) => "status" in node);
-  const statuses = (attempts) => attempts.map(({ status }) => status);
-  return {
-    messages: drafts.map((draft) => draft.message),
-    keys: drafts.map((draft) => draft.key),
-    runs: runs.map((run) => ({
-      runId: run.id,
-      status: run.status,
-      cancelRequested: run.cancelRequested,
-      steps: Object.fromEntries([...run.steps].map(([id, attempts]) => [id, statuses(attempts)])),
-    })),
-  };
-}
-
-function viewOf(log) {
-  const view = new View({ log, connection: "live" }, { events: [], awaitingRun: [] });
-  view.note();
-  return view;
-}
+import { summarize, Viewer } from "../../client_js/dist/probe.js";
 
 const methods = {
-  fold(deliveries, agentId) {
-    const conversation = new Conversation(agentId);
-    const verdicts = deliveries.map((raw) => conversation.apply(fromAbly(raw)).verdict ?? null);
-    return { ...summary(conversation), verdicts, settled: conversation.settledSerial };
-  },
+  fold: summarize,
 
   /** The snapshot of a viewer that reads one after each delivery, and again after a refold. */
   watch(deliveries) {
-    const log = new Log();
-    log.prepend({ messages: [], hasOlder: false });
-    log.refold();
-    const view = viewOf(log);
-    let live = view.snapshot;
+    const viewer = new Viewer();
+    viewer.repaint();
+    let live = viewer.snapshot;
     for (const raw of deliveries) {
-      view.note(log.apply(fromAbly(raw)));
-      live = view.snapshot;
+      viewer.receive(raw);
+      live = viewer.snapshot;
     }
-    log.refold();
-    view.note();
-    return { live, keepsIdentity: view.snapshot === live };
+    viewer.repaint();
+    return { live, keepsIdentity: viewer.snapshot === live };
   },
 
   /** For each place at which a newest page can begin, what is painted from that page alone. */
   firstPaints(history) {
-    const messages = history.map(fromAbly);
-    return messages.map((_, cut) => {
-      const log = new Log();
-      log.prepend({ messages: messages.slice(cut), hasOlder: cut > 0, beginsWhole: false });
-      return log.refold() ? viewOf(log).snapshot : null;
+    return history.map((_, cut) => {
+      const viewer = new Viewer(history.slice(cut), cut > 0);
+      return viewer.repaint() ? viewer.snapshot : null;
     });
   },
 };

@@ -3,6 +3,7 @@
 A case lists `deliveries` in Ably's JSON form. Each has its `verdict` (`count`, `ignore`, `refuse`,
 or `repeat` for a version already applied) and, if refused, some words of the reason in `because`.
 `expect` has the `messages` and `runs` on show afterwards, and may have the messages' `keys`.
+Only Python gives reasons.
 """
 
 import json
@@ -16,6 +17,11 @@ CASES = {
     for path in sorted((DATA / "cases").glob("*.json"))
     for case in json.loads(path.read_text(encoding="utf-8"))
 }
+REFUSALS = {
+    name: case
+    for name, case in CASES.items()
+    if any(delivery["verdict"] == "refuse" for delivery in case["deliveries"])
+}
 
 
 def test_the_cases_are_present():
@@ -28,7 +34,13 @@ def test_case(language, case):
     summary = language.fold(deliveries)
 
     assert kinds(summary) == [delivery["verdict"] for delivery in deliveries]
-    for delivery, verdict in zip(deliveries, summary["verdicts"], strict=True):
+    assert {name: summary[name] for name in case["expect"]} == case["expect"]
+
+
+@pytest.mark.parametrize("case", REFUSALS.values(), ids=list(REFUSALS))
+def test_a_refusal_says_why(python, case):
+    deliveries = case["deliveries"]
+
+    for delivery, verdict in zip(deliveries, python.fold(deliveries)["verdicts"], strict=True):
         if delivery["verdict"] == "refuse":
             assert delivery["because"] in verdict["reason"]
-    assert {name: summary[name] for name in case["expect"]} == case["expect"]

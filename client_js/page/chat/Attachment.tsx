@@ -1,6 +1,6 @@
 import { useContext } from "preact/hooks";
 
-import type { FilePart } from "../../src/index.ts";
+import { download, type FilePart } from "../../src/index.ts";
 import { ExternalLink } from "../markdown/Markdown.tsx";
 import { useAction } from "../session/useAction.ts";
 import { useCurrentSession } from "../session/useSession.ts";
@@ -38,7 +38,7 @@ function Uploaded({ url, name }: { url: string; name: string }) {
   const action = useAction();
 
   async function save() {
-    const href = URL.createObjectURL(await session.download(url));
+    const href = URL.createObjectURL(await download(session, url));
     Object.assign(document.createElement("a"), { href, download: name }).click();
     URL.revokeObjectURL(href);
   }

@@ -1,7 +1,7 @@
 import { createContext } from "preact";
 import { useState } from "preact/hooks";
 
-import { isReference } from "../../src/index.ts";
+import { isReference, load as loadWhole } from "../../src/index.ts";
 import { useAction } from "../session/useAction.ts";
 import { useCurrentSession } from "../session/useSession.ts";
 import { Problem } from "../widgets/Problem.tsx";
@@ -22,7 +22,7 @@ export function Loadable({ value, show }: { value: unknown; show: (value: unknow
   if (!isReference(value)) return <>{show(value)}</>;
   const url = value.stepwireFile;
   if (loaded?.url === url) return <>{loaded.text}</>;
-  const load = async () => setLoaded({ url, text: show(await session.load(value)) });
+  const load = async () => setLoaded({ url, text: show(await loadWhole(session, value)) });
   return (
     <>
       <button

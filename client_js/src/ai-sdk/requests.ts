@@ -2,7 +2,7 @@
 
 import type { ChatTransport, UIMessage as ChatMessage } from "ai";
 
-import { StepwireError } from "../errors.ts";
+import { invalid } from "../errors.ts";
 import type { Content, Message, Receipt, Session } from "../types.ts";
 import type { DataPart, ToolPart, UIMessage } from "../wire/ui.ts";
 
@@ -22,7 +22,7 @@ export async function act(session: Session, request: Request): Promise<Reply> {
   const { trigger, messageId } = request;
   const messages = request.messages as UIMessage[];
   const subject = messages.find(({ id }) => id === messageId) ?? messages.at(-1);
-  if (!subject) throw new StepwireError("invalid", "The chat has no message to send.");
+  if (!subject) throw invalid("The chat has no message to send.");
   const known = (id: string | undefined) =>
     session.snapshot.messages.findLast((message) => message.id === id);
 

@@ -2,24 +2,21 @@
 
 import { decode } from "../wire/decode.ts";
 import {
-  type Closing,
+  type Answer,
+  type Cancel,
   type Event,
   isTransient,
   type Opening,
   type Output,
-  type RunEnd,
-  type RunSuspend,
-  type StepEnd,
   type StepStart,
   type UserPart,
 } from "../wire/events.ts";
 import { AGENT_ID } from "../wire/identity.ts";
 import { asText, type ChannelMessage } from "../wire/message.ts";
-import { COUNT, judge, type Verdict } from "./rules.ts";
-import { type Attempt, Run } from "./run.ts";
-import { known, State } from "./state.ts";
-import { Draft } from "./transcript.ts";
-import { Question, Tree } from "./tree.ts";
+import { COUNT, IGNORE, judge, type Verdict } from "./rules.ts";
+import { type Call, Run } from "./run.ts";
+import type { Draft } from "./transcript.ts";
+import { Tree } from "./tree.ts";
 
 /** What one delivery did. It has no verdict if its version was already known. */
 export interface Outcome {
@@ -31,142 +28,174 @@ export interface Outcome {
   grown?: Draft;
 }
 
-interface OpenStream {
-  run: Run;
-  entry: Output;
-  version: string;
-}
-
 /** Everything that one channel has said. */
 export class Conversation {
-  readonly state: State;
+  /** The client id that is trusted as the agent. */
+  agentId?: string = AGENT_ID;
+  lastSerial = "";
   readonly tree = new Tree();
-  readonly runs = new Map<string, Run>();
+  /** A run that has forked is here under each of its ids. */
+  readonly runs = new Map<string | undefined, Run>();
+  readonly openRuns = new Map<string, Run>();
+  /** The streams that may still grow, by serial. */
+  readonly streams = new Map<string, Output>();
+  readonly messageIds = new Set<string>();
+  /** The run that answers each input, by the input's message id. */
+  readonly served = new Map<string | undefined, string>();
+  /** The run that each fork continues, by the fork's message id. */
+  readonly forks = new Map<string | undefined, string>();
+  /** Run ids and input ids that were cancelled before their run started. */
+  readonly earlyCancels = new Set<string | undefined>();
+  /** The user's message that more parts may join: its parts arrive back to back. */
+  openMessage?: UserPart;
   /** The verdicts on clients' events, by event id. */
   readonly received = new Map<string, Verdict>();
-  readonly #streams = new Map<string, OpenStream>();
-
-  /** `agentId` is the client id trusted as the agent. Null trusts messages that have none. */
-  constructor(agentId: string | null = AGENT_ID) {
-    this.state = new State(agentId ?? undefined);
-  }
 
   /** Nothing that was applied before this serial can change any more. */
   get settledSerial(): string {
-    const [oldestOpen = this.state.lastSerial] = this.state.streams.keys();
+    const [oldestOpen = this.lastSerial] = this.streams.keys();
     return oldestOpen;
   }
 
-  apply(message: ChannelMessage): Outcome {
-    const { state } = this;
-    const stream = this.#streams.get(message.serial);
+  /** The run that `answer` is for. A stock client knows a fork by its message id at first. */
+  answeredRun({ runId }: Answer): string {
+    return this.forks.get(runId) ?? runId;
+  }
+
+  /** The run that `cancel` is for, or "" if that cannot be told yet. */
+  cancelledRun({ runId, inputId }: Cancel): string {
+    const name = runId ?? inputId;
+    return this.served.get(name) ?? this.forks.get(name) ?? runId ?? "";
+  }
+
+  /** Whether a cancel or a later message has closed the calls that `run` had pending. */
+  hasStoppedWaiting(run: Run): boolean {
+    const isOvertaken = [...this.openRuns.values()].some(
+      ({ first }) => run.suspension && first.serial > run.first.serial,
+    );
+    return isOvertaken || run.cancelRequested;
+  }
+
+  fold(message: ChannelMessage): Outcome {
+    const stream = this.streams.get(message.serial);
     if (stream && message.version <= stream.version) return {};
     const event = decode(message);
-    const verdict = judge(state, message, event);
-    if (message.serial > state.lastSerial) state.lastSerial = message.serial;
-    if (event && "eventId" in event && event.eventId && !this.received.has(event.eventId)) {
+    const verdict = event ? judge(this, event) : IGNORE;
+    if (message.serial > this.lastSerial) this.lastSerial = message.serial;
+    if (event?.eventId && !this.received.has(event.eventId)) {
       this.received.set(event.eventId, verdict);
     }
     if (!event || verdict !== COUNT) return { event, verdict };
-    state.advance(event);
-    if (stream && event.type === "output") {
-      return { event, verdict, run: stream.run, grown: this.#grow(stream, event, message.version) };
-    }
-    const run = this.#take(event, message.version);
-    for (const serial of this.#streams.keys()) {
-      if (!state.streams.has(serial)) this.#streams.delete(serial);
-    }
-    return { event, verdict, run };
+    if (stream) return { event, verdict, ...this.#grow(stream, event as Output) };
+    // History holds neither appends nor transient chunks, so they must not sway a later verdict.
+    if (isTransient(event)) return { event, verdict };
+    this.openMessage = event.type === "user-part" ? event : undefined;
+    return { event, verdict, run: this.#take(event) };
   }
 
-  #take(event: Event, version: string): Run | undefined {
+  /** The run that an event which counts is about. */
+  #run(runId: string): Run {
+    return this.runs.get(runId) as Run;
+  }
+
+  #take(event: Event): Run | undefined {
     switch (event.type) {
-      case "output":
-        return this.#takeOutput(event, version);
+      case "malformed":
+        return undefined;
+      case "regenerate":
       case "user-part":
-        return this.#takeUserPart(event);
-      case "answer": {
-        const run = known(this.runs, this.state.answeredRun(event));
-        run.transcript.add(event);
-        return run;
-      }
+        this.messageIds.add(event.messageId);
+        if (event.type === "regenerate") return undefined;
+        if (event.runId) return this.#add(this.#run(event.runId), event);
+        this.tree.addPart(event);
+        return undefined;
+      case "output":
+        return this.#takeOutput(event);
+      case "answer":
+        return this.#takeAnswer(event);
       case "cancel": {
-        const run = this.runs.get(this.state.cancelledRun(event));
+        const run = this.openRuns.get(this.cancelledRun(event));
         if (run) run.cancelRequested = true;
+        else this.earlyCancels.add(event.runId ?? event.inputId);
         return run;
       }
       case "run-start":
       case "run-resume":
         return this.#open(event);
-      case "run-suspend":
-      case "run-end":
-        return close(known(this.runs, event.runId), event);
-      case "step-start":
-        return startStep(known(this.runs, event.runId), event);
-      case "step-end":
-        return endStep(known(this.runs, event.runId), event);
     }
-    return undefined;
-  }
-
-  #takeOutput(output: Output, version: string): Run {
-    const run = known(this.runs, output.runId);
-    // A stream's creation carries no text, but history gives it whole, as an update.
-    const text = output.action === "create" ? "" : asText(output.data);
-    const entry = output.status ? { ...output, data: text } : output;
-    if (isTransient(output.codec)) return run;
-    if (output.status === "streaming") this.#streams.set(output.serial, { run, entry, version });
-    this.#add(run, entry);
+    const run = this.#run(event.runId);
+    const stepId = (event as Partial<StepStart>).stepId;
+    if (event.type === "step-start") run.startStep(event);
+    else if (event.type === "step-end") run.endStep(event);
+    else run.finish(event);
+    if (event.type === "run-end") this.openRuns.delete(event.runId);
+    // Output that precedes a step's first attempt is no attempt's, so that start leaves it open.
+    if (event.type === "step-start" && run.steps.get(event.stepId)?.length === 1) return run;
+    for (const [serial, stream] of this.streams) {
+      if (stream.runId === event.runId && (!stepId || stream.stepId === stepId)) {
+        this.streams.delete(serial);
+      }
+    }
     return run;
   }
 
-  #grow(stream: OpenStream, change: Output, version: string): Draft | undefined {
-    const { entry } = stream;
-    entry.data = (change.action === "append" ? asText(entry.data) : "") + asText(change.data);
-    entry.status = change.status ?? "cancelled";
-    entry.codec = change.codec;
-    stream.version = version;
-    if (entry.status !== "streaming") this.#streams.delete(entry.serial);
-    return stream.run.transcript.refresh(entry);
+  #takeOutput(output: Output): Run {
+    const run = this.#run(output.runId);
+    // A stream's creation carries no text, but history gives it whole, as an update.
+    if (output.status) output.data = output.action === "create" ? "" : asText(output.data);
+    if (output.status === "streaming") this.streams.set(output.serial, output);
+    this.messageIds.add(output.messageId);
+    run.noteCall(output);
+    return this.#add(run, output);
   }
 
-  #takeUserPart(event: UserPart): Run | undefined {
-    if (event.runId) {
-      const run = known(this.runs, event.runId);
-      this.#add(run, event);
-      return run;
+  #grow(stream: Output, change: Output): Outcome {
+    const run = this.#run(stream.runId);
+    stream.data = (change.action === "append" ? asText(stream.data) : "") + asText(change.data);
+    stream.status = change.status ?? "cancelled";
+    stream.codec = change.codec;
+    stream.version = change.version;
+    if (stream.status !== "streaming") this.streams.delete(stream.serial);
+    return { run, grown: run.transcript.refresh(stream) };
+  }
+
+  #takeAnswer(answer: Answer): Run {
+    const run = this.#run(this.answeredRun(answer));
+    (run.calls.get(answer.callId) as Call).decision = answer.decision;
+    if (answer.fork) {
+      this.forks.set(answer.messageId, run.id);
+      this.messageIds.add(answer.messageId);
     }
-    const owner = this.tree.owners.get(event.messageId);
-    const question =
-      owner instanceof Question
-        ? owner
-        : new Question(new Draft(event.messageId, event.uiId, "user"), event.parent);
-    if (question !== owner) this.tree.addQuestion(question, event.forkOf);
-    question.drafts[0].parts.push(event.part);
-    return undefined;
+    run.transcript.take(answer);
+    return run;
   }
 
-  #add(run: Run, entry: Output | UserPart): void {
-    run.transcript.add(entry);
+  #add(run: Run, entry: Output | UserPart): Run {
+    run.transcript.take(entry);
     if (!this.tree.owners.has(entry.messageId)) this.tree.owners.set(entry.messageId, run);
+    return run;
   }
 
-  #open(event: Opening): Run {
-    let run = this.runs.get(event.runId);
-    const trunkId = this.state.forks.get(event.inputId ?? "");
-    if (!run && trunkId && event.type === "run-start") {
-      run = known(this.runs, trunkId);
-      this.#renameForFork(run, event);
-    }
+  #open(opening: Opening): Run {
+    const { runId, inputId } = opening;
+    const isStart = opening.type === "run-start";
+    let run = this.runs.get(isStart ? this.forks.get(inputId) : runId);
     if (!run) {
-      run = new Run(event);
-      this.tree.addRun(run);
+      // A resume meets no run when the start has expired from the channel's history.
+      this.tree.addRun((run = new Run(opening)));
+    } else if (isStart) {
+      this.openRuns.delete(run.id);
+      this.#renameForFork(run, opening);
     }
-    this.runs.set(event.runId, run);
-    run.openings.push(event);
-    run.id = event.runId;
-    run.status = "active";
-    run.cancelRequested = known(this.state.runs, event.runId).cancelled;
+    if (isStart) {
+      for (const name of [runId, inputId]) {
+        if (this.earlyCancels.delete(name)) run.cancelRequested = true;
+      }
+      if (inputId) this.served.set(inputId, runId);
+    }
+    this.runs.set(runId, run);
+    this.openRuns.set(runId, run);
+    run.begin(opening);
     return run;
   }
 
@@ -174,10 +203,9 @@ export class Conversation {
   #renameForFork(run: Run, start: Opening): void {
     const { transcript } = run;
     const { owners } = this.tree;
-    const answer = transcript.entries
-      .filter((entry) => entry.type === "answer")
-      .find((entry) => entry.fork && entry.messageId === start.inputId);
-    if (!answer) return;
+    const answer = transcript.taken.find(
+      (entry) => entry.type === "answer" && entry.fork && entry.messageId === start.inputId,
+    ) as Answer;
     const newKeys = new Map<string, string>();
     const rename = (draft: Draft, key: string) => {
       newKeys.set(draft.key, key);
@@ -191,52 +219,4 @@ export class Conversation {
     if (call) rename(call.draft, answer.messageId);
     transcript.rename(newKeys);
   }
-}
-
-function startStep(run: Run, start: StepStart): Run {
-  const attempts = run.steps.get(start.stepId) ?? [];
-  const previous = attempts.at(-1);
-  if (previous) {
-    previous.status = "superseded";
-    previous.endedAt ??= start.timestamp;
-    run.transcript.withdraw(start.stepId);
-  }
-  run.steps.set(start.stepId, [...attempts, { start, status: "active" }]);
-  return run;
-}
-
-function endStep(run: Run, end: StepEnd): Run {
-  const attempts = known(run.steps, end.stepId).slice(-1);
-  cutStreams(run, attempts, end);
-  for (const attempt of attempts) {
-    attempt.status = end.reason;
-    attempt.endedAt = end.timestamp;
-    attempt.end = end;
-  }
-  return run;
-}
-
-function close(run: Run, event: RunSuspend | RunEnd): Run {
-  const unfinished = [...run.steps.values()].flat().filter(({ status }) => status === "active");
-  cutStreams(run, unfinished, event);
-  run.closings.push(event);
-  run.status = event.type === "run-end" ? event.reason : "suspended";
-  for (const attempt of unfinished) {
-    attempt.status = run.status === "error" ? "failed" : "cancelled";
-    attempt.endedAt = event.timestamp;
-  }
-  return run;
-}
-
-function cutStreams(run: Run, attempts: Attempt[], { streamLengths }: Closing): void {
-  if (!streamLengths || attempts.length === 0) return;
-  const starts = new Set<string | undefined>(attempts.map(({ start }) => start.serial));
-  for (const entry of run.transcript.entries) {
-    if (entry.type === "output" && entry.status && starts.has(entry.startSerial)) {
-      const codePoints = Array.from(asText(entry.data));
-      entry.data = codePoints.slice(0, streamLengths[entry.serial] ?? 0).join("");
-      entry.status = "cancelled";
-    }
-  }
-  run.transcript.rebuild();
 }

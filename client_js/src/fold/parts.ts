@@ -6,7 +6,7 @@ import type { Part, ToolPart } from "../wire/ui.ts";
 
 /** The part that `output` adds to its message, if it is of a kind that adds one. */
 export function newPart(output: Output): Part | undefined {
-  const { kind: type = "", mediaType, sourceId, title, filename, id, transient } = output.codec;
+  const { kind: type = "", mediaType, sourceId, title, filename, id } = output.codec;
   const text = asText(output.data);
   switch (type) {
     case "text":
@@ -22,8 +22,7 @@ export function newPart(output: Output): Part | undefined {
     case "source-document":
       return defined({ type, sourceId, mediaType, title, filename });
   }
-  if (!type.startsWith("data-") || transient === "true") return undefined;
-  return defined({ type, data: output.data, id }) as Part;
+  return type.startsWith("data-") ? (defined({ type, data: output.data, id }) as Part) : undefined;
 }
 
 function newCall(output: Output): ToolPart {

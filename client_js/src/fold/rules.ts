@@ -1,4 +1,8 @@
-/** The one set of rules, as in `stepwire.fold.rules`. Both pass the same cases. */
+/**
+ * The one set of rules, as in `stepwire.fold.rules`. Both pass the same cases.
+ *
+ * A refusal has no words here. The relay or the gateway gives them to whoever is refused.
+ */
 
 import {
   type AgentEvent,
@@ -14,44 +18,31 @@ import {
   type UserPart,
 } from "../wire/events.ts";
 import { may } from "../wire/identity.ts";
-import { type ChannelMessage, isText } from "../wire/message.ts";
-import { isPending, isResult, isUndecided, type RunState, type State } from "./state.ts";
+import { isText } from "../wire/message.ts";
+import type { Conversation } from "./conversation.ts";
+import { isPending, isResult, type Run } from "./run.ts";
 
-/** What becomes of an event and, for a refusal, why. */
-export interface Verdict {
-  readonly kind: "count" | "ignore" | "refuse";
-  readonly reason: string;
-}
+export const COUNT = "count";
+export const IGNORE = "ignore";
+export const REFUSE = "refuse";
 
-export const COUNT: Verdict = { kind: "count", reason: "" };
-const IGNORE: Verdict = { kind: "ignore", reason: "" };
-
-const DECIDED = "This tool call was already decided";
-const ONLY_TEXT = "A stream takes only text, with its headers repeated.";
-const TAKEN_OVER = "A later attempt has taken over this step.";
-
-function refuse(reason: string): Verdict {
-  return { kind: "refuse", reason };
-}
+export type Verdict = typeof COUNT | typeof IGNORE | typeof REFUSE;
 
 /**
- * The verdict on `message`, which decodes to `event`. Changes nothing.
+ * What becomes of `event`. Changes nothing.
  *
  * An event about a run that `state` has never met is ignored rather than refused: the run's start
  * may have expired here while other readers still know it.
  */
-export function judge(state: State, message: ChannelMessage, event: Event | undefined): Verdict {
-  if (!event) return IGNORE;
-  if (message.serial && message.serial <= state.lastSerial) {
-    return message.action === "create" ? IGNORE : judgeChange(state, event);
+export function judge(state: Conversation, event: Event): Verdict {
+  if (event.serial && event.serial <= state.lastSerial) {
+    return event.action === "create" ? IGNORE : judgeChange(state, event);
   }
   const fromAgent = event.sender === state.agentId;
-  if (!fromAgent && (agentType(message.name) || isAgentEvent(event))) {
-    return refuse(`Only the agent may publish ${message.name ?? "appends"}.`);
-  }
+  if (!fromAgent && (agentType(event.name) || isAgentEvent(event))) return REFUSE;
   switch (event.type) {
     case "malformed":
-      return fromAgent ? IGNORE : refuse(event.problem);
+      return fromAgent ? IGNORE : REFUSE;
     case "cancel":
       return judgeCancel(state, event);
     case "answer":
@@ -63,141 +54,113 @@ export function judge(state: State, message: ChannelMessage, event: Event | unde
       return judgeStart(state, event);
   }
   const run = state.runs.get(event.runId);
-  if (run) return judgeInOpenRun(run, event);
-  if (state.ended.has(event.runId)) return judgeAfterEnd(state, event);
-  return event.type === "run-resume" ? COUNT : IGNORE;
+  if (!run) return event.type === "run-resume" ? COUNT : IGNORE;
+  return state.openRuns.has(event.runId) ? judgeInOpenRun(run, event) : judgeAfterEnd(run, event);
 }
 
-function judgeChange(state: State, event: Event): Verdict {
+/** Only the agent changes a message, only while it is an open stream, and only with text. */
+function judgeChange(state: Conversation, event: Event): Verdict {
   if (state.streams.has(event.serial)) {
-    if (event.sender !== undefined && event.sender !== state.agentId) {
-      return refuse("Only the agent may change its messages.");
-    }
-    return event.type === "output" && isText(event.data ?? "") ? COUNT : refuse(ONLY_TEXT);
+    const fromAgent = (event.sender ?? state.agentId) === state.agentId;
+    return fromAgent && event.type === "output" && isText(event.data ?? "") ? COUNT : REFUSE;
   }
-  if (event.type === "malformed" || (event.type === "output" && !state.hasMet(event.runId))) {
-    return IGNORE;
-  }
-  return refuse("This message is closed: its stream, its attempt or its run has ended.");
+  const isOfUnknownRun = event.type === "output" && !state.runs.has(event.runId);
+  return isOfUnknownRun || event.type === "malformed" ? IGNORE : REFUSE;
 }
 
-function judgeCancel(state: State, cancel: Cancel): Verdict {
-  if (!may(cancel.sender, "cancel")) return refuse("This caller may not cancel.");
+function judgeCancel(state: Conversation, cancel: Cancel): Verdict {
+  if (!may(cancel.sender, "cancel")) return REFUSE;
   const runId = state.cancelledRun(cancel);
-  const run = state.runs.get(runId);
-  if (run) return run.cancelled ? IGNORE : COUNT;
-  return !state.ended.has(runId) && (runId || cancel.inputId) ? COUNT : IGNORE;
+  const run = state.openRuns.get(runId);
+  if (run) return run.cancelRequested ? IGNORE : COUNT;
+  return !state.runs.has(runId) && (runId || cancel.inputId) ? COUNT : IGNORE;
 }
 
-function judgeInput(state: State, event: UserPart | Regenerate): Verdict {
-  if (!may(event.sender, "send")) return refuse("This caller may not send.");
-  if (state.messageIds.has(event.messageId) && !joinsOpenMessage(state, event)) {
-    return refuse(`The message id '${event.messageId}' is taken.`);
-  }
-  return event.type === "user-part" && event.runId && !state.hasMet(event.runId) ? IGNORE : COUNT;
+function judgeInput(state: Conversation, event: UserPart | Regenerate): Verdict {
+  const isIdTaken = state.messageIds.has(event.messageId) && !joins(state.openMessage, event);
+  if (isIdTaken || !may(event.sender, "send")) return REFUSE;
+  return event.type === "user-part" && event.runId && !state.runs.has(event.runId) ? IGNORE : COUNT;
 }
 
-function joinsOpenMessage({ openMessage }: State, event: UserPart | Regenerate): boolean {
-  const fields = ["messageId", "sender", "eventId", "runId"] as const;
+function joins(previous: UserPart | undefined, event: UserPart | Regenerate): boolean {
   return (
-    event.type === "user-part" && fields.every((field) => openMessage?.[field] === event[field])
+    event.type === "user-part" &&
+    event.messageId === previous?.messageId &&
+    event.sender === previous.sender &&
+    event.eventId === previous.eventId &&
+    event.runId === previous.runId
   );
 }
 
-function judgeAnswer(state: State, answer: Answer): Verdict {
-  const isApproval = answer.decision === "approved" || answer.decision === "denied";
-  if (!may(answer.sender, isApproval ? "approve" : "send")) {
-    return refuse("This caller may not answer this tool call.");
-  }
+function judgeAnswer(state: Conversation, answer: Answer): Verdict {
+  const { messageId, sender, decision } = answer;
+  const isApproval = decision === "approved" || decision === "denied";
+  if (!may(sender, isApproval ? "approve" : "send")) return REFUSE;
   const runId = state.answeredRun(answer);
-  if (state.ended.has(runId)) return refuse(`${DECIDED}: its run has ended.`);
-  const run = state.runs.get(runId);
-  if (!run) return IGNORE;
+  const run = state.openRuns.get(runId);
+  if (!run) return state.runs.has(runId) ? REFUSE : IGNORE;
+
+  const { suspension } = run;
   const call = run.calls.get(answer.callId);
-  if (!call) return refuse(`The run has no tool call '${answer.callId}'.`);
-  if (!isUndecided(call)) return refuse(`${DECIDED} (${call.decision ?? "finished"}).`);
-  if (run.cancelled) return refuse(`${DECIDED}: its run was stopped.`);
-  if (run.suspension && state.overtaken(run)) {
-    return refuse(`${DECIDED}: a newer message closed it.`);
-  }
-  const expiresAt = run.suspension?.expiresAt;
-  if (expiresAt && answer.timestamp > expiresAt && answer.sender !== state.agentId) {
-    return refuse(`${DECIDED}: it expired.`);
-  }
-  const isAwaited = call.asked || call.browser || (run.suspension && isPending(call));
-  if (isApproval !== call.asked || !isAwaited) {
-    return refuse(`This tool call is not waiting for ${isApproval ? "an approval" : "a result"}.`);
-  }
-  const { messageId } = answer;
-  if (answer.fork) {
-    const isNew = !state.messageIds.has(messageId);
-    if (!(run.suspension && (isNew || state.forks.get(messageId) === runId))) {
-      return refuse("A fork needs a suspended run and a new message id.");
-    }
-  } else if (messageId !== call.messageId && messageId !== answer.runId) {
-    return refuse("An answer must name the message that holds its tool call.");
-  }
-  return COUNT;
+  if (!call || !isPending(call) || state.hasStoppedWaiting(run)) return REFUSE;
+  const isExpired =
+    suspension?.expiresAt && answer.timestamp > suspension.expiresAt && sender !== state.agentId;
+  const isAwaited = isApproval ? call.asked : !call.asked && (call.browser || suspension);
+  // A fork needs a new message id. Any other answer names the message that holds its call.
+  const isWellNamed = answer.fork
+    ? suspension && (!state.messageIds.has(messageId) || state.forks.get(messageId) === runId)
+    : messageId === call.messageId || messageId === answer.runId;
+  return !isExpired && isAwaited && isWellNamed ? COUNT : REFUSE;
 }
 
-function judgeStart(state: State, { runId, inputId = "" }: Opening): Verdict {
-  if (state.runs.get(runId)?.suspension) return refuse("A start cannot reopen a suspended run.");
-  if (state.hasMet(runId)) return IGNORE;
-  if (state.served.has(inputId)) return refuse("Another run already answers this input.");
+function judgeStart(state: Conversation, { runId, inputId }: Opening): Verdict {
+  const isSuspended = (id: string) => state.openRuns.get(id)?.suspension;
+  if (state.runs.has(runId)) return isSuspended(runId) ? REFUSE : IGNORE;
   const trunkId = state.forks.get(inputId);
-  if (trunkId && !state.runs.get(trunkId)?.suspension) {
-    return refuse("The run that this fork continues is no longer suspended.");
-  }
-  return COUNT;
+  return state.served.has(inputId) || (trunkId && !isSuspended(trunkId)) ? REFUSE : COUNT;
 }
 
-function judgeAfterEnd(state: State, event: AgentEvent): Verdict {
-  const repeatsEnd = event.type === "run-end" && event.reason === state.ended.get(event.runId);
-  if (repeatsEnd || event.type === "run-resume" || event.type === "step-end") return IGNORE;
-  return refuse("The run has ended.");
+function judgeAfterEnd(run: Run, event: AgentEvent): Verdict {
+  // A fork completes the run that it continues.
+  const reason = run.id === event.runId ? run.status : "complete";
+  const repeatsEnd = event.type === "run-end" && event.reason === reason;
+  return repeatsEnd || event.type === "run-resume" || event.type === "step-end" ? IGNORE : REFUSE;
 }
 
-function judgeInOpenRun(run: RunState, event: AgentEvent): Verdict {
-  const isHolder = event.invocationId === run.invocations.at(-1);
+function judgeInOpenRun(run: Run, event: AgentEvent): Verdict {
+  const { runId, invocationId } = event;
+  const isHolder = invocationId === run.openings.at(-1)?.invocationId;
   if (event.type === "run-resume") {
-    if (run.suspension && !run.invocations.includes(event.invocationId)) return COUNT;
-    if (!run.suspension && isHolder) return IGNORE;
-    return refuse("The run is not waiting for this invocation.");
+    if (!run.suspension) return isHolder ? IGNORE : REFUSE;
+    const hasHeld = (each: Opening) => each.runId === runId && each.invocationId === invocationId;
+    return run.openings.some(hasHeld) ? REFUSE : COUNT;
   }
   if (event.type === "step-end") {
-    const step = run.steps.get(event.stepId);
-    const isOpen = step?.startSerial === event.startSerial && !step.ending;
+    const attempt = run.lastAttempt(event.stepId);
+    const isOpen = attempt?.opening.serial === event.startSerial && !attempt.closing;
     return isOpen && !run.suspension ? COUNT : IGNORE;
   }
-  if (event.invocationId && !isHolder) return refuse("The run belongs to another invocation.");
+  if (invocationId && !isHolder) return REFUSE;
   if (event.type === "run-end") return COUNT;
   // Ending a suspended run starts with closing its calls.
   const closesCall = event.type === "output" && isResult(event) && !event.stepId;
-  if (run.suspension && !closesCall) {
-    return event.type === "run-suspend" ? IGNORE : refuse("The run is suspended.");
-  }
+  if (run.suspension && !closesCall) return event.type === "run-suspend" ? IGNORE : REFUSE;
   if (event.type === "step-start") return judgeStepStart(run, event);
   return event.type === "output" ? judgeOutput(run, event) : COUNT;
 }
 
-function judgeStepStart(run: RunState, start: StepStart): Verdict {
-  const step = run.steps.get(start.stepId);
-  if (!step?.rank || !start.rank) return COUNT; // the stock rule: the newest start wins
-  if (start.rank <= step.rank) return refuse(TAKEN_OVER);
-  if (step.ending === "complete" && !start.seal) return refuse("This step is already complete.");
-  return COUNT;
+function judgeStepStart(run: Run, { stepId, rank, seal }: StepStart): Verdict {
+  const attempt = run.lastAttempt(stepId);
+  if (!attempt?.opening.rank || !rank) return COUNT; // the stock rule: the newest start wins
+  return rank > attempt.opening.rank && (seal || attempt.status !== "complete") ? COUNT : REFUSE;
 }
 
-function judgeOutput(run: RunState, output: Output): Verdict {
-  if (output.status && !isText(output.data ?? "")) return refuse(ONLY_TEXT);
-  const step = run.steps.get(output.stepId ?? "");
-  if (step && output.startSerial) {
-    if (output.startSerial !== step.startSerial) return refuse(TAKEN_OVER);
-    return step.ending ? refuse("This attempt has ended.") : COUNT;
+function judgeOutput(run: Run, output: Output): Verdict {
+  if (output.status && !isText(output.data ?? "")) return REFUSE;
+  const attempt = run.lastAttempt(output.stepId);
+  if (attempt && output.startSerial) {
+    return attempt.opening.serial === output.startSerial && !attempt.closing ? COUNT : REFUSE;
   }
   const call = run.calls.get(output.codec.toolCallId ?? "");
-  if (call?.resultBy !== undefined && isResult(output)) {
-    return refuse("This tool call already has its result.");
-  }
-  return COUNT;
+  return call?.resultBy !== undefined && isResult(output) ? REFUSE : COUNT;
 }

@@ -20,11 +20,6 @@ export class Draft {
     public id: string,
     readonly role: Role,
   ) {}
-
-  get message(): UIMessage {
-    const { id, role, parts, metadata } = this;
-    return { id, role, parts: [...parts], ...(metadata !== undefined && { metadata }) };
-  }
 }
 
 /** Where a part is. */
@@ -45,7 +40,7 @@ class Slot<T extends Part = Part> {
 
 /** Takes entries one at a time, and starts over only when some are withdrawn. */
 export class Transcript {
-  entries: Entry[] = [];
+  taken: Entry[] = [];
   readonly drafts = new Map<string, Draft>();
   readonly calls = new Map<string, Slot<ToolPart>>();
   readonly #streams = new Map<string, Slot>();
@@ -55,11 +50,11 @@ export class Transcript {
   rebuild(): void {
     for (const index of [this.drafts, this.calls, this.#streams]) index.clear();
     this.#inModelCall = false;
-    for (const entry of this.entries) this.#apply(entry);
+    for (const entry of this.taken) this.#apply(entry);
   }
 
-  add(entry: Entry): void {
-    this.entries.push(entry);
+  take(entry: Entry): void {
+    this.taken.push(entry);
     this.#apply(entry);
   }
 
@@ -78,7 +73,7 @@ export class Transcript {
 
   /** Drops all that a step has published. */
   withdraw(stepId: string): void {
-    this.entries = this.entries.filter(
+    this.taken = this.taken.filter(
       (entry) => !(entry.type === "output" && entry.stepId === stepId && entry.startSerial),
     );
     this.rebuild();

@@ -1,20 +1,14 @@
 /** Branches: which inputs and runs are on show, once edits and regenerations give a choice. */
 
+import type { UserPart } from "../wire/events.ts";
 import { Run } from "./run.ts";
-import type { Draft } from "./transcript.ts";
+import { Draft } from "./transcript.ts";
 
 /** A user's message that is not a steer. */
-export class Question {
+export interface Question {
   readonly id: string;
+  readonly parent: string | undefined;
   readonly drafts: [Draft];
-
-  constructor(
-    draft: Draft,
-    readonly parent: string | undefined,
-  ) {
-    this.id = draft.key;
-    this.drafts = [draft];
-  }
 }
 
 export type Node = Question | Run;
@@ -29,10 +23,21 @@ export class Tree {
   readonly #parents = new Map<Node, Node | undefined>();
   readonly #replies = new Map<string | undefined, Node[]>();
 
-  addQuestion(question: Question, edits: string | undefined): void {
-    const original = this.owners.get(edits);
-    this.#add(question, original instanceof Question ? this.siblings.get(original) : []);
-    this.owners.set(question.id, question);
+  /** Adds a part to its question, which its first part brings about. */
+  addPart({ messageId: id, uiId, parent, forkOf, part }: UserPart): void {
+    let question = this.#question(id);
+    if (!question) {
+      const original = this.#question(forkOf);
+      question = { id, parent, drafts: [new Draft(id, uiId, "user")] };
+      this.#add(question, original && this.siblings.get(original));
+      this.owners.set(id, question);
+    }
+    question.drafts[0].parts.push(part);
+  }
+
+  #question(key: string | undefined): Question | undefined {
+    const owner = this.owners.get(key);
+    return owner instanceof Run ? undefined : owner;
   }
 
   addRun(run: Run): void {
@@ -79,9 +84,10 @@ export class Tree {
   /** Regenerating a later message of a run replaces that message and the rest of the run. */
   #replacedKeys(chosen: Set<Node>): Set<string | undefined> {
     const replaced = [...chosen].flatMap((node) => {
-      if (!(node instanceof Run && node.regenerates)) return [];
+      const regenerates = node instanceof Run && node.first.regenerates;
+      if (!regenerates) return [];
       const keys = this.#parents.get(node)?.drafts.map((draft) => draft.key) ?? [];
-      return keys.includes(node.regenerates) ? keys.slice(keys.indexOf(node.regenerates)) : [];
+      return keys.includes(regenerates) ? keys.slice(keys.indexOf(regenerates)) : [];
     });
     return new Set(replaced);
   }

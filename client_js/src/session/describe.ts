@@ -1,12 +1,12 @@
 /** The fold's runs and messages, as snapshots show them. */
 
-import type { Attempt as FoldedAttempt, Run as FoldedRun } from "../fold/run.ts";
-import { isPending, type State } from "../fold/state.ts";
+import type { Conversation } from "../fold/conversation.ts";
+import { type Attempt as FoldedAttempt, isPending, type Run as FoldedRun } from "../fold/run.ts";
 import type { Draft } from "../fold/transcript.ts";
 import type { Attempt, Branch, Invocation, Message, PendingCall, Run } from "../types.ts";
 import { defined } from "../wire/message.ts";
 
-export function describeRun(run: FoldedRun, state: State, branch: Branch | undefined): Run {
+export function describeRun(run: FoldedRun, conversation: Conversation, branch?: Branch): Run {
   const { id, status, parent, cancelRequested } = run;
   const closing = run.closings.at(-1);
   return defined({
@@ -15,17 +15,16 @@ export function describeRun(run: FoldedRun, state: State, branch: Branch | undef
     parent,
     cancelRequested,
     error: closing?.type === "run-end" ? closing.errorMessage : undefined,
-    expiresAt: state.runs.get(id)?.suspension?.expiresAt,
-    pendingCalls: pendingCalls(id, state),
+    expiresAt: run.suspension?.expiresAt,
+    pendingCalls: pendingCalls(run, conversation),
     invocations: invocations(run),
     branch,
   });
 }
 
 /** Calls are listed only once the run has suspended: until then a retry may withdraw them. */
-function pendingCalls(runId: string, state: State): PendingCall[] {
-  const run = state.runs.get(runId);
-  if (!run?.suspension || run.cancelled || state.overtaken(run)) return [];
+function pendingCalls(run: FoldedRun, conversation: Conversation): PendingCall[] {
+  if (!run.suspension || conversation.hasStoppedWaiting(run)) return [];
   return [...run.calls]
     .filter(([, call]) => isPending(call))
     .map(([toolCallId, call]) => ({ toolCallId, needs: call.asked ? "approval" : "result" }));
@@ -40,37 +39,41 @@ function invocations({ openings, closings, steps }: FoldedRun): Invocation[] {
       id: opening.invocationId,
       startedAt: opening.timestamp,
       endedAt: closings.find(isWithin)?.timestamp,
-      steps: [...steps].flatMap(([id, attempts]) => {
+      steps: [...steps.values()].flatMap((attempts) => {
         // A seal has no label, so a step is known by its first attempt.
-        const first = attempts[0]?.start;
+        const first = attempts[0]?.opening;
         if (!first || !isWithin(first)) return [];
-        const { label, callId: toolCallId } = first;
+        const { stepId: id, label, callId: toolCallId } = first;
         return defined({ id, label, toolCallId, attempts: attempts.map(describeAttempt) });
       }),
     });
   });
 }
 
-function describeAttempt({ status, start, endedAt, end }: FoldedAttempt): Attempt {
-  const startedAt = start.timestamp;
+function describeAttempt({ status, opening, endedAt, closing }: FoldedAttempt): Attempt {
   return defined({
     status,
-    startedAt,
+    startedAt: opening.timestamp,
     endedAt,
-    usage: end?.usage,
-    finishReason: end?.finishReason,
+    usage: closing?.usage,
+    finishReason: closing?.finishReason,
   });
 }
 
 export function describeMessage(draft: Draft, run?: FoldedRun, branch?: Branch): Message {
-  return {
-    key: draft.key,
-    ...draft.message,
+  const { key, id, role, parts, metadata } = draft;
+  return defined({
+    key,
+    id,
+    role,
+    parts: [...parts],
+    metadata,
     delivery: "sent",
-    ...(run && { runId: run.id, runStatus: run.status }),
-    ...(run && draft.role === "user" && { steer: steerState(draft, run) }),
-    ...(branch && { branch }),
-  };
+    runId: run?.id,
+    runStatus: run?.status,
+    steer: run && role === "user" ? steerState(draft, run) : undefined,
+    branch,
+  });
 }
 
 function steerState({ key }: Draft, run: FoldedRun): Message["steer"] {

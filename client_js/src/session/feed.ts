@@ -1,11 +1,13 @@
 /** Keeps a log up to date with its channel, through every kind of interruption. */
 
-import { StepwireError } from "../errors.ts";
+import { invalid, StepwireError } from "../errors.ts";
 import type { Outcome } from "../fold/conversation.ts";
-import type { Connection, Snapshot } from "../types.ts";
+import { REFUSE } from "../fold/rules.ts";
+import type { Connection, ConnectOptions, Snapshot } from "../types.ts";
+import type { Grant } from "../wire/foreign.ts";
 import { callerOf } from "../wire/identity.ts";
 import type { ChannelMessage } from "../wire/message.ts";
-import type { Gateway, Grant } from "./gateway.ts";
+import { Gateway } from "./gateway.ts";
 import { isErasure, pageBefore } from "./history.ts";
 import { Link, type Page } from "./link.ts";
 import { Log } from "./log.ts";
@@ -15,6 +17,7 @@ export class Feed {
   log = new Log();
   error?: StepwireError;
   caller: Snapshot["caller"];
+  gateway: Gateway;
   #life = new AbortController();
   #link?: Link;
   #isUp = false;
@@ -25,9 +28,11 @@ export class Feed {
 
   /** `changed` gets the outcome of a delivery, or nothing when anything may have changed. */
   constructor(
-    readonly gateway: Gateway,
+    readonly options: ConnectOptions,
     readonly changed: (outcome?: Outcome) => void,
-  ) {}
+  ) {
+    this.gateway = new Gateway(options, this.signal);
+  }
 
   /** Aborts, with the reason, when the session is closed or fails. */
   get signal(): AbortSignal {
@@ -36,7 +41,7 @@ export class Feed {
 
   get connection(): Connection {
     if (this.signal.aborted) return this.error ? "failed" : "closed";
-    if (this.log.start === undefined) return "connecting";
+    if (this.log.foldedFrom === undefined) return "connecting";
     return this.#isUp && !this.#held ? "live" : "reconnecting";
   }
 
@@ -47,6 +52,7 @@ export class Feed {
 
   open(): void {
     if (this.signal.aborted) this.#life = new AbortController();
+    this.gateway = new Gateway(this.options, this.signal);
     this.#report(undefined);
     void this.#connect(this.signal);
   }
@@ -73,7 +79,7 @@ export class Feed {
 
   #pageBefore(message?: ChannelMessage): Promise<Page> {
     if (!this.#link) throw new StepwireError("unreachable", "The session is not connected.");
-    return pageBefore(this.#link, this.gateway, this.signal, message);
+    return pageBefore(this.#link, this.gateway, message);
   }
 
   #report(error: StepwireError | undefined): void {
@@ -89,7 +95,7 @@ export class Feed {
 
   async #token(signal: AbortSignal): Promise<Grant> {
     try {
-      const grant = await this.gateway.token(signal);
+      const grant = await this.gateway.ask<Grant>(this.gateway.inSession("token"));
       this.caller = callerOf(grant.clientId ?? "");
       return grant;
     } catch (error) {
@@ -104,9 +110,10 @@ export class Feed {
       signal.throwIfAborted();
       const grant = await this.#token(signal);
       signal.throwIfAborted();
-      this.#link = new Link(this.gateway.options.session, grant, {
+      this.#dropLink(); // two failures at once may each have asked for a new link
+      this.#link = new Link(this.options.session, grant, {
         renew: () => this.#token(signal),
-        message: (message) => this.#receive(message),
+        hear: (message) => this.#receive(message),
         up: (resumed) => {
           this.#isUp = true;
           if (!resumed) void this.#synchronize(signal);
@@ -144,11 +151,11 @@ export class Feed {
         if (this.#held !== held) return;
         fresh.prepend(page);
         missed = [...page.messages, ...missed];
-        if (fresh.oldest?.serial === "") throw noSerials();
+        if (missed.some(({ serial }) => !serial)) throw noSerials();
         if (missed.some(({ serial }) => serial === settled)) break;
-        const isPast = fresh.oldest && fresh.oldest.serial < settled;
+        const isPast = !!fresh.oldest && fresh.oldest.serial < settled;
         // If history no longer holds what is shown, show what a newcomer would see.
-        if ((!settled || isPast === true || !page.hasOlder) && fresh.refold()) {
+        if ((!settled || isPast || !page.hasOlder) && fresh.refold()) {
           this.log = fresh;
           missed = [];
           break;
@@ -177,9 +184,9 @@ export class Feed {
       this.log.refold();
       return this.changed();
     }
-    const outcome = this.log.apply(message);
+    const outcome = this.log.fold(message);
     const { event, verdict } = outcome;
-    const isNew = event && message.action !== "append" && verdict?.kind !== "refuse";
+    const isNew = event && message.action !== "append" && verdict !== REFUSE;
     if (isNew && this.log.reachesBack(event)) {
       const { signal } = this;
       // The fold is wrong until this succeeds, so a failure must not pass in silence.
@@ -193,6 +200,5 @@ export class Feed {
 }
 
 function noSerials(): StepwireError {
-  const remedy = "switch on Ably's mutableMessages rule for its namespace";
-  return new StepwireError("invalid", `The channel's messages have no serials: ${remedy}.`);
+  return invalid("The channel's messages have no serials: switch on Ably's mutableMessages rule.");
 }

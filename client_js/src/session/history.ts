@@ -1,7 +1,8 @@
 /** A session's past: from the channel as far back as that goes, and then from the ledger. */
 
+import type { SavedTurns } from "../wire/foreign.ts";
 import { AGENT_ID } from "../wire/identity.ts";
-import type { ChannelMessage } from "../wire/message.ts";
+import { type ChannelMessage, fromAbly } from "../wire/message.ts";
 import type { Gateway } from "./gateway.ts";
 import type { Link, Page } from "./link.ts";
 import { asFailure } from "./retry.ts";
@@ -14,7 +15,6 @@ export function isErasure({ name, sender }: ChannelMessage): boolean {
 export async function pageBefore(
   link: Link,
   gateway: Gateway,
-  signal: AbortSignal,
   before?: ChannelMessage,
 ): Promise<Page> {
   const page = await link.pageBefore(before);
@@ -24,8 +24,9 @@ export async function pageBefore(
   if (page.hasOlder) return page;
   const oldest = messages[0] ?? before;
   try {
-    const saved = await gateway.history(oldest?.serial, signal);
-    return { ...saved, messages: [...saved.messages, ...messages] };
+    const route = gateway.inSession("history", { before: oldest?.serial ?? "" });
+    const { messages: saved, hasOlder } = await gateway.ask<SavedTurns>(route);
+    return { messages: [...saved.map(fromAbly), ...messages], hasOlder, beginsWhole: true };
   } catch (error) {
     // An application's own gateway need not have the route.
     if (asFailure(error).kind === "invalid") return page;

@@ -10,9 +10,10 @@ import type {
   RealtimeClient,
 } from "ably";
 
-import { StepwireError } from "../errors.ts";
+import { invalid, StepwireError } from "../errors.ts";
+import type { Grant } from "../wire/foreign.ts";
 import { type ChannelMessage, fromAbly } from "../wire/message.ts";
-import { errorKind, type Grant } from "./gateway.ts";
+import { errorKind } from "./gateway.ts";
 import { createRealtime } from "./realtime.ts";
 import { asFailure } from "./retry.ts";
 
@@ -30,7 +31,7 @@ export interface Page {
 
 export interface LinkHandlers {
   renew(): Promise<Grant>;
-  message(message: ChannelMessage): void;
+  hear(message: ChannelMessage): void;
   /** Messages flow. Unless `resumed`, some before them were missed. */
   up(resumed: boolean): void;
   /** The link is down, and ably-js is trying to mend it. */
@@ -56,17 +57,17 @@ export class Link {
           (error: unknown) => reply(asFailure(error).message, null),
         );
       },
-      transports: ["web_socket"],
-      useBinaryProtocol: false,
       disconnectedRetryTimeout: 1000,
       suspendedRetryTimeout: 5000,
       logLevel: 0,
     });
     this.#channel = this.#client.channels.get(session);
     this.#client.connection.on(({ current, reason }) => {
-      if (current === "failed" || current === "closed")
+      if (current === "failed" || current === "closed") {
         handlers.broken(asFailure(reason ?? current));
-      else if (current !== "connected") handlers.down(reason && asFailure(reason));
+      } else if (current !== "connected") {
+        handlers.down(reason && asFailure(reason));
+      }
     });
     this.#channel.on(({ current, resumed, reason }) => {
       if (current === "attached") handlers.up(resumed);
@@ -74,7 +75,7 @@ export class Link {
       else handlers.down();
     });
     // A failure to attach is also a change of state, which is heard above.
-    this.#channel.subscribe((raw) => handlers.message(fromAbly(raw))).catch(() => undefined);
+    this.#channel.subscribe((raw) => handlers.hear(fromAbly(raw))).catch(() => undefined);
   }
 
   async publish(messages: Message[]): Promise<void> {
@@ -121,7 +122,7 @@ export class Link {
 function relayOptions({ protocol, hostname, port, origin }: URL): ClientOptions {
   if (!/[.:]|^localhost$/.test(hostname)) {
     // ably-js would take it for one of Ably's own routing names, and send the token there.
-    throw new StepwireError("invalid", `The relay's host name, ${hostname}, needs a dot in it.`);
+    throw invalid(`The relay's host name, ${hostname}, needs a dot in it.`);
   }
   const tls = protocol === "https:";
   return {

@@ -1,6 +1,7 @@
 /** The loaded part of a channel, and the fold of as much of it as can stand alone. */
 
 import { Conversation, type Outcome } from "../fold/conversation.ts";
+import { REFUSE } from "../fold/rules.ts";
 import { decode } from "../wire/decode.ts";
 import { type Event, isAgentEvent } from "../wire/events.ts";
 import { AGENT_ID } from "../wire/identity.ts";
@@ -10,7 +11,7 @@ import type { Page } from "./link.ts";
 export class Log {
   conversation = new Conversation();
   /** The serial at which the fold begins: "" for the channel's start, undefined before any. */
-  start?: string;
+  foldedFrom?: string;
   /** The oldest message loaded. There is no gap after it. */
   oldest?: ChannelMessage;
   #lastPage?: Page;
@@ -18,7 +19,7 @@ export class Log {
   readonly #messages = new Map<string, ChannelMessage>();
 
   get hasOlder(): boolean {
-    return Boolean(this.start);
+    return Boolean(this.foldedFrom);
   }
 
   /** Whether a part of the conversation is in neither the ledger nor the channel, or may be. */
@@ -29,11 +30,10 @@ export class Log {
   }
 
   /** Folds a delivery that follows all of the earlier ones. */
-  apply(message: ChannelMessage): Outcome {
-    const outcome = this.conversation.apply(message);
-    const isRefusedChange =
-      outcome.verdict?.kind === "refuse" && this.#messages.has(message.serial);
-    if (!message.ephemeral && !isRefusedChange) this.#keep(message);
+  fold(message: ChannelMessage): Outcome {
+    const outcome = this.conversation.fold(message);
+    const isRefusedChange = outcome.verdict === REFUSE && this.#messages.has(message.serial);
+    if (!message.isEphemeral && !isRefusedChange) this.#keep(message);
     return outcome;
   }
 
@@ -61,15 +61,16 @@ export class Log {
     const page = this.#lastPage;
     const start = page && (page.hasOlder ? firstWholeTurn(messages, page.beginsWhole) : "");
     if (start === undefined) return false;
-    if (start && this.start && (older ? start >= this.start : start > this.start)) return false;
+    if (start && this.foldedFrom && (older ? start >= this.foldedFrom : start > this.foldedFrom))
+      return false;
 
     const { selected } = this.conversation.tree;
     const conversation = new Conversation();
-    for (const message of messages) if (message.serial >= start) conversation.apply(message);
+    for (const message of messages) if (message.serial >= start) conversation.fold(message);
     const { tree, runs } = conversation;
     tree.selected = selected.flatMap(({ id }) => runs.get(id) ?? tree.owners.get(id) ?? []);
     this.conversation = conversation;
-    this.start = start;
+    this.foldedFrom = start;
     return true;
   }
 

@@ -1,6 +1,7 @@
 /** Gets a client's events onto the channel and to the gateway, once each and in order. */
 
-import { StepwireError } from "../errors.ts";
+import { invalid, type StepwireError } from "../errors.ts";
+import { COUNT } from "../fold/rules.ts";
 import type { Message, Receipt } from "../types.ts";
 import { type Piece, toAbly } from "../wire/encode.ts";
 import type { Feed } from "./feed.ts";
@@ -20,18 +21,22 @@ export interface Outgoing {
   message?: Message;
   /** The key of the question that it edits. */
   replaces?: string;
+  /** Whether it goes ahead of the queue, where an upload may take minutes. */
+  readonly isUrgent?: boolean;
+  /** The same at each delivery, so that the event takes effect once. */
+  eventId?: string;
+  /** Whether the gateway has taken it. */
+  isAccepted?: boolean;
   error?: StepwireError;
 }
 
 export function newId(): string {
   // Not `randomUUID`, which a page lacks when it is served over plain HTTP.
-  const bytes = crypto.getRandomValues(new Uint8Array(16));
-  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
 
 export class Outbox {
   readonly #events = new Map<string, Outgoing>();
-  readonly #eventIds = new WeakMap<Outgoing, string>();
   #published: Promise<unknown> = Promise.resolve();
 
   constructor(
@@ -41,14 +46,17 @@ export class Outbox {
 
   /** The events that have failed, are on their way, or wait for their run to start. */
   get events(): Outgoing[] {
-    const { served } = this.feed.log.conversation.state;
-    for (const key of this.#events.keys()) if (served.has(key)) this.#events.delete(key);
+    const { served, received } = this.feed.log.conversation;
+    for (const [key, { isAccepted, eventId = "" }] of this.#events) {
+      // No run will be seen to start for an input that has been erased, or has expired.
+      if (served.has(key) || (isAccepted && !received.has(eventId))) this.#events.delete(key);
+    }
     return [...this.#events.values()];
   }
 
   /** The keys of the inputs whose run is still to start. */
   get awaitingRun(): string[] {
-    const { earlyCancels } = this.feed.log.conversation.state;
+    const { earlyCancels } = this.feed.log.conversation;
     return this.events
       .filter((event) => startsRun(event) && !event.error && !earlyCancels.has(event.key))
       .map(({ key }) => key);
@@ -56,7 +64,7 @@ export class Outbox {
 
   failed(key: string): Outgoing {
     const event = this.events.find((each) => each.key === key && each.error);
-    if (!event) throw new StepwireError("invalid", `Nothing with the key '${key}' has failed.`);
+    if (!event) throw invalid(`Nothing with the key '${key}' has failed.`);
     return event;
   }
 
@@ -68,30 +76,47 @@ export class Outbox {
   /** Delivers an event, for the first time or again. */
   async deliver(event: Outgoing): Promise<Receipt> {
     const { feed } = this;
-    const eventId = this.#eventIds.get(event) ?? newId();
-    this.#eventIds.set(event, eventId);
+    const eventId = (event.eventId ??= newId());
     this.#events.set(event.key, event);
     event.error = undefined;
     feed.changed();
     try {
-      const publishing = this.#published.then(() => this.#publish(eventId, event));
-      this.#published = publishing.catch(() => undefined);
-      await publishing;
-      // Hosted Ably refuses nothing, so the verdict that counts is that of our own fold.
+      await (event.isUrgent ? this.#publish(eventId, event) : this.#enqueue(eventId, event));
       const verdict = await this.until(() => feed.log.conversation.received.get(eventId));
-      if (verdict.kind === "refuse") throw new StepwireError("refused", verdict.reason);
-      const receipt =
-        event.kind === "steer"
-          ? { runId: null, invocationId: null }
-          : await retrying(feed.signal, () => feed.gateway.invoke(eventId, feed.signal));
+      // A steer needs no workflow. But hosted Ably refuses nothing: there the gateway says why.
+      const isDone = event.kind === "steer" && verdict === COUNT;
+      const { runId = null, invocationId = null } = isDone ? {} : await this.#invoke(eventId);
+      event.isAccepted = true;
       if (!startsRun(event)) this.remove(event);
-      return receipt;
+      return { runId, invocationId };
     } catch (error) {
+      const { runs, served } = feed.log.conversation;
+      // The gateway's replies may all have been lost, though it did as it was asked.
+      const run = runs.get(served.get(event.key));
+      if (run) return { runId: run.first.runId, invocationId: run.first.invocationId ?? null };
       event.error = asFailure(error);
-      if (!event.message && event.error.kind !== "unreachable") this.remove(event);
+      const { kind } = event.error;
+      const isShown = event.message && (kind !== "invalid" || this.#isPublished(eventId));
+      if (!isShown && kind !== "unreachable") this.remove(event);
       feed.changed();
       throw event.error;
     }
+  }
+
+  #enqueue(eventId: string, event: Outgoing): Promise<void> {
+    const publishing = this.#published.then(() => this.#publish(eventId, event));
+    this.#published = publishing.catch(() => undefined);
+    return publishing;
+  }
+
+  #isPublished(eventId: string): boolean {
+    return this.feed.log.conversation.received.has(eventId);
+  }
+
+  /** Asks for a published event to be acted on. Asking twice does no harm. */
+  #invoke(inputEventId: string): Promise<Receipt> {
+    const { gateway, signal } = this.feed;
+    return retrying(signal, () => gateway.post("chat", { inputEventId }));
   }
 
   async #publish(eventId: string, event: Outgoing): Promise<void> {
@@ -99,7 +124,7 @@ export class Outbox {
     await retrying(feed.signal, async () => {
       const link = await this.until(() => feed.liveLink);
       // Hosted Ably remembers a message's id for only two minutes, but the log does for ever.
-      if (feed.log.conversation.received.has(eventId)) return;
+      if (this.#isPublished(eventId)) return;
       await link.publish(toAbly(eventId, await event.pieces()));
     });
   }

@@ -1,17 +1,19 @@
 /** The session: what a user can do, in terms of the feed, the outbox and the view. */
 
-import { StepwireError } from "../errors.ts";
+import { invalid, type StepwireError } from "../errors.ts";
 import type { Conversation, Outcome } from "../fold/conversation.ts";
+import { COUNT } from "../fold/rules.ts";
 import { Run } from "../fold/run.ts";
-import { type Node, Question } from "../fold/tree.ts";
+import type { Node } from "../fold/tree.ts";
 import type { ConnectOptions, Content, Message, Receipt, Session, Snapshot } from "../types.ts";
 import { input, type InputPart, stringify, toAbly, userMessage } from "../wire/encode.ts";
 import { isTransient } from "../wire/events.ts";
-import { defined, type Headers, isText, parseJson } from "../wire/message.ts";
-import { type DataPart, isReference } from "../wire/ui.ts";
+import { defined, type Headers, isText } from "../wire/message.ts";
+import type { DataPart } from "../wire/ui.ts";
 import { Feed } from "./feed.ts";
-import { Gateway } from "./gateway.ts";
+import { checkFileSize, filePart, reference } from "./files.ts";
 import { newId, Outbox, type Outgoing } from "./outbox.ts";
+import { retrying } from "./retry.ts";
 import { View } from "./view.ts";
 
 const MAX_INLINE_BYTES = 48_000;
@@ -23,30 +25,26 @@ export function connect(options: ConnectOptions): Session {
   return session;
 }
 
-function invalid(message: string): StepwireError {
-  return new StepwireError("invalid", message);
-}
-
 /** A session that does nothing until `open`, and can be opened again after `close`. */
 export class LiveSession implements Session {
-  readonly #feed: Feed;
+  readonly feed: Feed;
   readonly #outbox: Outbox;
   readonly #view: View;
   readonly #listeners = new Set<() => void>();
   #willNotify = false;
 
   constructor(options: ConnectOptions) {
-    this.#feed = new Feed(new Gateway(options), (outcome) => this.#changed(outcome));
-    this.#outbox = new Outbox(this.#feed, (read) => this.#until(read));
-    this.#view = new View(this.#feed, this.#outbox);
+    this.feed = new Feed(options, (outcome) => this.#changed(outcome));
+    this.#outbox = new Outbox(this.feed, (read) => this.#until(read));
+    this.#view = new View(this.feed, this.#outbox);
   }
 
   open(): void {
-    this.#feed.open();
+    this.feed.open();
   }
 
   close(): void {
-    this.#feed.stop();
+    this.feed.stop();
   }
 
   get snapshot(): Snapshot {
@@ -54,7 +52,7 @@ export class LiveSession implements Session {
   }
 
   get ready(): Promise<void> {
-    return this.#until(() => this.#feed.log.start !== undefined).then(() => undefined);
+    return this.#until(() => this.feed.log.foldedFrom !== undefined).then(() => undefined);
   }
 
   subscribe(listener: (snapshot: Snapshot) => void): () => void {
@@ -69,15 +67,15 @@ export class LiveSession implements Session {
   }
 
   async steer(content: Content): Promise<void> {
-    const { state } = this.#conversation;
-    const runId = this.snapshot.runs.find(({ id }) => state.runs.has(id))?.id;
+    const { openRuns } = this.#conversation;
+    const runId = this.snapshot.runs.find(({ id }) => openRuns.has(id))?.id;
     if (!runId) throw invalid("No run is open, so there is nothing to steer.");
     await this.#say(content, () => ({ "run-id": runId }));
   }
 
   async edit(key: string, content: Content): Promise<Receipt> {
     const question = this.#node(key);
-    if (!(question instanceof Question)) throw invalid("Only a question can be edited.");
+    if (question instanceof Run) throw invalid("Only a question can be edited.");
     return this.#say(content, () => ({ parent: question.parent, "fork-of": key }));
   }
 
@@ -97,7 +95,7 @@ export class LiveSession implements Session {
   }
 
   async cancel(runId?: string): Promise<void> {
-    if (this.#feed.log.start === undefined && !runId) {
+    if (this.feed.log.foldedFrom === undefined && !runId) {
       // Which runs are open is not yet known, but what was sent so far must not get ahead.
       const early = this.#cancelEach(this.#cancelTargets());
       await Promise.all([early, this.ready.then(() => this.#cancelEach(this.#openRuns()))]);
@@ -118,10 +116,10 @@ export class LiveSession implements Session {
     if ("error" in result) {
       return this.#answer(toolCallId, { kind: "tool-result-error" }, { message: result.error });
     }
-    const { gateway, signal } = this.#feed;
+    const { gateway, signal } = this.feed;
     const json = new Blob([stringify(result.output)], { type: "application/json" });
     const isLarge = json.size > MAX_INLINE_BYTES;
-    const output = isLarge ? await gateway.reference(json, signal) : result.output;
+    const output = isLarge ? await retrying(signal, () => reference(gateway, json)) : result.output;
     return this.#answer(toolCallId, { kind: "tool-result" }, { output });
   }
 
@@ -143,28 +141,11 @@ export class LiveSession implements Session {
 
   async loadOlder(): Promise<void> {
     await this.ready;
-    await this.#feed.extend(true);
-  }
-
-  download(url: string): Promise<Blob> {
-    return this.#feed.gateway.download(url, this.#feed.signal);
-  }
-
-  async load(value: unknown): Promise<unknown> {
-    if (!isReference(value)) return value;
-    return parseJson(await (await this.download(value.stepwireFile)).text());
-  }
-
-  export(): Promise<object> {
-    return this.#feed.gateway.session("GET", this.#feed.signal);
-  }
-
-  async delete(): Promise<void> {
-    await this.#feed.gateway.session("DELETE", this.#feed.signal);
+    await this.feed.extend(true);
   }
 
   get #conversation(): Conversation {
-    return this.#feed.log.conversation;
+    return this.feed.log.conversation;
   }
 
   #node(keyOrRunId: string): Node {
@@ -192,12 +173,12 @@ export class LiveSession implements Session {
     const attachments = [...files];
     const words: InputPart[] = text.trim() ? [{ type: "text", text }, ...data] : [...data];
     if (words.length + attachments.length === 0) throw invalid("The message is empty.");
+    attachments.forEach(checkFileSize);
 
     const { "run-id": runId, "fork-of": replaces } = place(key);
-    const encode = (parts: InputPart[]) =>
-      userMessage({ "codec-message-id": key, ...place(key) }, id, parts);
     const show = (parts: InputPart[]) => {
-      toAbly(key, encode(parts)); // throws if it is too large
+      const pieces = userMessage({ "codec-message-id": key, ...place(key) }, id, parts);
+      toAbly(key, pieces); // throws if it is too large
       const steer = runId ? "pending" : undefined;
       event.message = defined<Message>({
         key,
@@ -209,38 +190,30 @@ export class LiveSession implements Session {
         steer,
       });
       this.#changed();
-      return parts;
+      return pieces;
     };
     const event: Outgoing = {
       key,
       kind: runId ? "steer" : "question",
       replaces,
-      pieces: async () => encode(await parts),
+      pieces: async () => {
+        const read = attachments.map((file) => filePart(this.feed.gateway, file));
+        return show([...(await Promise.all(read)), ...words]);
+      },
     };
-    if (attachments.length === 0) show(words);
-    const parts = this.#fileParts(attachments).then((read) => show([...read, ...words]));
-    // The event joins the queue before its files are read, so that nothing later overtakes it.
-    const receipt = this.#outbox.deliver(event);
-    parts.catch(() => this.#outbox.remove(event));
-    return Promise.all([parts, receipt]).then(() => receipt);
-  }
-
-  #fileParts(files: (Blob | InputPart)[]): Promise<InputPart[]> {
-    const { gateway, signal } = this.#feed;
-    return Promise.all(
-      files.map(async (file) => ("size" in file ? gateway.filePart(file, signal) : file)),
-    );
+    show(words); // its files join it once they have their URLs
+    return this.#outbox.deliver(event);
   }
 
   #openRuns(): Headers[] {
-    return [...this.#conversation.state.runs.keys()].map((id) => ({ "run-id": id }));
+    return [...this.#conversation.openRuns.keys()].map((id) => ({ "run-id": id }));
   }
 
   #cancelTargets(): Headers[] {
     const inputs = new Set(this.#outbox.awaitingRun);
     // A question from another tab, or from before a reload, may also be waiting for its run.
     const last = this.snapshot.messages.at(-1);
-    const isUnanswered = last && !last.runId && !this.#conversation.state.served.has(last.key);
+    const isUnanswered = last && !last.runId && !this.#conversation.served.has(last.key);
     if (isUnanswered && last.delivery === "sent") inputs.add(last.key);
     return [...this.#openRuns(), ...[...inputs].map((key) => ({ "input-codec-message-id": key }))];
   }
@@ -250,16 +223,17 @@ export class LiveSession implements Session {
       this.#outbox.deliver({
         key: newId(),
         kind: "cancel",
+        isUrgent: "run-id" in transport,
         pieces: () => [{ name: "ai-cancel", transport }],
       });
     await Promise.all(targets.map(cancel));
   }
 
   #answer(toolCallId: string, codec: Headers, data?: object): Promise<Receipt> {
-    const { runs, state } = this.#conversation;
-    const run = [...runs.values()].findLast(({ transcript }) => transcript.calls.has(toolCallId));
+    const { runs } = this.#conversation;
+    const run = [...runs.values()].findLast(({ calls }) => calls.has(toolCallId));
     if (!run) throw invalid(`No tool call has the id '${toolCallId}'.`);
-    const messageId = state.runs.get(run.id)?.calls.get(toolCallId)?.messageId ?? run.id;
+    const messageId = run.calls.get(toolCallId)?.messageId;
     const transport = { "run-id": run.id, "codec-message-id": messageId };
     const pieces = [input(transport, { ...codec, toolCallId }, data)];
     toAbly(newId(), pieces); // throws if it is too large
@@ -267,10 +241,10 @@ export class LiveSession implements Session {
   }
 
   #changed(outcome?: Outcome): void {
-    const event = outcome?.verdict?.kind === "count" ? outcome.event : undefined;
-    if (event?.type === "output" && isTransient(event.codec)) {
+    const event = outcome?.verdict === COUNT ? outcome.event : undefined;
+    if (event && isTransient(event)) {
       const part = defined({ type: event.codec.kind, id: event.codec.id, data: event.data });
-      queueMicrotask(() => this.#feed.gateway.options.onData?.(part as DataPart));
+      queueMicrotask(() => this.feed.options.onData?.(part as DataPart));
       return;
     }
     this.#view.note(outcome);
@@ -293,7 +267,7 @@ export class LiveSession implements Session {
   }
 
   #until<T>(read: () => T | undefined): Promise<T> {
-    const { signal } = this.#feed;
+    const { signal } = this.feed;
     return new Promise((resolve, reject) => {
       const check = () => {
         const value = read();

@@ -1,6 +1,7 @@
 /** Makes snapshots, only when asked, and keeps the identity of whatever has not changed. */
 
 import type { Outcome } from "../fold/conversation.ts";
+import { COUNT } from "../fold/rules.ts";
 import { Run as FoldedRun } from "../fold/run.ts";
 import type { Draft } from "../fold/transcript.ts";
 import type { Node } from "../fold/tree.ts";
@@ -11,15 +12,8 @@ import type { Feed } from "./feed.ts";
 import type { Outbox } from "./outbox.ts";
 
 export class View {
-  #snapshot: Snapshot = {
-    messages: [],
-    runs: [],
-    busy: false,
-    connection: "connecting",
-    hasOlder: false,
-    incomplete: false,
-  };
-  #isStale = false;
+  #snapshot = { messages: [], runs: [] } as unknown as Snapshot;
+  #isStale = true;
   readonly #grown = new Set<Draft>();
   #positions = new Map<string, number>();
   /** Describing a run is costly, and one that has ended rarely changes. */
@@ -33,7 +27,7 @@ export class View {
   note(outcome?: Outcome): void {
     if (outcome?.grown) {
       this.#grown.add(outcome.grown);
-    } else if (!outcome || outcome.verdict?.kind === "count") {
+    } else if (!outcome || outcome.verdict === COUNT) {
       this.#isStale = true;
       if (outcome?.run) this.#endedRuns.delete(outcome.run);
     }
@@ -77,8 +71,8 @@ export class View {
     );
     this.#positions = new Map(messages.map(({ key }, index) => [key, index]));
     const next = {
-      messages: sameItems(previous.messages, messages),
-      runs: sameItems(previous.runs, runs),
+      messages: reuse(previous.messages, messages, 1),
+      runs: reuse(previous.runs, runs, 1),
       busy: this.outbox.awaitingRun.length > 0 || runs.some(isAtWork),
       connection,
       error,
@@ -86,8 +80,7 @@ export class View {
       incomplete: log.incomplete,
       caller: reuse(previous.caller, caller),
     };
-    const names = Object.keys(next) as (keyof Snapshot)[];
-    return names.every((name) => next[name] === previous[name]) ? previous : next;
+    return reuse(previous, next, 1);
   }
 
   #branch(node: Node): Message["branch"] {
@@ -97,11 +90,11 @@ export class View {
   }
 
   #describeRun(run: FoldedRun, branch: Run["branch"]): Run {
-    const { state } = this.feed.log.conversation;
+    const { conversation } = this.feed.log;
     const ended = this.#endedRuns.get(run);
     if (ended && ended.branch?.count === branch?.count) return ended;
-    const described = describeRun(run, state, branch);
-    if (state.ended.has(run.id)) this.#endedRuns.set(run, described);
+    const described = describeRun(run, conversation, branch);
+    if (!conversation.openRuns.has(run.id)) this.#endedRuns.set(run, described);
     return described;
   }
 
@@ -127,10 +120,6 @@ export class View {
 /** A suspended run with nothing left to answer is about to resume or to end. */
 function isAtWork({ status, pendingCalls }: Run): boolean {
   return status === "active" || (status === "suspended" && pendingCalls.length === 0);
-}
-
-function sameItems<T>(old: readonly T[], next: T[]): readonly T[] {
-  return old.length === next.length && next.every((item, at) => item === old[at]) ? old : next;
 }
 
 /** `old` if `next` equals it, or else a copy of `next` that shares its equal pieces with `old`. */

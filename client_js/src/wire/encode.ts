@@ -1,6 +1,6 @@
 /** What a client publishes, as Ably messages. */
 
-import { StepwireError } from "../errors.ts";
+import { invalid } from "../errors.ts";
 import { defined, type Headers, isText } from "./message.ts";
 import type { DataPart, FilePart } from "./ui.ts";
 
@@ -43,9 +43,6 @@ export function userMessage(transport: Headers, uiId: string, parts: InputPart[]
 
 /** One publish. Its message ids make publishing it a second time harmless. */
 export function toAbly(eventId: string, pieces: Piece[]): object[] {
-  if (pieces.length > MAX_PARTS) {
-    throw new StepwireError("invalid", `A message has at most ${MAX_PARTS} parts.`);
-  }
   const json = stringify(
     pieces.map(({ name, transport, codec, data }, index) => ({
       id: `${eventId}:${index}`,
@@ -54,15 +51,10 @@ export function toAbly(eventId: string, pieces: Piece[]): object[] {
       ...(isText(data ?? "") ? { data } : { data: stringify(data), encoding: "json" }),
     })),
   );
-  checkSize(new TextEncoder().encode(json).length);
-  return JSON.parse(json) as object[];
-}
-
-function checkSize(bytes: number): void {
-  if (bytes > MAX_PUBLISH_BYTES) {
-    const size = Math.ceil(bytes / 1024);
-    throw new StepwireError("invalid", `This takes ${size} KiB to send, and the limit is 64 KiB.`);
+  if (pieces.length > MAX_PARTS || new Blob([json]).size > MAX_PUBLISH_BYTES) {
+    throw invalid("This message is too large: the limit is 64 KiB and 50 parts.");
   }
+  return JSON.parse(json) as object[];
 }
 
 /** Half of a surrogate pair, as left by cutting an emoji in two, is not text that Python reads. */
@@ -70,6 +62,6 @@ export function stringify(value: unknown): string {
   try {
     return JSON.stringify(value, (_, item: unknown) => (isText(item) ? item.toWellFormed() : item));
   } catch (error) {
-    throw new StepwireError("invalid", `This cannot be sent as JSON: ${String(error)}`);
+    throw invalid(`This cannot be sent as JSON: ${String(error)}`);
   }
 }

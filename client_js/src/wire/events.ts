@@ -1,34 +1,30 @@
 /** Typed events: what a channel message means. */
 
-import type { Action, Headers } from "./message.ts";
+import type { ChannelMessage } from "./message.ts";
 import type { Part } from "./ui.ts";
 
 export type RunReason = "complete" | "cancelled" | "error";
 export type StepReason = "complete" | "failed" | "cancelled";
 export type Decision = "approved" | "denied" | "result" | "error";
 
-interface Stamped {
-  serial: string;
-  timestamp: number;
-  sender: string | undefined;
+interface Stamped extends ChannelMessage {
+  /** Only a client's event has one. */
+  eventId?: string;
 }
 
 /** A message with one of our names that cannot be read. */
 export interface Malformed extends Stamped {
   type: "malformed";
-  problem: string;
 }
 
 /** Asks to stop a run, named by its id or by the input that it answers. */
 export interface Cancel extends Stamped {
   type: "cancel";
-  eventId?: string;
   runId?: string;
   inputId?: string;
 }
 
 interface Input extends Stamped {
-  eventId?: string;
   messageId: string;
   parent?: string;
 }
@@ -110,9 +106,6 @@ export interface StepEnd extends Closing {
 export interface Output extends FromAgent {
   type: "output";
   messageId: string;
-  codec: Headers;
-  data: unknown;
-  action: Action;
   status?: string;
   stepId?: string;
   startSerial?: string;
@@ -135,17 +128,13 @@ const AGENT_TYPES = [
 
 /** The type of event that a message of this name holds, if only the agent may publish it. */
 export function agentType(name: string | undefined): AgentEvent["type"] | undefined {
-  return TYPES_BY_NAME.get(name);
+  return AGENT_TYPES.find((type) => name === `ai-${type}`);
 }
-
-const TYPES_BY_NAME = new Map<unknown, AgentEvent["type"]>(
-  AGENT_TYPES.map((type) => [`ai-${type}`, type]),
-);
 
 export function isAgentEvent(event: Event): event is AgentEvent {
   return (AGENT_TYPES as readonly string[]).includes(event.type);
 }
 
-export function isTransient({ kind, transient }: Headers): boolean {
-  return transient === "true" && !!kind?.startsWith("data-");
+export function isTransient({ type, codec }: Event): boolean {
+  return type === "output" && codec.transient === "true" && !!codec.kind?.startsWith("data-");
 }

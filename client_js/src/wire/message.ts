@@ -1,5 +1,7 @@
 /** The channel envelope: what is delivered, before it means anything. */
 
+import type { AblyMessage } from "./foreign.ts";
+
 export type Headers = Partial<Record<string, string>>;
 export type Json = Partial<Record<string, unknown>>;
 export type Action = "create" | "update" | "append" | "other";
@@ -9,25 +11,12 @@ export interface ChannelMessage {
   data: unknown;
   transport: Headers;
   codec: Headers;
-  ephemeral: boolean;
+  isEphemeral: boolean;
   action: Action;
   serial: string;
   version: string;
   timestamp: number;
   sender: string | undefined;
-}
-
-/** A message as ably-js delivers it, or as Ably's JSON protocol spells it. */
-export interface AblyMessage {
-  name?: unknown;
-  data?: unknown;
-  encoding?: unknown;
-  extras?: unknown;
-  action?: number | string;
-  serial?: string;
-  version?: { serial?: string };
-  timestamp?: number;
-  clientId?: string;
 }
 
 const ACTIONS: Partial<Record<number | string, Action>> = {
@@ -48,7 +37,7 @@ export function fromAbly(raw: AblyMessage): ChannelMessage {
     data: decodeData(raw),
     transport: keepValues(headers.transport, isText),
     codec: keepValues(headers.codec, isText),
-    ephemeral: Boolean(extras.ephemeral),
+    isEphemeral: Boolean(extras.ephemeral),
     action: ACTIONS[raw.action ?? 0] ?? "other",
     serial: raw.serial ?? "",
     version: raw.version?.serial ?? raw.serial ?? "",

@@ -1,0 +1,63 @@
+/**
+ * The fold and the view with no network, for tests and benchmarks. It is not published. They come
+ * through here because the build shortens the names of all that is internal.
+ */
+
+import { Conversation } from "./fold/conversation.ts";
+import { Run } from "./fold/run.ts";
+import { Log } from "./session/log.ts";
+import { View } from "./session/view.ts";
+import type { Snapshot } from "./types.ts";
+import type { AblyMessage } from "./wire/foreign.ts";
+import { fromAbly } from "./wire/message.ts";
+
+/** What Python's fold must agree on. An `agent` of null trusts messages with no client id. */
+export function summarize(deliveries: AblyMessage[], agent: string | null): object {
+  const conversation = new Conversation();
+  conversation.agentId = agent ?? undefined;
+  const verdicts = deliveries.map((raw) => conversation.fold(fromAbly(raw)).verdict);
+  const path = conversation.tree.path();
+  const drafts = [...path.values()].flat();
+  const runs = [...path.keys()].filter((node) => node instanceof Run);
+  return {
+    messages: drafts.map(({ id, role, parts, metadata }) => ({ id, role, parts, metadata })),
+    keys: drafts.map(({ key }) => key),
+    runs: runs.map(({ id, status, cancelRequested, steps }) => ({
+      runId: id,
+      status,
+      cancelRequested,
+      steps: Object.fromEntries(
+        [...steps].map(([step = "", attempts]) => [step, attempts.map((each) => each.status)]),
+      ),
+    })),
+    verdicts: verdicts.map((kind) => kind && { kind }),
+    settled: conversation.settledSerial,
+  };
+}
+
+/** A viewer that has loaded one page of history. */
+export class Viewer {
+  readonly #log = new Log();
+  readonly #view = new View(
+    { log: this.#log, connection: "live", caller: undefined },
+    { events: [], awaitingRun: [] },
+  );
+
+  constructor(page: AblyMessage[] = [], hasOlder = false) {
+    this.#log.prepend({ messages: page.map(fromAbly), hasOlder, beginsWhole: false });
+  }
+
+  /** Folds what it has afresh, and says whether any of that stands alone. */
+  repaint(): boolean {
+    this.#view.note();
+    return this.#log.refold();
+  }
+
+  receive(raw: AblyMessage): void {
+    this.#view.note(this.#log.fold(fromAbly(raw)));
+  }
+
+  get snapshot(): Snapshot {
+    return this.#view.snapshot;
+  }
+}

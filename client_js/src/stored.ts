@@ -1,0 +1,40 @@
+/** What the ledger stores of a session. These are functions, so a bundle has only those it uses. */
+
+import { invalid } from "./errors.ts";
+import { SLOW_MS } from "./session/gateway.ts";
+import { retrying } from "./session/retry.ts";
+import type { LiveSession } from "./session/session.ts";
+import type { Session } from "./types.ts";
+import { parseJson } from "./wire/message.ts";
+import { isReference } from "./wire/ui.ts";
+
+/** The content of a file part whose URL begins with `stepwire-file:`. */
+export async function download(session: Session, url: string): Promise<Blob> {
+  const id = /^stepwire-file:(\w+)$/.exec(url)?.[1];
+  if (!id) throw invalid("This is not the URL of a session's file.");
+  const { gateway } = (session as LiveSession).feed;
+  const route = gateway.inSession(`files/${id}`);
+  return retrying(gateway.signal, async () => (await gateway.request(route, {}, SLOW_MS)).blob());
+}
+
+/** The whole of a tool's input or output, which a part may hold only a `Reference` to. */
+export async function load(session: Session, value: unknown): Promise<unknown> {
+  if (!isReference(value)) return value;
+  return parseJson(await (await download(session, value.stepwireFile)).text());
+}
+
+/** The session's messages, events and files, as one JSON value. */
+export function exportSession(session: Session): Promise<object> {
+  return askAbout(session, "GET");
+}
+
+/** Erases the session for everyone. It is refused while a run is active. */
+export async function deleteSession(session: Session): Promise<void> {
+  await askAbout(session, "DELETE");
+}
+
+function askAbout(session: Session, method: string): Promise<object> {
+  const { gateway } = (session as LiveSession).feed;
+  const route = gateway.inSession("session");
+  return retrying(gateway.signal, () => gateway.ask<object>(route, { method }, SLOW_MS));
+}

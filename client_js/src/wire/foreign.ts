@@ -1,0 +1,27 @@
+/** Shapes that servers and ably-js give us. */
+
+import type { TokenDetails } from "ably";
+
+/** A message as ably-js delivers it, or as Ably's JSON protocol spells it. */
+export interface AblyMessage {
+  name?: unknown;
+  data?: unknown;
+  encoding?: unknown;
+  extras?: unknown;
+  action?: number | string;
+  serial?: string;
+  version?: { serial?: string };
+  timestamp?: number;
+  clientId?: string;
+}
+
+/** A token for the session's channel. With no `relayUrl`, the channel is on hosted Ably. */
+export interface Grant extends TokenDetails {
+  relayUrl?: string;
+}
+
+/** Some of the ledger's turns, oldest first. */
+export interface SavedTurns {
+  messages: AblyMessage[];
+  hasOlder: boolean;
+}
