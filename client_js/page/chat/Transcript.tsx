@@ -1,5 +1,4 @@
 import { memo } from "preact/compat";
-import { useEffect, useRef } from "preact/hooks";
 
 import type { Message, Run } from "../../src/index.ts";
 import { Question } from "./Question.tsx";
@@ -67,18 +66,6 @@ interface TurnProps {
 
 /** Rows keep their identity until they change, so a token renders one turn and one message. */
 const Turn = memo(function Turn({ rows, busy, queued }: TurnProps) {
-  const element = useRef<HTMLDivElement>(null);
-  useEffect(() => {
-    const turn = element.current as HTMLElement;
-    // A turn that is not drawn stands in with its real height, so that nothing jumps.
-    const observer = new ResizeObserver(([entry]) => {
-      turn.style.containIntrinsicBlockSize = `auto ${entry?.contentRect.height ?? 0}px`;
-      turn.classList.add("measured");
-    });
-    observer.observe(turn);
-    return () => observer.disconnect();
-  }, []);
-
   function view(row: Row) {
     if (isRun(row)) {
       const waits = queued && row.status === "active";
@@ -89,11 +76,7 @@ const Turn = memo(function Turn({ rows, busy, queued }: TurnProps) {
     return <Reply key={row.key} message={row} run={run} />;
   }
 
-  return (
-    <div class="turn" ref={element}>
-      {rows.map(view)}
-    </div>
-  );
+  return <div class="turn">{rows.map(view)}</div>;
 }, isSameTurn);
 
 function isSameTurn(a: TurnProps, b: TurnProps): boolean {
