@@ -5,11 +5,13 @@ import json
 import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
 
 from stepwire_temporal.sandbox.identity import Principal
 
+EXAMPLES = Path(__file__).parents[2] / "examples" / "sandbox"
 ALICE = Principal("session", "invocation", "alice")
 WEATHER_KEY = "fake/weather+key=0123"
 MAPS_KEY = "fake-maps-key-4567"

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from stepwire import ClientSession
+from stepwire import ClientSession, ConfigurationError
 from stepwire_temporal.cli.ports import LOOPBACK, reserve_port
+from stepwire_temporal.sandbox import sandboxed_graph
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 from tests.cli.conftest import forked, refusal  # noqa: F401
 from tests.cli.support import all_gone, family_of
 from tests.langgraph.support import assert_screen_matches_state
-from tests.sandbox.support import MAPS_KEY, WEATHER_KEY, lend, records
+from tests.sandbox.support import EXAMPLES, MAPS_KEY, WEATHER_KEY, lend, records
 from tests.support import calls, texts
 
 ASSISTANT = Path(__file__).parent / "graphs" / "assistant.py"
-EXAMPLE = Path(__file__).parents[2] / "examples" / "sandbox"
 WATCHFUL = """
 from datetime import timedelta
 from stepwire_temporal.sandbox import sandboxed_graph
@@ -123,10 +123,12 @@ async def test_a_crash_an_interrupt_and_stop_work_as_they_do_outside(
 
 
 async def test_the_example_under_dev(forked, tmp_path):  # noqa: F811
-    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     with ScriptedModel() as model, reserve_port() as port:
         policy = tmp_path / "policy.toml"
-        policy.write_text(policy.read_text().replace("https://api.openai.com/v1", model.url))
+        text = policy.read_text().replace("https://api.openai.com/v1", model.url)
+        assert model.url in text
+        policy.write_text(text)
         model.on("Primes?", ToolCall("python", {"code": "print(2 ** 7 - 1)"}), "Here is one.")
         dev = forked("dev", "graph:graph", "--sandbox=policy.toml", f"--port={port}", env=model.env)
         await dev.start()
@@ -140,9 +142,15 @@ async def test_the_example_under_dev(forked, tmp_path):  # noqa: F811
 
 async def test_the_commands_refuse_what_they_cannot_confine(refusal, tmp_path):  # noqa: F811
     (tmp_path / "policy.toml").touch()
-    (tmp_path / "app.py").write_text("graph = 'a string'")
     env = {"STEPWIRE_KEY": "test.key:fake-secret", "STEPWIRE_RELAY_URL": "http://127.0.0.1:1"}
 
     assert "absent.toml: No such file" in await refusal("worker", "a:b", "--sandbox=absent.toml")
     serve = ("serve", "app:graph", "--port=1", "--sandbox=policy.toml")
     assert "Only guests import app" in await refusal(*serve, "--authorize=app:check", env=env)
+
+
+async def test_a_worker_does_not_start_on_what_is_not_a_graph(project):
+    (project / "policy.toml").touch()
+    (project / "app.py").write_text("graph = 'text'")
+    with pytest.raises(ConfigurationError, match="graph is of type str, not a compiled graph"):
+        await sandboxed_graph("app.py:graph", "policy.toml").prepare()

@@ -7,7 +7,7 @@ import pytest
 from stepwire.wire.identity import caller_id
 from stepwire_temporal.testing.model import Gate, ToolCall
 from tests.cli.support import all_gone, eventually, family_of
-from tests.sandbox.support import WEATHER_KEY, lend, python, records
+from tests.sandbox.support import EXAMPLES, WEATHER_KEY, lend, python, records
 from tests.support import calls
 
 APP = """
@@ -123,3 +123,12 @@ async def test_a_guest_dies_with_its_worker_and_the_next_one_says_it_is_new(stac
     assert interrupted["state"] == "output-error"
     assert listing["output"]["output"] == "project\n"
     assert "new sandbox" in listing["output"]["note"]
+
+
+async def test_the_example(start_stack, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
+    stack = await start_stack("analyst:agent")
+    stack.model.on("Oslo?", command("ls project; grep -c Oslo project/orders.csv"), "Two.")
+    client = await stack.client()
+    await client.wait(await client.send("Oslo?"))
+    assert outputs(client) == [{"exit_code": 0, "output": "orders.csv\n2\n"}]
