@@ -3,6 +3,7 @@
 import asyncio
 import json
 import resource
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -57,6 +58,30 @@ async def test_a_viewer_may_join_at_any_event(stack, stock, hosted, aftermath):
         await until(joiner, lambda joiner=joiner: joiner.messages == client.messages)
         await joiner.close()
     await aftermath(client, *stock_joiners)
+
+
+@pytest.mark.needs_relay
+async def test_one_stalled_viewer_of_a_hundred_holds_nobody_up(stack, aftermath):
+    stack.model.on("Count", Text(NUMBERS))
+    client = await stack.client()
+    proxy = await stack.proxy(stack.relay)
+    through_proxy = stack.settings.model_copy(update={"relay_url": proxy.url})
+
+    async with AsyncExitStack() as cleanup:
+        stalled, *others = [
+            await cleanup.enter_async_context(ClientSession(client.name, settings=settings))
+            for settings in [through_proxy, *[stack.settings] * 99]
+        ]
+        await proxy.hold()
+        run_id = await client.send("Count")
+        await asyncio.gather(*(finish(viewer, run_id) for viewer in others))
+        assert stalled.messages == []
+
+        await proxy.cut()
+        await proxy.release()
+        await finish(stalled, run_id)
+        assert all(texts(viewer) == ["Count", "".join(NUMBERS)] for viewer in [stalled, *others])
+    await aftermath(client)
 
 
 @pytest.mark.needs_relay
