@@ -29,7 +29,7 @@ from stepwire_temporal.runs.watching import patient
 _FINDINGS_SLACK = timedelta(seconds=2)
 
 
-@workflow.defn(name=contracts.WORKFLOW)
+@workflow.defn(name=contracts.WORKFLOW, sandboxed=False)  # passed through, so a sandbox only costs
 class AgentWorkflow:
     """One invocation: from a message, or from the answers to a suspension, to the next rest."""
 
@@ -91,7 +91,7 @@ class AgentWorkflow:
             if not self._stop:
                 task.result()
         except TimeoutError:
-            self.stop(StopRequest("Its budget of time is spent."))
+            self._run_out_of("time")
         except (Exception, asyncio.CancelledError):
             self._leaving = contracts.CONCLUDING
             raise
@@ -114,7 +114,7 @@ class AgentWorkflow:
                 self._leaving = contracts.CONCLUDING  # no await since the look at `_steers`
                 return
             if spent := self._left.spent:
-                self.stop(StopRequest(f"Its budget of {spent} is spent."))
+                self._run_out_of(spent)
             elif go_on and self._history_is_long():
                 return
             elif not (go_on or self._steers):
@@ -132,6 +132,9 @@ class AgentWorkflow:
         if inference.tokens is not None:
             self._left = self._left.after_step(inference.tokens)
         return inference
+
+    def _run_out_of(self, part: str) -> None:
+        self._stop = self._stop or StopRequest(f"Its budget of {part} is spent.")
 
     def _history_is_long(self) -> bool:
         info, limit = workflow.info(), self._policy.max_history_events

@@ -61,6 +61,7 @@ async def follow(call: ToolCall) -> None:
         output: object = {"child": card.name, "status": _STARTED}
         if not card.background:
             await wait_on_children(tenure, lambda: cards(tenure.run)[call.id].status != "running")
+            tenure.check()  # after an abort, the child's words so far are no result
             card = cards(tenure.run)[call.id]
             output = await outcome_of(card)
             if card.status == "error":

@@ -57,9 +57,8 @@ class Resident(Reach):
         """
         delay = _seconds("after", after)
         period = None if every is None else _seconds("every", every, _SHORTEST_PERIOD)
-        temporal = await self._client()
         news = News(*await self._keep(text), after=delay, every=period)
-        await wake(temporal, self._task_queue, self._room, news)
+        await wake(await self._client(), self._task_queue, self._room, news)
 
     async def schedule(self, schedule_id: str, spec: ScheduleSpec, text: str) -> ScheduleHandle:
         """Create a Temporal Schedule that brings `text`. It lasts until you delete it."""
