@@ -1,0 +1,1 @@
+"""An investigation into an outage: `python -m examples.incident`."""
