@@ -27,6 +27,16 @@ histories: .venv/installed
 long-run: .venv/installed
 	python -m benchmarks.long_run
 
+.PHONY: bench
+
+# `make bench MEASURES="latency load"` runs only those. Either way it rewrites docs/benchmarks.md.
+bench: .venv/installed page browser benchmarks/peer/workflow-bundle.js
+	uv pip install --quiet --python .venv --group bench
+	python -m benchmarks --save $(MEASURES)
+
+benchmarks/peer/workflow-bundle.js: benchmarks/peer/package-lock.json benchmarks/peer/workflows.mjs
+	cd benchmarks/peer && npm ci --no-audit --no-fund --loglevel=error && node bundle.mjs
+
 .PHONY: soak fuzz test-hosted test-ably
 
 soak: .venv/installed
