@@ -3,7 +3,7 @@
 import { invalid } from "./errors.ts";
 import { SLOW_MS } from "./session/gateway.ts";
 import { retrying } from "./session/retry.ts";
-import type { LiveSession } from "./session/session.ts";
+import { gatewayOf } from "./session/session.ts";
 import type { Session } from "./types.ts";
 import { parseJson } from "./wire/message.ts";
 import { isReference } from "./wire/ui.ts";
@@ -12,7 +12,7 @@ import { isReference } from "./wire/ui.ts";
 export async function download(session: Session, url: string): Promise<Blob> {
   const id = /^stepwire-file:(\w+)$/.exec(url)?.[1];
   if (!id) throw invalid("This is not the URL of a session's file.");
-  const { gateway } = (session as LiveSession).feed;
+  const gateway = gatewayOf(session);
   const route = gateway.inSession(`files/${id}`);
   return retrying(gateway.signal, async () => (await gateway.request(route, {}, SLOW_MS)).blob());
 }
@@ -24,7 +24,7 @@ export async function load(session: Session, value: unknown): Promise<unknown> {
 }
 
 /** The session's messages, events and files, as one JSON value. */
-export function exportSession(session: Session): Promise<object> {
+export async function exportSession(session: Session): Promise<object> {
   return askAbout(session, "GET");
 }
 
@@ -34,7 +34,7 @@ export async function deleteSession(session: Session): Promise<void> {
 }
 
 function askAbout(session: Session, method: string): Promise<object> {
-  const { gateway } = (session as LiveSession).feed;
+  const gateway = gatewayOf(session);
   const route = gateway.inSession("session");
   return retrying(gateway.signal, () => gateway.ask<object>(route, { method }, SLOW_MS));
 }

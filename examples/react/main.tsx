@@ -5,8 +5,11 @@ import { createRoot } from "react-dom/client";
 import { chatMessages, chatTransport } from "stepwire/ai-sdk";
 import { useSession } from "stepwire/react";
 
+/** The gateway's URL, which serve.js fills in. */
+declare const GATEWAY: string;
+
 function Chat({ name }: { name: string }) {
-  const { session, messages, busy, connection } = useSession({ gateway: "", session: name });
+  const { session, messages, busy, connection } = useSession({ gateway: GATEWAY, session: name });
   const transport = useMemo(() => chatTransport(session), [session]);
   const chat = useChat({
     id: name,

@@ -1,7 +1,7 @@
-// Serves the page, and passes /api on to the gateway so that the two share an origin.
+// Serves the page, which talks to the gateway directly.
 
 import { readFileSync } from "node:fs";
-import { createServer, request } from "node:http";
+import { createServer } from "node:http";
 
 import { build } from "esbuild";
 
@@ -11,21 +11,14 @@ const bundle = await build({
   entryPoints: ["main.tsx"],
   bundle: true,
   format: "esm",
+  define: { GATEWAY: JSON.stringify(GATEWAY) },
   write: false,
 });
 const script = ["text/javascript", bundle.outputFiles[0].text];
 const page = ["text/html", readFileSync("index.html")];
 
-const server = createServer((incoming, reply) => {
-  const { url, method, headers } = incoming;
-  if (!url.startsWith("/api/")) {
-    const [type, body] = url === "/main.js" ? script : page;
-    reply.writeHead(200, { "Content-Type": type }).end(body);
-    return;
-  }
-  const forwarded = request(GATEWAY + url, { method, headers }, (answer) => {
-    answer.pipe(reply.writeHead(answer.statusCode, answer.headers));
-  });
-  incoming.pipe(forwarded.on("error", () => reply.destroy()));
+const server = createServer(({ url }, reply) => {
+  const [type, body] = url === "/main.js" ? script : page;
+  reply.writeHead(200, { "Content-Type": type }).end(body);
 });
 server.listen(PORT, "127.0.0.1", () => console.log(`http://127.0.0.1:${server.address().port}`));

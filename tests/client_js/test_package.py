@@ -44,12 +44,16 @@ def test_it_type_checks_with_nothing_else_installed(project):
 
 
 @pytest.mark.parametrize(
-    ("options", "limit"),
-    [(["--external:ably"], 14_500), ([], 60_000)],
-    ids=["core", "with ably-js"],
+    ("names", "options", "limit"),
+    [
+        ("{ connect }", ["--external:ably"], 13_050),
+        ("*", ["--external:ably"], 13_400),
+        ("*", [], 60_000),
+    ],
+    ids=["connect", "everything", "with ably-js"],
 )
-def test_the_browser_bundle_stays_small(project, options, limit):
-    (project / "entry.js").write_text('export * from "stepwire";')
+def test_the_browser_bundle_stays_small(project, names, options, limit):
+    (project / "entry.js").write_text(f'export {names} from "stepwire";')
     command = [TOOLS / "esbuild", "entry.js", "--bundle", "--minify", "--format=esm"]
     bundle = run(*command, *options, cwd=project)
 

@@ -1,19 +1,27 @@
-"""The React example in Chromium: the hook in strict mode, on ably-js's modular build."""
+"""The React example in Chromium, on `stepwire dev --origin` and ably-js's modular build."""
 
 import shutil
 import subprocess
+from contextlib import closing
 
 import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
+from stepwire_temporal.cli.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.cli.processes import Process
+from stepwire_temporal.cli.temporal import neutral_environment
+from stepwire_temporal.testing import ScriptedModel
+from stepwire_temporal.testing.forking import ForkedCommand
 from stepwire_temporal.testing.model import Cut, Gate, Hang, ToolCall
+from tests.apps.journal import Journal
 from tests.client_js.driver import PACKAGE
 from tests.page.browser import chromium
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-EXAMPLE = PACKAGE.parent / "examples" / "react"
+ROOT = PACKAGE.parent
+EXAMPLE = ROOT / "examples" / "react"
 
 
 @pytest.fixture(scope="module")
@@ -28,26 +36,45 @@ def example(tmp_path_factory):
     return copy
 
 
+@pytest.fixture
+def model():
+    with ScriptedModel() as scripted:
+        yield scripted
+
+
 @pytest_asyncio.fixture(loop_scope="module")
-async def open_tab(stack, example, monkeypatch):
-    monkeypatch.setenv("GATEWAY", stack.gateway.url)
-    monkeypatch.setenv("PORT", "0")
-    name, faults = stack.session_name(), []
-    with subprocess.Popen(["node", "serve.js"], cwd=example, stdout=subprocess.PIPE) as server:
-        try:
-            url = server.stdout.readline().decode().strip()
-            async with chromium() as browser:
+async def url(example, model, tmp_path, monkeypatch):
+    """The example's address. Its gateway has another origin."""
+    log, env = tmp_path / "dev.log", neutral_environment() | model.env | Journal(tmp_path).env
+    with reserve_port() as port:
+        monkeypatch.setenv("GATEWAY", http_url(LOOPBACK, port))
+        monkeypatch.setenv("PORT", "0")
+        with subprocess.Popen(["node", "serve.js"], cwd=example, stdout=subprocess.PIPE) as server:
+            try:
+                origin = server.stdout.readline().decode().strip()
+                options = [f"--port={port}", f"--data-dir={tmp_path}", f"--origin={origin}"]
+                command = ["dev", "tests.apps.agents:agent", *options]
+                dev = Process("dev", lambda: ForkedCommand(command, env, log, ROOT), log, "ready")
+                with closing(dev):
+                    await dev.start()
+                    yield origin
+            finally:
+                server.terminate()
 
-                async def open_one():
-                    page = await browser.new_page()
-                    page.on("pageerror", faults.append)
-                    await page.goto(f"{url}/?session={name}")
-                    await expect(page.get_by_role("status")).to_have_text("live", timeout=30_000)
-                    return page
 
-                yield open_one
-        finally:
-            server.terminate()
+@pytest_asyncio.fixture(loop_scope="module")
+async def open_tab(url):
+    faults = []
+    async with chromium() as browser:
+
+        async def open_one():
+            page = await browser.new_page()
+            page.on("pageerror", faults.append)
+            await page.goto(url)
+            await expect(page.get_by_role("status")).to_have_text("live", timeout=30_000)
+            return page
+
+        yield open_one
     assert faults == []
 
 
@@ -61,11 +88,11 @@ async def all_show(pages, text):
         await expect(page.get_by_role("article").last).to_have_text(text, timeout=30_000)
 
 
-async def test_two_tabs_share_a_retry_an_approval_and_a_stop(stack, open_tab):
+async def test_two_tabs_share_a_retry_an_approval_and_a_stop(model, open_tab):
     gate = Gate()
-    stack.model.on("Hi", ["Wrong", gate, Cut()], "Right")
-    stack.model.on("Refund", ToolCall("refund", {"order": "7"}), "Done")
-    story = stack.model.on("Story", ["Once upon", Hang()])
+    model.on("Hi", ["Wrong", gate, Cut()], "Right")
+    model.on("Refund", ToolCall("refund", {"order": "7"}), "Done")
+    story = model.on("Story", ["Once upon", Hang()])
     first = await open_tab()
 
     await say(first, "Hi")

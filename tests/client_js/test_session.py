@@ -227,6 +227,19 @@ async def test_a_caller_is_held_to_its_rights(connect):
     assert (await stranger.state())["connection"] == "failed"
 
 
+@pytest.mark.parametrize("hosted", [True], ids=["hosted"], indirect=True)
+async def test_a_namespace_with_no_serials_names_the_rule_that_it_lacks(connect, hosted):
+    sender = await connect("plain:chat")
+    with pytest.raises(ClientError, match=r"invalid: .*mutableMessages"):
+        await sender.send("Hi")
+    joiner = await connect(sender.name, wait=False)
+    with pytest.raises(ClientError, match=r"invalid: .*mutableMessages"):
+        await joiner.ready()
+
+    for client in (sender, joiner):
+        assert (await client.state())["connection"] == "failed"
+
+
 async def publish(stack, name, deliveries):
     """Write to a channel with the key, which may speak as anyone."""
     fields = ("name", "clientId", "data", "encoding", "extras")

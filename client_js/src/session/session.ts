@@ -12,6 +12,7 @@ import { defined, type Headers, isText } from "../wire/message.ts";
 import type { DataPart } from "../wire/ui.ts";
 import { Feed } from "./feed.ts";
 import { checkFileSize, filePart, reference } from "./files.ts";
+import type { Gateway } from "./gateway.ts";
 import { newId, Outbox, type Outgoing } from "./outbox.ts";
 import { retrying } from "./retry.ts";
 import { View } from "./view.ts";
@@ -23,6 +24,12 @@ export function connect(options: ConnectOptions): Session {
   const session = new LiveSession(options);
   session.open();
   return session;
+}
+
+/** The gateway of a session, for the functions that take one. */
+export function gatewayOf(session: Session): Gateway {
+  if (session instanceof LiveSession) return session.feed.gateway;
+  throw invalid("This is not a session from `connect` or `useSession`.");
 }
 
 /** A session that does nothing until `open`, and can be opened again after `close`. */

@@ -125,10 +125,11 @@ const AGENT_TYPES = [
   "step-end",
   "output",
 ] as const;
+const AGENT_NAMES: unknown[] = AGENT_TYPES.map((type) => `ai-${type}`);
 
 /** The type of event that a message of this name holds, if only the agent may publish it. */
 export function agentType(name: string | undefined): AgentEvent["type"] | undefined {
-  return AGENT_TYPES.find((type) => name === `ai-${type}`);
+  return AGENT_TYPES[AGENT_NAMES.indexOf(name)];
 }
 
 export function isAgentEvent(event: Event): event is AgentEvent {
