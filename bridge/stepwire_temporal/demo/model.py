@@ -16,6 +16,7 @@ from stepwire_temporal.testing.model import (
     ScriptedModel,
     Text,
     ToolCall,
+    Usage,
 )
 
 _PACE = 0.02
@@ -83,10 +84,17 @@ def demo_model() -> ScriptedModel:
     def reply(request: ModelRequest) -> list[Move]:
         for keywords, topic in topics.items():
             if re.search(rf"\b({keywords})\b", request.prompt, re.IGNORECASE):
-                return topic(request)
-        return _suggestions()
+                return _with_usage(request, topic(request))
+        return _with_usage(request, _suggestions())
 
     return ScriptedModel(reply, record=False)
+
+
+def _with_usage(request: ModelRequest, moves: list[Move]) -> list[Move]:
+    """This model's tokens are words."""
+    read = " ".join(str(message.get("content")) for message in request.messages)
+    written = " ".join(str(move.text) for move in moves if isinstance(move, Text | Reasoning))
+    return [*moves, Usage(len(read.split()), len(written.split()))]
 
 
 class _FailingOnce:
