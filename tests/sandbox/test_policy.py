@@ -1,8 +1,10 @@
+import re
+
 import pytest
 
 from stepwire import ConfigurationError
 from stepwire_temporal.sandbox.policy import load_policy
-from tests.sandbox.support import lend
+from tests.sandbox.support import EXAMPLES, lend
 
 GOOD = "[limits]\nseconds = 30\n\n" + lend("WEATHER", "https://weather.test/v1")
 
@@ -61,3 +63,10 @@ def test_a_credential_must_be_set_on_the_host(project, monkeypatch):
     monkeypatch.delenv("WEATHER_KEY")
     with pytest.raises(ConfigurationError, match="set WEATHER_KEY"):
         policy.read_secrets()
+
+
+def test_the_manual_shows_the_examples_that_the_tests_run():
+    manual = (EXAMPLES.parents[1] / "docs" / "sandbox.md").read_text()
+    policy, agent = re.findall(r"```(?:toml|python)\n(.*?)```", manual, re.DOTALL)
+    assert policy == (EXAMPLES / "policy.toml").read_text()
+    assert (EXAMPLES / "analyst.py").read_text().endswith(agent)

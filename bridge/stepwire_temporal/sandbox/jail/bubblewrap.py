@@ -101,7 +101,9 @@ def _programs() -> Iterator[Path]:
     # A virtual environment may name its Python through a link to the installation.
     home = Path(getattr(sys, "_base_executable", sys.executable)).parent
     yield from (home, home.with_name("lib"))
-    yield from map(Path, (*_SYSTEM_FILES, *site.getsitepackages()))
+    yield from map(Path, _SYSTEM_FILES)
+    for packages in map(Path, site.getsitepackages()):
+        yield from (packages, packages.resolve())
     yield from (Path(package.__path__[0]) for package in (stepwire, stepwire_temporal))
 
 
