@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -72,3 +73,22 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    sections = re.findall(
+        r"^## `([\w.]+)`\n(.*?)(?=^## )", (ROOT / "docs/reference.md").read_text(), re.M | re.S
+    )
+
+    assert len(sections) == 5
+    for name, table in sections:
+        first_cells = "".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE))
+        module = importlib.import_module(name)
+        assert sorted(re.findall(r"`(\w+)`", first_cells)) == sorted(module.__all__)
+        assert all(hasattr(module, public) for public in module.__all__)
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+
+    assert listed == {page.name for page in PAGES[1:]}
