@@ -29,6 +29,8 @@ class Move:
     attempts: int = 3
     timeout: float = 60
     survive: bool = False
+    activity_id: str | None = None
+    twice: bool = False
     chunks: list[dict] = field(default_factory=list)
 
 
@@ -49,6 +51,9 @@ async def write(move: Move) -> Outcome:
         if move.gate:
             await journal.pass_through(move.gate)  # deaf to the abort signal
             await step.send("Late. ")
+    if move.twice:
+        async with open_step() as step:
+            await step.send("Again. ")
     if attempt <= move.fail_after:
         raise RuntimeError("The activity broke after its step.")
     return outcome
@@ -93,6 +98,7 @@ class Scripted:
 
 async def _write(move: Move) -> str:
     options = {
+        "activity_id": move.activity_id,
         "start_to_close_timeout": timedelta(seconds=move.timeout),
         "retry_policy": RetryPolicy(timedelta(milliseconds=50), maximum_attempts=move.attempts),
     }

@@ -37,6 +37,19 @@ async def test_steps_follow_each_other_in_one_message(bench, stock):
     await assert_all_agree(bench.stack, bench.client, await stock(bench.stack, bench.client.name))
 
 
+async def test_no_output_is_taken_for_a_retrys(bench):
+    reused = [Move(text, activity_id="answer") for text in ("One. ", "Two. ")]
+    doomed = Move(activity_id="answer", fail_inside=1, attempts=1, survive=True)
+    handle = await bench.start(*reused, doomed)
+
+    assert await handle.result() == ["complete", "complete", "failed"]
+    run = await bench.client.wait(handle.id)
+    assert texts(bench.client) == ["Go", "One. Two. "]
+    assert list(run.steps) == [f"{handle.id}-answer{use}" for use in ("", "~2", "~3")]
+
+    assert "has one step" in await failure_of(await bench.start(Move("Once. ", twice=True)))
+
+
 @pytest.mark.parametrize("local", [False, True], ids=["remote", "local, past its threshold"])
 async def test_retries_share_a_step_id(bench, local):
     handle = await bench.start(Move("Good. ", fail_inside=2, local=local))

@@ -21,7 +21,7 @@ class Origin:
     generation: str = ""
     """Set after continue-as-new or a workflow retry, when activity ids start again."""
     slot: str = ""
-    """Stands in for a local activity's id, which changes after a long back-off."""
+    """Stands in for an id that is used again, or a local activity's, which a back-off changes."""
 
     def step_id(self, invocation_id: str, activity_id: str) -> str:
         return "-".join(filter(None, (invocation_id, self.slot or activity_id, self.generation)))
@@ -43,6 +43,7 @@ class ActivityContext:
     origin: Origin = field(default_factory=Origin)
     heartbeat_details: tuple[Any, ...] | None = None
     """The activity's own last details, which our heartbeats must not erase."""
+    has_opened_step: bool = False
 
 
 activity_context: ContextVar[ActivityContext | None] = ContextVar("stepwire", default=None)

@@ -54,6 +54,7 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
         if run:
             next_id = run._admit_activity()
             input.activity_id = input.activity_id or next_id
+            slot = run._slot_for(input.activity_id)
         elif isinstance(input, worker.StartLocalActivityInput) and not input.activity_id:
             self._local_count += 1
             slot = f"local{self._local_count}"
@@ -62,7 +63,7 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
             input.headers = {**input.headers, HEADER: origin.to_payload()}
         handle = start(input)
         if run and input.activity_id:
-            run._seal_on_failure(handle, input.activity, input.activity_id)
+            run._seal_on_failure(handle, input.activity, slot or input.activity_id)
         return handle
 
 

@@ -1,6 +1,7 @@
 """`open_run`: the workflow's side of a run."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import timedelta
@@ -103,6 +104,7 @@ class WorkflowRun:
         self._suspending = False
         self._over_before_it_began = False
         self._activity_count = 0
+        self._id_uses: Counter[str] = Counter()
         self._seals: list[Awaitable[None]] = []
         self._self_sealing: set[str] = set()
 
@@ -187,6 +189,11 @@ class WorkflowRun:
             raise run_cancelled("The run was over before it began.")
         self._activity_count += 1
         return f"s{self._activity_count}"
+
+    def _slot_for(self, activity_id: str) -> str:
+        """Temporal lets a finished activity's id be used again, but a step's must be new."""
+        self._id_uses[activity_id] += 1
+        return f"{activity_id}~{uses}" if (uses := self._id_uses[activity_id]) > 1 else ""
 
     def _step_id(self, activity_id: str) -> str:
         return Origin(generation=current_generation()).step_id(self.invocation_id, activity_id)

@@ -30,8 +30,20 @@ async def open_step(*, label: str | None = None, call_id: str | None = None) -> 
         label: What viewers call the step. The default is the activity's name.
         call_id: The tool call that the step runs, if it runs one.
     """
-    async with adopted_run() as run, attempt(run, label=label, call_id=call_id) as step:
-        yield step
+    async with adopted_run() as run:
+        _claim_only_step()
+        async with attempt(run, label=label, call_id=call_id) as step:
+            yield step
+
+
+def _claim_only_step() -> None:
+    """A second block would be taken for a retry of the first, and publish nothing."""
+    if context := activity_context.get():
+        if context.has_opened_step:
+            raise ConfigurationError(
+                "An activity has one step. Write within one open_step block, or use two activities."
+            )
+        context.has_opened_step = True
 
 
 @asynccontextmanager
