@@ -1,6 +1,7 @@
 """`AgentSession` with no Temporal at all."""
 
 import asyncio
+import threading
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -175,6 +176,29 @@ async def test_detach_leaves_a_run_open_and_end_does_not(scene):
     assert (await scene.viewer.wait(run.id)).status == "cancelled"
 
 
+async def test_a_sync_source_that_blocks_is_streamed_and_can_be_stopped(scene):
+    run = await scene.start()
+    unblocked, closed = threading.Event(), threading.Event()
+
+    def blocking():
+        try:
+            yield "First. "
+            unblocked.wait(30)
+            yield "Late."
+        finally:
+            closed.set()
+
+    async with run.create_step() as step:
+        piping = asyncio.create_task(step.pipe(blocking()))
+        await scene.viewer.until(lambda: "First. " in "".join(texts(scene.viewer)))
+        await scene.browser.publish(Cancel(run_id=run.id))
+        assert (await piping).kind == "cancelled"
+    unblocked.set()
+
+    assert await asyncio.to_thread(closed.wait, 30)
+    assert texts(scene.viewer) == ["Hi", "First. "]
+
+
 async def test_misuse_is_named(scene):
     run = await scene.start()
     step = run.create_step("s")
@@ -190,6 +214,12 @@ async def test_misuse_is_named(scene):
         await step.pipe([b"raw"])
     with pytest.raises(StepwireError, match="Out of tokens"):
         await step.pipe([{"type": "error", "errorText": "Out of tokens"}])
+    with pytest.raises(InvalidInput, match="a stream or a list, not a dict"):
+        await step.pipe({"type": "text-delta", "id": "t", "delta": "Hi"})
+    with pytest.raises(InvalidInput, match="not 'error'"):
+        await step.end("error")
+    with pytest.raises(InvalidInput, match="not 'failed'"):
+        await run.end("failed")
     await step.end()
     with pytest.raises(InvalidInput, match="step s: it has ended"):
         await step.send("Late.")

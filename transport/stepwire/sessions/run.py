@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Protocol
+from typing import Protocol, get_args
 from uuid import uuid4
 
 from stepwire.errors import InvalidInput, Refused, RunClosed
@@ -172,6 +172,8 @@ class AgentRun:
 
     async def end(self, reason: RunReason = "complete", *, error: str | None = None) -> None:
         """End the run, unless it has ended. After a cancel, the reason is always `cancelled`."""
+        if reason not in get_args(RunReason):
+            raise InvalidInput(f"A run ends as one of {get_args(RunReason)}, not {reason!r}.")
         await closing.end_run(self._ready(), "error" if error else reason, error)
 
     def _ready(self) -> Tenure:

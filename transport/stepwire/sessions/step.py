@@ -1,11 +1,11 @@
 """One attempt at one retryable unit of a run."""
 
 import asyncio
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Collection, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from stepwire.errors import InvalidInput, Refused, RunCancelled, StepwireError
 from stepwire.fold.conversation import Update
@@ -17,6 +17,7 @@ from stepwire.sessions.abort import AbortSignal
 from stepwire.sessions.large import whole_prompt, whole_value
 from stepwire.sessions.outbox import Outbox
 from stepwire.sessions.tenure import Tenure
+from stepwire.sessions.threaded import Threaded
 from stepwire.sessions.writer import ChunkWriter
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Output, StepEnd, StepReason, StepStart
@@ -103,6 +104,10 @@ class Step:
     async def pipe(self, source: AsyncIterable[Chunk | str] | Iterable[Chunk | str]) -> Outcome:
         """Publish text deltas or UI chunks as they come. An abort closes `source` at once."""
         self._expect("open", "pipe to")
+        if isinstance(source, dict) or not isinstance(source, AsyncIterable | Iterable):
+            raise InvalidInput(f"pipe takes a stream or a list, not a {type(source).__name__}.")
+        if not isinstance(source, AsyncIterable | Collection):
+            source = Threaded(source)
         try:
             if not (self.finished or self.abort_signal.aborted):
                 async with self.abort_signal.interrupting():
@@ -153,6 +158,8 @@ class Step:
 
     async def end(self, reason: StepReason | None = None) -> None:
         """End the attempt: by default as complete, or as cancelled after an abort."""
+        if reason not in (None, *get_args(StepReason)):
+            raise InvalidInput(f"A step ends as one of {get_args(StepReason)}, not {reason!r}.")
         if self._phase != "open":
             return
         try:
