@@ -15,8 +15,10 @@ from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE, Agent
 from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of
 from stepwire_temporal.agent.workflow import AgentWorkflow
+from stepwire_temporal.connection import with_plugin
 from stepwire_temporal.model import warm_up
 from stepwire_temporal.operations.builds import default_build_id, deployment
+from stepwire_temporal.runs.plugin import StepwirePlugin
 
 _CONCURRENT_ACTIVITIES = 1000  # they mostly wait on a model
 
@@ -44,7 +46,7 @@ class App:
             raise ConfigurationError(f"{self.workflow!r} is not a class with @workflow.defn.")
 
     async def worker(self, client: Client, **options: Any) -> Worker:
-        """A worker that is ready to run. `client` must have `StepwirePlugin`.
+        """A worker that is ready to run. It gets `StepwirePlugin` if `client` lacks that.
 
         `options` are those of Temporal's `Worker`, and override ours.
         """
@@ -64,7 +66,10 @@ class App:
             graceful_shutdown_timeout=timedelta(seconds=5),
         )
         if options.keys().isdisjoint(("build_id", "deployment_config")):
-            ours["deployment_config"] = deployment(self.task_queue, default_build_id())
+            build_id = default_build_id(self.workflow.__module__)
+            ours["deployment_config"] = deployment(self.task_queue, build_id)
+        if not any(isinstance(plugin, StepwirePlugin) for plugin in options.get("plugins", ())):
+            client = with_plugin(client)
         return Worker(client, **{**ours, **options})
 
 

@@ -1,11 +1,14 @@
 """The Temporal client of our workers and gateways."""
 
+from datetime import timedelta
 from typing import Any
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode
 
-from stepwire.errors import StepwireError
+from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.settings import Settings
 from stepwire_temporal.operations.tracing import temporal_interceptors
 from stepwire_temporal.runs.plugin import StepwirePlugin
@@ -17,13 +20,39 @@ class TemporalUnavailable(StepwireError):
 
 async def connect(settings: Settings | None = None) -> Client:
     """Connect as Temporal's own `TEMPORAL_*` variables and profile file say."""
-    config: dict[str, Any] = {**ClientConfig.load_client_connect_config()}
+    try:
+        config: dict[str, Any] = {**ClientConfig.load_client_connect_config()}
+    except (OSError, RuntimeError) as error:
+        raise ConfigurationError(f"Temporal's settings cannot be read: {error}") from None
     address = config.setdefault("target_host", "localhost:7233")
     config["plugins"] = [*config.get("plugins", ()), StepwirePlugin(settings=settings)]
     config["interceptors"] = temporal_interceptors()
     try:
-        return await Client.connect(**config)
+        client = await Client.connect(**config)
     except RuntimeError as error:
         raise TemporalUnavailable(
             f"Cannot reach Temporal at {address}. Start it, or set TEMPORAL_ADDRESS. ({error})"
         ) from None
+    await _check_namespace(client)
+    return client
+
+
+async def _check_namespace(client: Client) -> None:
+    """Connecting succeeds whatever the namespace."""
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    try:
+        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=5))
+    except RPCError as error:
+        if error.status == RPCStatusCode.NOT_FOUND:
+            raise ConfigurationError(
+                f"Temporal has no namespace {client.namespace!r}. Check TEMPORAL_NAMESPACE."
+            ) from None
+
+
+def with_plugin(client: Client, settings: Settings | None = None) -> Client:
+    """An application's own client, or else a copy that has the plugin, and so our encryption."""
+    config = client.config()
+    if any(isinstance(plugin, StepwirePlugin) for plugin in config["plugins"]):
+        return client
+    config["plugins"] = [*config["plugins"], StepwirePlugin(settings=settings)]
+    return Client(**config)

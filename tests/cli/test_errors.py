@@ -107,3 +107,9 @@ def test_help_loads_nothing_slow():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"temporalio", "litellm", "ably", "pydantic", "uvicorn"}
+
+
+async def test_delete_does_not_make_do_with_a_new_ledger(refusal, port, tmp_path):
+    channel = KEY | {"STEPWIRE_RELAY_URL": f"http://{LOOPBACK}:{port}"}
+    assert "STEPWIRE_LEDGER" in await refusal("delete", "session", "--yes", env=channel)
+    assert not [*tmp_path.glob("*.db")]

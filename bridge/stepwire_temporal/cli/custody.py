@@ -4,8 +4,10 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 
-from stepwire import AgentSession
+from stepwire import AgentSession, ConfigurationError, Settings
+from stepwire.ledger.database import DEFAULT_FILE
 from stepwire.sessions.gateway_client import GatewayClient
 
 
@@ -31,6 +33,7 @@ async def _session(
     name: str, gateway: str | None, headers: Mapping[str, str]
 ) -> AsyncIterator[AgentSession | GatewayClient]:
     if gateway is None:
+        _require_ledger()
         async with AgentSession(name) as session:
             yield session
         return
@@ -39,3 +42,12 @@ async def _session(
         yield client
     finally:
         await client.close()
+
+
+def _require_ledger() -> None:
+    """With a new, empty ledger, a deletion would succeed and leave the session in the real one."""
+    if not (Settings().ledger or Path(DEFAULT_FILE).exists()):
+        raise ConfigurationError(
+            f"There is no {DEFAULT_FILE} here. Set STEPWIRE_LEDGER to the workers' ledger, "
+            "or name a gateway with --url."
+        )

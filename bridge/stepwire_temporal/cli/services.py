@@ -4,7 +4,13 @@ import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from datetime import timedelta
 from typing import Any
 
@@ -12,8 +18,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from stepwire.encryption import Keyring
-from stepwire.errors import LedgerUnavailable, StepwireError
+from stepwire.errors import ChannelUnavailable, LedgerUnavailable, StepwireError
 from stepwire.ledger import Ledger
+from stepwire.sessions.pool import FeedPool
 from stepwire.settings import Settings
 from stepwire_temporal import Agent, App, Gateway
 from stepwire_temporal.app import as_app
@@ -22,6 +29,7 @@ from stepwire_temporal.operations.monitoring import monitoring_app
 from stepwire_temporal.runs.plugin import pool_of
 
 _DRAIN_SECONDS = 10
+_KEY_CHECK_SECONDS = 3
 
 
 @asynccontextmanager
@@ -29,6 +37,7 @@ async def worker_service(
     app: Agent | App, monitoring: socket.socket | None = None, **options: Any
 ) -> AsyncIterator[None]:
     await _check_ledger()
+    await _check_channel_key()
     client = await connect()
     worker = await as_app(app).worker(client, **options)
     draining = False
@@ -71,6 +80,16 @@ async def _check_ledger() -> None:
         logging.getLogger(__name__).warning("%s", error)
     finally:
         await ledger.close()
+
+
+async def _check_channel_key() -> None:
+    """A worker whose key is refused would fail every run that it took. An outage may pass."""
+    pool = FeedPool()
+    try:
+        with suppress(ChannelUnavailable, TimeoutError):
+            await asyncio.wait_for(pool.check(), _KEY_CHECK_SECONDS)
+    finally:
+        await pool.close()
 
 
 class _WebServer(uvicorn.Server):

@@ -10,7 +10,7 @@ from stepwire.sessions.pool import FeedPool, ambient_pool
 from stepwire.settings import Settings
 from stepwire.wire.identity import check_session_name
 from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE
-from stepwire_temporal.connection import connect
+from stepwire_temporal.connection import connect, with_plugin
 
 
 class Reach:
@@ -25,7 +25,7 @@ class Reach:
         task_queue: str | None = None,
     ) -> None:
         self.name = check_session_name(session_name, allow_reserved=True)
-        self._temporal = temporal
+        self._temporal = temporal and with_plugin(temporal, settings)
         self._settings = settings
         own_queue = activity.info().task_queue if activity.in_activity() else DEFAULT_TASK_QUEUE
         self._task_queue = task_queue or own_queue

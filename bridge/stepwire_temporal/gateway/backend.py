@@ -10,7 +10,7 @@ from stepwire.sessions.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.events import Cancel, ClientEvent, Input
 from stepwire_temporal.app import App, workflow_name
-from stepwire_temporal.connection import connect
+from stepwire_temporal.connection import connect, with_plugin
 from stepwire_temporal.gateway.watcher import Watcher
 from stepwire_temporal.runs.upkeep import Upkeep
 
@@ -22,7 +22,7 @@ class Backend:
         self.pool = FeedPool(settings)
         self.watcher = Watcher(self.pool, self.upkeep)
         self._app = app
-        self._temporal = temporal
+        self._temporal = temporal and with_plugin(temporal, settings)
         self._connecting = asyncio.Lock()
 
     async def upkeep(self) -> Upkeep:

@@ -86,8 +86,11 @@ class _Watch:
 
     def is_needed(self, feed: SavedFeed) -> bool:
         state = feed.conversation.state
+        received = feed.conversation.received  # which a deletion empties
         self._launched = {
-            key: plan for key, plan in self._launched.items() if key not in state.served
+            key: plan
+            for key, plan in self._launched.items()
+            if key not in state.served and plan.trigger and plan.trigger.event_id in received
         }
         is_fresh = time.monotonic() - self._renewed_at < _SUSPENSION_WATCH_SECONDS
         return bool(self._launched) or any(

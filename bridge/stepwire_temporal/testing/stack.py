@@ -114,13 +114,14 @@ class Stack:
     @property
     def settings(self) -> Settings:
         """The channel's settings, with the key, for sessions made in the test's own process."""
+        env = os.environ | self.env | self._extra_env
         return Settings(
             relay_url=self.env.get("STEPWIRE_RELAY_URL"),
             public_relay_url=None,
             key=_secret(self.env.get("STEPWIRE_KEY")),
             ably_api_key=_secret(self._ably_key),
-            ledger=(self.env | self._extra_env)["STEPWIRE_LEDGER"],
-            encryption_keys=_secret((self.env | self._extra_env).get("STEPWIRE_ENCRYPTION_KEYS")),
+            ledger=env["STEPWIRE_LEDGER"],
+            encryption_keys=_secret(env.get("STEPWIRE_ENCRYPTION_KEYS")),
         )
 
     async def add_worker(self, *options: str, env: Mapping[str, str] | None = None) -> Process:

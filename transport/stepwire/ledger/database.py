@@ -1,6 +1,7 @@
 """The connection: opened and migrated on first use, and used only from threads."""
 
 import asyncio
+import logging
 import sqlite3
 import threading
 import time
@@ -18,8 +19,9 @@ from stepwire.errors import ConfigurationError, LedgerUnavailable
 from stepwire.ledger.schema import FORMAT, VERSION_TABLE
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
-DEFAULT_URL = "sqlite:///stepwire-ledger.db"
+DEFAULT_FILE = "stepwire-ledger.db"
 _TIMEOUT_SECONDS = 15
 _THREADS = 4
 _MIGRATION_LOCK = int.from_bytes(b"stpw")
@@ -31,7 +33,8 @@ class Database:
 
     def __init__(self, url: str | None, keyring: Keyring | None = None) -> None:
         self._keyring = keyring or Keyring()
-        self.url = _parse(url or DEFAULT_URL)
+        self.url = _parse(url or f"sqlite:///{DEFAULT_FILE}")
+        self._is_default = not url
         self._engine = _create_engine(self.url)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="stepwire-ledger")
         self._is_migrated = False
@@ -58,6 +61,11 @@ class Database:
             cause = f"no answer in {_TIMEOUT_SECONDS} s"
         except exc.DBAPIError as error:
             cause = str(error.orig).partition("\n")[0]
+            if self._is_misplaced(error.orig):
+                raise ConfigurationError(
+                    f"The ledger at {self._place} cannot be written: {cause}. "
+                    "Set STEPWIRE_LEDGER to a file in a writable directory, or to PostgreSQL."
+                ) from None
         raise LedgerUnavailable(f"The ledger at {self._place} is unavailable: {cause}")
 
     async def close(self) -> None:
@@ -67,6 +75,12 @@ class Database:
     @property
     def _place(self) -> str:
         return str(self.url.set(query={}))  # a query can hold a password too
+
+    def _is_misplaced(self, error: BaseException | None) -> bool:
+        """Whether SQLite's file is where no waiting will make it writable."""
+        name: str = getattr(error, "sqlite_errorname", "")
+        never_opened = name.startswith("SQLITE_CANTOPEN") and not self._is_migrated
+        return never_opened or name in ("SQLITE_READONLY", "SQLITE_READONLY_DIRECTORY")
 
     def _transact(self, work: Callable[[Connection], T]) -> T:
         if not self._is_migrated:
@@ -91,6 +105,12 @@ class Database:
                 raise ConfigurationError(
                     f"The ledger at {self._place} has format {found}, and this stepwire reads "
                     f"up to format {FORMAT}. Upgrade stepwire."
+                )
+            if found == "0" and self._is_default:
+                log.warning(
+                    "STEPWIRE_LEDGER is not set, so a new ledger begins at %s. "
+                    "Every worker and gateway needs the same one.",
+                    self.url.database,
                 )
             settings = config.Config(attributes={"connection": connection})
             settings.set_main_option("script_location", "stepwire.ledger:migrations")

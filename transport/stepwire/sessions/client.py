@@ -52,19 +52,24 @@ class ClientSession:
         self._store = self._gateway or DirectLedger(settings, session_name)
         self._feed = Feed(self._connection, session_name, self._store.history)
         self._resources = AsyncExitStack()
+        self._is_open = False
         self._last_input_id: str | None = None
 
     async def connect(self) -> None:
         """Read the conversation so far. From then on the session reconnects by itself."""
+        if self._is_open:
+            return
         async with AsyncExitStack() as resources:
             resources.push_async_callback(self._store.close)
             resources.push_async_callback(self._connection.close)
             await self._feed.sync()
             resources.callback(asyncio.create_task(self._feed.follow()).cancel)
-            self._resources = resources.pop_all()
+            self._resources.push_async_exit(resources.pop_all())
+        self._is_open = True
 
     async def close(self) -> None:
         """Stop watching. Runs carry on."""
+        self._is_open = False
         await self._resources.aclose()
 
     async def __aenter__(self) -> Self:
@@ -161,7 +166,7 @@ class ClientSession:
             raise Refused("No run is in progress.")
         run_id = min(open_runs, key=lambda run_id: open_runs[run_id].queued_at)
         parts = _user_parts(content, run_id=run_id)
-        await self._feed.publish(*parts)
+        await self._publish(*parts)
         return parts[0].ui_id
 
     async def stop(self, reason: str, run_id: str | None = None) -> Run:
@@ -179,7 +184,7 @@ class ClientSession:
         gateway = self._require_gateway()
         for cancel in reversed(cancels):  # newest first, so that no queued run gets its turn
             cancel.event_id = _new_id()
-            await self._feed.publish(cancel)
+            await self._publish(cancel)
         for cancel in cancels:  # last, since the log alone stops a run that is working
             await gateway.invoke(cancel.event_id)
 
@@ -282,8 +287,14 @@ class ClientSession:
 
     async def _act(self, events: Sequence[ClientEvent]) -> str:
         gateway = self._require_gateway()
-        await self._feed.publish(*events)
+        await self._publish(*events)
         return await gateway.invoke(events[-1].event_id)
+
+    async def _publish(self, *events: ClientEvent) -> None:
+        # A message from a session that has not read the conversation would start a new branch.
+        if not self._is_open:
+            raise InvalidInput("Await the session's connect() first.")
+        await self._feed.publish(*events)
 
 
 def _new_id() -> str:

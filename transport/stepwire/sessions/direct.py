@@ -11,21 +11,28 @@ class DirectLedger:
     """With no ledger set it holds nothing, and no database library is imported."""
 
     def __init__(self, settings: Settings | None, session_name: str) -> None:
-        self._ledger = None
-        if settings and settings.ledger:
-            self._ledger = ledger.Ledger(settings.ledger, Keyring.from_settings(settings))
+        self._settings = settings
+        self._ledger: ledger.Ledger | None = None
         self._session_name = session_name
 
     async def history(self) -> Page:
-        return await self._ledger.turns.page(self._session_name) if self._ledger else Page()
+        opened = self._open()
+        return await opened.turns.page(self._session_name) if opened else Page()
 
     async def download(self, file_id: str) -> bytes:
-        if self._ledger is None:
+        if (opened := self._open()) is None:
             raise InvalidInput("Reading a file needs a gateway, or STEPWIRE_LEDGER.")
-        if (file := await self._ledger.files.get(self._session_name, file_id)) is None:
+        if (file := await opened.files.get(self._session_name, file_id)) is None:
             raise InvalidInput("This session has no such file.")
         return file.content
 
     async def close(self) -> None:
-        if self._ledger:
-            await self._ledger.close()
+        """A later read opens the ledger again."""
+        opened, self._ledger = self._ledger, None
+        if opened:
+            await opened.close()
+
+    def _open(self) -> "ledger.Ledger | None":
+        if self._ledger is None and (settings := self._settings) and settings.ledger:
+            self._ledger = ledger.Ledger(settings.ledger, Keyring.from_settings(settings))
+        return self._ledger

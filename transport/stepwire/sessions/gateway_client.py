@@ -19,7 +19,10 @@ class GatewayClient:
     """Every request but a steer is safe to repeat."""
 
     def __init__(self, url: str, session_name: str, headers: Mapping[str, str] | None) -> None:
-        self._http = httpx.AsyncClient(base_url=url.strip(), headers=headers, timeout=30)
+        self._url = url.strip()
+        # httpx would refuse a token that ends with a newline, and quote it in its error.
+        self._headers = {name: value.strip() for name, value in (headers or {}).items()}
+        self._http: httpx.AsyncClient | None = None
         self._session_name = session_name
         self._query = {"sessionName": session_name}
 
@@ -75,7 +78,10 @@ class GatewayClient:
         await self._request("DELETE", "api/session", params=self._query)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        """A later request opens a new connection."""
+        http, self._http = self._http, None
+        if http:
+            await http.aclose()
 
     async def _page_before(self, serial: str) -> Page:
         query = self._query | {"before": serial, "turns": str(MAX_PAGE_TURNS)}
@@ -92,12 +98,19 @@ class GatewayClient:
         return _read(await self._send(method, path, **content))
 
     async def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
+        http = self._http = self._http or httpx.AsyncClient(
+            base_url=self._url, headers=self._headers, timeout=30
+        )
         try:
-            return await self._http.request(method, path, **content)
+            return await http.request(method, path, **content)
         except httpx.HTTPError as error:
             raise GatewayError(
-                f"Cannot reach the gateway at {self._http.base_url}: {error}"
+                f"Cannot reach the gateway at {_without_secrets(http.base_url)}: {error}"
             ) from None
+
+
+def _without_secrets(url: httpx.URL) -> httpx.URL:
+    return url.copy_with(userinfo=b"", query=None)
 
 
 def _read(response: httpx.Response) -> Any:
@@ -108,5 +121,5 @@ def _read(response: httpx.Response) -> Any:
     reason = body.get("error") if isinstance(body, dict) else None
     if response.status_code == httpx.codes.CONFLICT:
         raise Refused(reason)
-    reason = reason or f"{response.url.copy_with(query=None)} did not answer as a gateway does."
+    reason = reason or f"{_without_secrets(response.url)} did not answer as a gateway does."
     raise GatewayError(f"{reason} (HTTP {response.status_code})", response.status_code)

@@ -85,9 +85,9 @@ class FeedPool:
             await custody.delete_session(feed)
 
     async def open_ledger(self) -> None:
-        """Migrate before the first turn needs it. An outage is no reason not to start."""
+        """Migrate, and check our keys, before the first turn. An outage does not stop a start."""
         try:
-            await self.ledger.check()
+            await self.ledger.check_keys()
         except LedgerUnavailable as error:
             log.warning("%s", error)
 
