@@ -19,7 +19,6 @@ QUICK = {
 assistant = durable(graphs.assistant, **QUICK)
 nested = durable(graphs.nested, **QUICK)
 steps = durable(graphs.SCENES["steps"], **QUICK)
-parallel = durable(graphs.SCENES["parallel"], **QUICK)
 rewindable = durable(graphs.counter, keep_history=True)
 
 

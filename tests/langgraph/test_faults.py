@@ -54,21 +54,21 @@ async def test_a_kill_among_parallel_nodes_of_a_subgraph_redoes_only_the_unfinis
     await assert_all_agree(stack, client, await stock(stack, client.name))
 
 
-@pytest.mark.stack("tests.langgraph.apps:steps")
-async def test_a_stale_worker_that_wakes_up_changes_nothing(stack, journal):
-    gate = Gate()
-    first = stack.model.on("first", ["Stale ", gate, "words. "], "Fresh. ")
+@pytest.mark.stack("tests.langgraph.apps:steps", workers=0)
+async def test_a_worker_that_has_lost_temporal_gives_way_to_the_retry(stack, journal):
+    first = stack.model.on("first", ["Stale ", Hang()], ["Fresh", gate := Gate(), ". "])
     stack.model.on("second", "The end.")
+    line = await stack.proxy(f"http://{stack.temporal.address}")
+    await stack.add_worker(env={"TEMPORAL_ADDRESS": line.url.removeprefix("http://")})
     client = await stack.client()
     run_id = await client.send("Go")
     await client.until(lambda: "Stale" in texts(client)[-1])
-    await stack.worker.freeze()
-    gate.open()
-    await stack.add_worker()
-    await client.wait(run_id)
 
-    await stack.worker.thaw()
-    await stack.worker.stop()  # which waits for its activity to end
+    await line.cut(refuse=True)
+    await stack.add_worker()
+    await first.requests[0].wait_for_disconnect()
+    gate.open()
+    await client.wait(run_id)
 
     assert texts(client) == ["Go", "Fresh. The end."]
     assert (len(first.requests), len(journal.entries("second"))) == (2, 1)

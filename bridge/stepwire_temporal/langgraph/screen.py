@@ -31,7 +31,7 @@ class Screen:
         tenure = tenure_of(self._run)
         for step_id, (*_, attempt) in list(tenure.run.steps.items()):
             start = attempt.start
-            is_ours = start.invocation_id == tenure.invocation_id and step_id != self._main.id
+            is_ours = step_id.startswith(self.step_id("")) and step_id != self._main.id
             if not is_ours or attempt.status == "complete":
                 continue
             if step_id != saved_step:

@@ -46,7 +46,7 @@ async def watch(backend: Backend, run: ThreadRun) -> None:
     """See that a run gets its ending, though the gateway that took it may be gone."""
     feed = run.thread.feed
     received = feed.conversation.received.get(run.request.get("event", ""))
-    if received and run.run is None:
+    if received and run.run is None and "run" in run.request:
         await backend.act(feed, received.event)
     backend.watcher.watch(feed.name)
 

@@ -92,7 +92,7 @@ class Cancellation(Body):
 
 class Config(BaseModel):
     configurable: Json = {}
-    recursion_limit: int | None = Field(None, ge=1)
+    recursion_limit: int | None = Field(default=None, ge=1)
 
 
 class NewRun(Body):

@@ -101,7 +101,7 @@ def as_values(feed: SavedFeed, messages: Sequence[Any]) -> list[Any]:
 
 
 def as_langchain(message: ChatMessage) -> Json:
-    kept = {key: message[key] for key in ("id", "tool_call_id") if key in message}
+    kept: Json = {key: message[key] for key in ("id", "tool_call_id") if key in message}
     kind = _TYPES.get(message["role"], message["role"])
     converted = {"type": kind, "content": message.get("content") or "", **kept}
     if kind == "ai":

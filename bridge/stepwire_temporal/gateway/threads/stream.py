@@ -149,7 +149,8 @@ class _Progress:
 
     def _messages(self, message_id: str, text: str, outputs: list[Output]) -> list[Json]:
         slots = self._run.run.transcript.calls if self._run.run else {}
-        calls, results = [], {}
+        calls: list[Json] = []
+        results = {}
         for output in outputs:
             slot = slots.get(output.call_id)
             if slot is None or not self._run.thread.dialect.is_tool_call(slot.part):

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from starlette.exceptions import HTTPException
 
 from stepwire.fold.run import Attempt, Run
 from stepwire.ledger.records import Record
+from stepwire.sessions.invocation import plan
 from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.wire.events import Input, Regenerate, UserPart
 from stepwire.wire.identity import Caller
 from stepwire.wire.ui import Part
 from stepwire_temporal.gateway.threads.bodies import Json
@@ -107,9 +109,15 @@ class Thread:
         records = self.feed.ledger.records
         record = await records.get(self.id, RUN_RECORD, run_id) if run_id.isprintable() else None
         found = ThreadRun(self, run_id, record.value if record else {})
-        if not (record or found.run):
-            raise HTTPException(404, "This thread has no such run.")
-        return found
+        if record or found.run:
+            return found
+        # Another client may have asked for it, so lately that no worker has opened it.
+        for event, verdict in self.feed.conversation.received.values():
+            is_question = isinstance(event, UserPart | Regenerate) and verdict.kind == "count"
+            if is_question and plan(self.feed, cast(Input, event)).invocation_id == run_id:
+                request = {"event": event.event_id, "created_at": event.timestamp}
+                return ThreadRun(self, run_id, request)
+        raise HTTPException(404, "This thread has no such run.")
 
     def _checkpoint(self, run: Run | None) -> Json:
         place = {"thread_id": self.id, "checkpoint_ns": "", "checkpoint_map": None}

@@ -40,14 +40,18 @@ class TokenListener(BaseCallbackHandler):
     def __init__(self, on_token: Callable[[Token], None]) -> None:
         self.stopped = False
         self._on_token = on_token
+        self.nodes: dict[str, str] = {}
+        """The name of each task's node."""
         self._tasks: dict[UUID, tuple[str, str]] = {}
+
+    def on_chain_start(self, *_: Any, **details: Any) -> None:
+        if task := _task_of(details):
+            self.nodes.update([task])
 
     def on_chat_model_start(self, *_: Any, run_id: UUID, **details: Any) -> None:
         self._check()
-        namespace = (details.get("metadata") or {}).get("langgraph_checkpoint_ns")
-        if namespace and TAG_NOSTREAM not in (details.get("tags") or ()):
-            node, _separator, task = namespace.rpartition("|")[2].rpartition(":")
-            self._tasks[run_id] = (task, node)
+        if (task := _task_of(details)) and TAG_NOSTREAM not in (details.get("tags") or ()):
+            self._tasks[run_id] = task
 
     def on_llm_new_token(self, *_: Any, run_id: UUID, **details: Any) -> None:
         self._check()
@@ -106,6 +110,13 @@ class Display:
             if chunk and "delta" in chunk:
                 chunk["id"] = f"{task}-{number}"
             yield Output(type="output", task=task, node=streamed.node, chunk=chunk)
+
+
+def _task_of(details: dict[str, Any]) -> tuple[str, str] | None:
+    """The id and the node of the innermost task, from a callback's arguments."""
+    namespace = (details.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
+    node, _, task = namespace.rpartition("|")[2].rpartition(":")
+    return (task, node) if node else None
 
 
 def _messages(value: Any) -> list[BaseMessage]:

@@ -139,7 +139,6 @@ class _Attempt:
             for each in (graph, *dict(graph.get_subgraphs(recurse=True)).values())
         )
         self._unreleased: dict[int, _Put] = {}
-        self._node_names: dict[str, str] = {}
         self._running: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -154,14 +153,13 @@ class _Attempt:
             return [item]
         save = Save(type="save", changes=item.changes, task=item.task, state=None, hold=False)
         if item.task and not item.is_input:
-            node = item.node or self._node_names.get(item.task, "task")
+            node = item.node or self._listener.nodes.get(item.task, "task")
             return [*self._display.finish(item.task, node, item.writes), save]
         self._know(item.writes)
         # Resuming passes a breakpoint, so one that is reached is stored only with the `End`.
         save["hold"] = item.is_input or self._has_breakpoints
         if item.is_root and not item.is_input:
             snapshot = await self._graph.aget_state(self._thread)
-            self._node_names = {task.id: task.name for task in snapshot.tasks}
             save["state"] = _state(snapshot)
         return [save]
 
@@ -203,7 +201,6 @@ class _Attempt:
     async def _recall(self) -> None:
         """What is saved has been shown."""
         snapshot = await self._graph.aget_state(self._thread)
-        self._node_names = {task.id: task.name for task in snapshot.tasks}
         if isinstance(snapshot.values, dict):
             self._know(list(snapshot.values.items()))
         for saved in self._saver.list(self._thread):
