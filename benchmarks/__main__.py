@@ -5,10 +5,10 @@ import asyncio
 import gc
 import resource
 import time
-from collections.abc import Sequence
 
 import uvloop
 
+from benchmarks import results
 from benchmarks.figures import Effort, Figures
 from benchmarks.measures import growth, streams, turns
 from benchmarks.rig import Rig
@@ -33,17 +33,14 @@ _ALL = [name for name in MEASURES if name != "overhead"]  # `peer` includes it
 _LONGEST_MEASURE_SECONDS = 400
 
 
-async def measure(names: Sequence[str], effort: Effort) -> Figures:
+async def measure(name: str, effort: Effort) -> Figures:
     """Each measure gets new processes and files, so that none inherits another's leftovers."""
-    figures = Figures()
-    for name in names:
-        started, found = time.monotonic(), Figures()
-        async with Rig() as rig, asyncio.timeout(_LONGEST_MEASURE_SECONDS):
-            await MEASURES[name](rig, effort, found)
-        print(f"{name} ({time.monotonic() - started:.0f} s)")
-        for figure in sorted(found):
-            print(f"  {figure:48} {found.median(figure):12,.2f}", flush=True)
-        figures |= found
+    started, figures = time.monotonic(), Figures()
+    async with Rig() as rig, asyncio.timeout(_LONGEST_MEASURE_SECONDS):
+        await MEASURES[name](rig, effort, figures)
+    print(f"{name} ({time.monotonic() - started:.0f} s)")
+    for figure in sorted(figures):
+        print(f"  {figure:48} {figures.median(figure):12,.2f}", flush=True)
     return figures
 
 
@@ -64,11 +61,14 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 8192), most_files))
     gc.freeze()  # or the viewers' own collections would count as latency
-    figures = uvloop.run(measure(options.measures, Effort(options.scale)))
+    for name in options.measures:
+        figures = uvloop.run(measure(name, Effort(options.scale)))
+        if options.save:
+            results.save(figures)
     if options.save:
-        from benchmarks.report import save
+        from benchmarks.report import write_docs  # needs matplotlib
 
-        save(figures)
+        write_docs()
 
 
 if __name__ == "__main__":

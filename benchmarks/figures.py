@@ -33,6 +33,10 @@ class Figures(dict[str, list[float]]):
     def median(self, name: str) -> float:
         return statistics.median(self[name])
 
+    def faster_peer(self, name: str) -> str:
+        """The name of the TypeScript stack's figure on whichever relay suited it better."""
+        return min(f"{name}.peer_memory", f"{name}.peer_relay", key=self.median)
+
     @contextmanager
     def cpu(self, name: str, processes: Mapping[str, Process], per: float) -> Iterator[None]:
         """Add the CPU milliseconds that each process spends in the block, divided by `per`."""

@@ -145,7 +145,8 @@ class Rig:
 
     async def _model_env(self) -> dict[str, str]:
         model = await self._server("model", _module("model", "PORT"))
-        return {"OPENAI_API_BASE": f"{model.url}/v1", "OPENAI_API_KEY": "unused"}
+        url = f"{model.url}/v1"
+        return {"OPENAI_API_BASE": url, "OPENAI_BASE_URL": url, "OPENAI_API_KEY": "unused"}
 
     async def _server(
         self, name: str, command: Sequence[str], env: Mapping[str, str] = {}, ready: str = "ready"

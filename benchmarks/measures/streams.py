@@ -114,13 +114,10 @@ async def latency(rig: Rig, effort: Effort, figures: Figures) -> None:
 
 async def load(rig: Rig, effort: Effort, figures: Figures) -> None:
     """200 streams at 50 tokens a second, each to a viewer with a socket of its own."""
-    processes = {"worker": await rig.pipe_worker(), "relay": rig.relay}
+    await rig.pipe_worker()
     script = Script(effort.of(400, least=20), 50, effort.of(200, least=5))
     for _ in range(effort.of(2)):
-        with figures.cpu(
-            "load.cpu_per_1000_tokens", processes, script.tokens * script.streams / 1e3
-        ):
-            subscribers = await run_streams(rig, _to_viewer, script)
+        subscribers = await run_streams(rig, _to_viewer, script)
         figures.add_latencies("load", pooled(subscribers))
         deliveries = sum(arrivals.deliveries for arrivals in subscribers)
         figures.add("load.tokens_per_append", script.tokens * script.streams / deliveries)

@@ -164,8 +164,11 @@ async def cost(rig: Rig, effort: Effort, figures: Figures) -> None:
             for _ in range(turns):
                 await stream(rig, script)
     script = Script(effort.of(500, least=20), 50, effort.of(20, least=2))
-    with figures.cpu("cpu.1000_tokens", processes, script.tokens * script.streams / 1e3):
+    with figures.cpu("cpu.streams", processes, script.tokens * script.streams / 1e3):
         await run_streams(rig, stream, script)
+    for role in processes:  # each stream was also a turn
+        turns_share = figures.median(f"cpu.turn.{role}") * 1e3 / script.tokens
+        figures.add(f"cpu.1000_tokens.{role}", figures.pop(f"cpu.streams.{role}")[0] - turns_share)
 
 
 def _agent_stream(contender: Contender) -> Stream:

@@ -1,0 +1,132 @@
+"""Writes the tables and the plot of the docs from the saved figures."""
+
+import operator
+import re
+from collections.abc import Iterator, Sequence
+
+from benchmarks import results
+from benchmarks.figures import Figures
+from benchmarks.plot import draw
+from benchmarks.rig import ROOT
+
+PAGE = ROOT / "docs" / "benchmarks.md"
+PLOT = ROOT / "docs" / "images" / "benchmarks.svg"
+
+Row = Sequence[str]
+
+_BOUNDS = {"at most": operator.le, "at least": operator.ge, "under": operator.lt}
+_SPANS = {
+    "first_token": "POST to first token",
+    "tool": "Tool result to next model request",
+    "token": "Token, model's socket to viewer",
+}
+
+
+def write_docs() -> None:
+    machine, figures = results.load()
+    page = PAGE.read_text()
+    sections = {
+        "machine": machine,
+        "targets": _table(_targets(figures)),
+        "streams": _table(_streams(figures)),
+        "length": _table(_length(figures)),
+        "cpu": _table(_cpu(figures)),
+    }
+    for name, text in sections.items():
+        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page)
+        page = f"{before}{text}\n{after}"
+    PAGE.write_text(page)
+    draw(figures, PLOT)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 20 or value == int(value) else f"{value:.{1 + (value < 2)}f}"
+
+
+def _table(rows: Iterator[Row]) -> str:
+    head, *body = rows
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body])
+
+
+def _targets(figures: Figures) -> Iterator[Row]:
+    def row(what: str, ours: str, against: str, other: str, unit: str, target: str) -> Row:
+        """A target is `at most Nx`, `at least Nx` or `at least Nx below`."""
+        mine, theirs = figures.median(ours), figures.median(other)
+        bound, limit, below = re.fullmatch(r"(\D+) ([\d.]+)x( below)?", target).groups("")
+        ratio = theirs / mine if below else mine / theirs
+        met = "yes" if _BOUNDS[bound](ratio, float(limit)) else "**no**"
+        values = f"{_number(mine)} {unit}", f"{against}: {_number(theirs)} {unit}"
+        return what, *values, f"{_number(ratio)}x{below}", target, met
+
+    def limit(what: str, name: str, most: float, unit: str) -> Row:
+        value = figures.median(name)
+        met = "yes" if value < most else "**no**"
+        return what, f"{_number(value)} {unit}", "", "", f"under {most} {unit}", met
+
+    yield "Measure", "stepwire", "Against", "Ratio", "Target", "Met"
+    for what, streams, against, other, target in (
+        ("1 stream", "one", "bare hub", "hub", "at most 5x"),
+        ("1 stream", "one", "Workflow Streams", "workflow_streams", "at least 12x below"),
+        ("20 streams", "twenty", "Workflow Streams", "workflow_streams", "at least 50x below"),
+    ):
+        ours, theirs = f"latency.{streams}.stepwire.p50", f"latency.{streams}.{other}.p50"
+        yield row(f"Token p50, {what}", ours, against, theirs, "ms", target)
+    yield limit("Token p99, 200 streams", "load.p99", 250, "ms")
+    what = "Deliveries to 1,000 subscribers"
+    yield row(what, "fanout.stepwire", "bare hub", "fanout.hub", "a second", "at least 0.7x")
+    for span in ("first_token", "tool"):
+        ours, empty = f"turn.{span}.stepwire", f"turn.{span}.empty"
+        yield row(_SPANS[span], ours, "empty activities", empty, "ms", "at most 1.75x")
+    for turn, suffix, target in (
+        ("turn", "", "under 0.9x"),
+        ("turn_300", ", turn 300", "at most 0.5x"),
+    ):
+        for span, what in _SPANS.items():
+            peer = figures.faster_peer(f"{turn}.{span}")
+            against = "TypeScript, " + ("in memory" if peer.endswith("memory") else "our relay")
+            yield row(what + suffix, f"{turn}.{span}.stepwire", against, peer, "ms", target)
+    for what, name, unit, target in (
+        ("Start to open step", "warm.{}.ms", "ms", "at most 1.5x"),
+        ("Browser's first paint", "paint.{}", "ms", "at most 1.5x"),
+        ("Channel history read, cold worker", "cold.{}.history_read", "messages", "at most 1x"),
+    ):
+        long, short = (f"length.{name.format(label)}" for label in ("long", "short"))
+        yield row(f"{what}, turn 1,000", long, "turn 10", short, unit, target)
+    what, against = "Workflow history, 5,000 tokens and 50 viewers", "10 and 1"
+    yield row(what, "history.large.events", against, "history.small.events", "events", "at most 1x")
+    for role in ("relay", "worker"):
+        what, name = f"Memory of the {role}, 10,000 sessions", f"memory.{role}"
+        yield row(what, f"{name}.many", "1,000", f"{name}.few", "MiB", "at most 1.2x")
+    yield limit("`stepwire --help`", "startup.help", 0.5, "s")
+    yield limit("`import stepwire`", "startup.import", 0.5, "s")
+
+
+def _streams(figures: Figures) -> Iterator[Row]:
+    yield "Streams at 50 tokens/s", "p50, ms", "p99, ms", "Tokens in an append"
+    names = {f"{count} through litellm": f"saturation.{count}" for count in (50, 100, 200, 400)}
+    for what, name in (names | {"200 with no model": "load"}).items():
+        columns = ("p50", "p99", "tokens_per_append")
+        yield what, *(_number(figures.median(f"{name}.{column}")) for column in columns)
+
+
+def _length(figures: Figures) -> Iterator[Row]:
+    yield "", "Turn 10", "Turn 1,000"
+    for what, name in {
+        "POST to model request, whole `Agent`, ms": "agent.{}.ms",
+        "Messages in that request": "agent.{}.messages",
+        "Start to open step on a cold worker, ms": "cold.{}.ms",
+        "Channel history read in a turn by a warm worker, messages": "warm.{}.history_read",
+    }.items():
+        names = (f"length.{name.format(label)}" for label in ("short", "long"))
+        yield what, *(_number(figures.median(each)) for each in names)
+
+
+def _cpu(figures: Figures) -> Iterator[Row]:
+    roles = ("worker", "relay", "gateway", "temporal")
+    yield "CPU, ms", *(role.capitalize() for role in roles)
+    for what, name in {
+        "A turn with one model call": "turn",
+        "A turn with a tool call and two model calls": "tool_turn",
+        "1,000 tokens through litellm, 20 streams at 50 tokens/s": "1000_tokens",
+    }.items():
+        yield what, *(_number(figures.median(f"cpu.{name}.{role}")) for role in roles)
