@@ -6,7 +6,7 @@ from pathlib import Path
 
 from temporalio.common import RetryPolicy
 
-from stepwire_temporal import Agent, ToolContext, tool
+from stepwire_temporal import Agent, ToolContext, subagent, tool
 from stepwire_temporal.demo.agent import browser_time_zone
 from stepwire_temporal.sandbox import shell_tool
 
@@ -33,8 +33,10 @@ def pick_colour() -> None:
 
 shell = shell_tool(Path(__file__).with_name("sandbox.toml"))
 
+ask_helper = subagent(Agent("openai/page-test"), name="ask_helper", description="Ask for help.")
+
 agent = Agent(
     model="openai/page-test",
-    tools=[wait_for_file, refund, pick_colour, browser_time_zone, shell],
+    tools=[wait_for_file, refund, pick_colour, browser_time_zone, shell, ask_helper],
     retry=RetryPolicy(maximum_attempts=2, initial_interval=timedelta(milliseconds=50)),
 )

@@ -1,30 +1,38 @@
 import { memo } from "preact/compat";
 
-import type { Message, Part, Run } from "../../src/index.ts";
+import type { Message, Part, Run, ToolPart } from "../../src/index.ts";
 import { CodeBlock } from "../markdown/CodeBlock.tsx";
 import { ExternalLink, Markdown } from "../markdown/Markdown.tsx";
+import { childrenIn } from "../session/children.ts";
 import { isTool, joined } from "../session/parts.ts";
 import { Icon } from "../widgets/Icon.tsx";
 import { Attachment } from "./Attachment.tsx";
+import { StopNotice } from "./Investigation.tsx";
 import { ToolCard } from "./ToolCard.tsx";
 
+const UNDRAWN = ["step-start", "data-child"];
+
 export const Reply = memo(function Reply({ message, run }: { message: Message; run?: Run }) {
-  const parts = joined(message.parts).filter((part) => part.type !== "step-start");
+  const parts = joined(message.parts).filter(({ type }) => !UNDRAWN.includes(type));
+  const children = childrenIn(message.parts);
   const active = message.runStatus === "active";
   return (
     <article class="reply" aria-busy={active}>
       <h2 class="unseen">Assistant</h2>
       {parts.map((part, index) => (
         <div class="node" key={isTool(part) ? part.toolCallId : `${index} ${part.type}`}>
-          <PartView part={part} run={run} growing={active && index === parts.length - 1} />
+          {isTool(part) ? (
+            <ToolCard part={part} run={run} child={children.get(part.toolCallId)} />
+          ) : (
+            <PartView part={part} growing={active && index === parts.length - 1} />
+          )}
         </div>
       ))}
     </article>
   );
 });
 
-function PartView({ part, run, growing }: { part: Part; run?: Run; growing: boolean }) {
-  if (isTool(part)) return <ToolCard part={part} run={run} />;
+function PartView({ part, growing }: { part: Exclude<Part, ToolPart>; growing: boolean }) {
   switch (part.type) {
     case "text":
       return <Markdown text={part.text} />;
@@ -49,6 +57,8 @@ function PartView({ part, run, growing }: { part: Part; run?: Run; growing: bool
           </ExternalLink>
         </p>
       );
+    case "data-stop":
+      return <StopNotice {...(part.data as { reason: string })} />;
     case "step-start":
       return null;
     default:

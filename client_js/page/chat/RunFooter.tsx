@@ -1,7 +1,8 @@
 import { memo } from "preact/compat";
+import { useState } from "preact/hooks";
 
 import type { Run } from "../../src/index.ts";
-import { replyText, statusOf } from "../session/runs.ts";
+import { isSummingUp, replyText, statusOf } from "../session/runs.ts";
 import { useAction } from "../session/useAction.ts";
 import { useCurrentSession } from "../session/useSession.ts";
 import { CopyButton } from "../widgets/CopyButton.tsx";
@@ -9,6 +10,7 @@ import { IconButton } from "../widgets/Icon.tsx";
 import { Problem } from "../widgets/Problem.tsx";
 import { Branches } from "./Branches.tsx";
 import { focusComposer } from "./Composer.tsx";
+import { StopForm } from "./Investigation.tsx";
 
 interface RunFooterProps {
   run: Run;
@@ -21,6 +23,8 @@ export const RunFooter = memo(function RunFooter({ run, queued, busy }: RunFoote
   const session = useCurrentSession();
   const action = useAction();
   const ended = run.status !== "active" && run.status !== "suspended";
+  const [isAsking, setAsking] = useState(false);
+  const canSumUp = !ended && !queued && !run.cancelRequested && !isSummingUp(run);
 
   function regenerate() {
     focusComposer();
@@ -32,6 +36,11 @@ export const RunFooter = memo(function RunFooter({ run, queued, busy }: RunFoote
       <div class="actions">
         <span class={`status ${queued ? "suspended" : run.status}`}>{statusOf(run, queued)}</span>
         <Branches of={run.id} branch={run.branch} noun="reply" />
+        {canSumUp && !isAsking && (
+          <button type="button" class="sum-up" onClick={() => setAsking(true)}>
+            Stop with findings
+          </button>
+        )}
         {ended && (
           <span>
             <CopyButton label="Copy reply" text={() => replyText(session.snapshot.messages, run)} />
@@ -39,6 +48,7 @@ export const RunFooter = memo(function RunFooter({ run, queued, busy }: RunFoote
           </span>
         )}
       </div>
+      {canSumUp && isAsking && <StopForm runId={run.id} onClose={() => setAsking(false)} />}
       {run.error && (
         <p class="run-error" dir="auto">
           {run.error}

@@ -1,11 +1,19 @@
 import { memo } from "preact/compat";
 
 import { isReference, type PendingCall, type Run, type ToolPart } from "../../src/index.ts";
+import type { Child } from "../session/children.ts";
 import { toolName } from "../session/parts.ts";
+import { ChildProgress } from "./Investigation.tsx";
 import { Loadable } from "./Stored.tsx";
 import { ApprovalForm, ResultForm } from "./ToolForms.tsx";
 
-export const ToolCard = memo(function ToolCard({ part, run }: { part: ToolPart; run?: Run }) {
+interface ToolCardProps {
+  part: ToolPart;
+  run?: Run;
+  child?: Child;
+}
+
+export const ToolCard = memo(function ToolCard({ part, run, child }: ToolCardProps) {
   const needs = run?.pendingCalls.find((call) => call.toolCallId === part.toolCallId)?.needs;
   const [tone, status] = statusOf(part, run, needs);
   const name = toolName(part);
@@ -26,6 +34,7 @@ export const ToolCard = memo(function ToolCard({ part, run }: { part: ToolPart; 
       </p>
       <Values kind="input" rows={input} />
       <Values kind="outcome" rows={rows} />
+      {child && <ChildProgress child={child} run={run} />}
       {needs === "approval" && <ApprovalForm toolCallId={part.toolCallId} />}
       {needs === "result" && <ResultForm toolCallId={part.toolCallId} />}
     </div>

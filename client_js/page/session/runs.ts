@@ -14,6 +14,7 @@ export function statusOf(run: Run, queued = false): string {
   switch (run.status) {
     case "active":
       if (run.cancelRequested) return "Stopping";
+      if (isSummingUp(run)) return "Summing up";
       if (queued) return "Queued";
       return stepsOf(run).some(awaitsRetry) ? "Retrying" : "Working";
     case "suspended":
@@ -25,6 +26,10 @@ export function statusOf(run: Run, queued = false): string {
     case "error":
       return "Failed";
   }
+}
+
+export function isSummingUp(run: Run): boolean {
+  return stepsOf(run).some(({ id }) => id === "stepwire-stop");
 }
 
 /** A tool that fails for good leaves a failed step too, but the run then goes on without it. */

@@ -1,6 +1,9 @@
 import type { Attempt, Invocation, Step } from "../../src/index.ts";
+import { childrenOf } from "../session/children.ts";
 import { formatDuration, isDecision, tokensOf } from "../session/runs.ts";
+import { useCurrentSession } from "../session/useSession.ts";
 import { Icon } from "../widgets/Icon.tsx";
+import { ChildView } from "./ChildView.tsx";
 
 interface InvocationViewProps {
   invocation: Invocation;
@@ -13,6 +16,20 @@ export function InvocationView({ invocation, now, temporalUi }: InvocationViewPr
   const { id, startedAt, endedAt = now } = invocation;
   const url = id && `${temporalUi}/namespaces/default/workflows/${encodeURIComponent(id)}`;
   const share = (time: number) => `${(100 * time) / Math.max(endedAt - startedAt, 1)}%`;
+  const session = useCurrentSession();
+
+  function childRow({ id, toolCallId }: Step) {
+    const child = toolCallId && childrenOf(session.snapshot.messages).get(toolCallId);
+    if (!child) return null;
+    const view = (its: Invocation) => (
+      <InvocationView key={its.id} invocation={its} now={Date.now()} temporalUi={temporalUi} />
+    );
+    return (
+      <li key={`${id} child`}>
+        <ChildView child={child} view={view} />
+      </li>
+    );
+  }
 
   function row(step: Step, attempt: Attempt, index: number) {
     const duration = (attempt.endedAt ?? endedAt) - attempt.startedAt;
@@ -50,7 +67,7 @@ export function InvocationView({ invocation, now, temporalUi }: InvocationViewPr
           isDecision(step) ? (
             <Decision key={step.id} label={step.label ?? ""} />
           ) : (
-            step.attempts.map((attempt, index) => row(step, attempt, index))
+            [...step.attempts.map((attempt, index) => row(step, attempt, index)), childRow(step)]
           ),
         )}
       </ol>

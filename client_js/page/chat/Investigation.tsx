@@ -1,0 +1,71 @@
+// What a long run adds to the chat: children's progress, and the stop with findings.
+
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
+
+import { type Run, stopRun } from "../../src/index.ts";
+import { type Child, childStatus } from "../session/children.ts";
+import { useAction } from "../session/useAction.ts";
+import { useCurrentSession } from "../session/useSession.ts";
+import { Problem } from "../widgets/Problem.tsx";
+import { focusComposer } from "./Composer.tsx";
+
+export function ChildProgress({ child, run }: { child: Child; run?: Run }) {
+  const [tone, status] = childStatus(child, run);
+  return (
+    <p class="child-progress">
+      <code>{child.name}</code>
+      <span>
+        {child.steps} {child.steps === 1 ? "step" : "steps"}
+        {child.latest && tone !== "complete" && <bdi> · {child.latest}</bdi>}
+      </span>
+      <span class={`status ${tone}`}>{status}</span>
+    </p>
+  );
+}
+
+export function StopNotice({ reason, by }: { reason: string; by?: string | null }) {
+  return (
+    <p class="stop-notice">
+      Told to stop{by && " by "}
+      <bdi>{by}</bdi>: <bdi>{reason}</bdi>
+    </p>
+  );
+}
+
+export function StopForm({ runId, onClose }: { runId: string; onClose: () => void }) {
+  const session = useCurrentSession();
+  const action = useAction();
+  const input = useRef<HTMLInputElement>(null);
+  const [reason, setReason] = useState("");
+  useLayoutEffect(() => input.current?.focus(), []);
+
+  function close() {
+    onClose();
+    focusComposer();
+  }
+
+  function submit(event: Event) {
+    event.preventDefault();
+    action.run(() => stopRun(session, reason.trim() || "No reason was given.", runId).then(close));
+  }
+
+  return (
+    <form class="tool-form stop-form" onSubmit={submit}>
+      <input
+        ref={input}
+        dir="auto"
+        aria-label="Reason to stop"
+        placeholder="Reason to stop"
+        value={reason}
+        onInput={(event) => setReason(event.currentTarget.value)}
+      />
+      <button type="button" class="button" onClick={close}>
+        Keep going
+      </button>
+      <button type="submit" class="button primary" disabled={action.pending}>
+        Stop and sum up
+      </button>
+      <Problem text={action.problem} />
+    </form>
+  );
+}
