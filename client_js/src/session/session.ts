@@ -26,7 +26,7 @@ export function connect(options: ConnectOptions): Session {
   return session;
 }
 
-/** The gateway of a session, for the functions that take one. */
+/** @internal The gateway of a session, for the functions that take one. */
 export function gatewayOf(session: Session): Gateway {
   if (session instanceof LiveSession) return session.feed.gateway;
   throw invalid("This is not a session from `connect` or `useSession`.");
@@ -34,6 +34,7 @@ export function gatewayOf(session: Session): Gateway {
 
 /** A session that does nothing until `open`, and can be opened again after `close`. */
 export class LiveSession implements Session {
+  /** @internal Its type would bring in ably-js's, which need Node's. */
   readonly feed: Feed;
   readonly #outbox: Outbox;
   readonly #view: View;
