@@ -118,15 +118,22 @@ async def resident(stack, client, journal):
     await schedule.delete()
 
 
+async def graph(stack, client, journal):
+    run = await play(stack, client, REFUND, "Done.")
+    await client.answer(calls(client)[-1]["toolCallId"], "yes")
+    await ended(client, run.id)
+
+
+APPS = {continue_as_new: f"{APP}:restless", graph: "tests.langgraph.apps:assistant"}
 PATHS = [
     *[plain, tools, failure, approval, cancel, workflow_cancel, terminate],
-    *[steer, stop, stop_without_model, resource, children, continue_as_new, resident],
+    *[steer, stop, stop_without_model, resource, children, continue_as_new, resident, graph],
 ]
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.__name__)
 async def test_record(start_stack, journal, path):
-    stack = await start_stack(f"{APP}:{'restless' if path is continue_as_new else 'agent'}")
+    stack = await start_stack(APPS.get(path, f"{APP}:agent"))
     client = await stack.client()
     await path(stack, client, journal)
     await stack.assert_agreement(client)

@@ -7,11 +7,12 @@ from temporalio.worker import Replayer
 
 from stepwire_temporal import Agent, StepwirePlugin
 from stepwire_temporal.app import as_app, workflow_name
+from stepwire_temporal.langgraph.workflow import GraphWorkflow
 from stepwire_temporal.runs.guard import Guard
 from tests.replay.histories import DIRECTORY, load
 
 APP = as_app(Agent("openai/scripted"))
-WORKFLOWS = [APP.workflow, *APP.workflows]
+WORKFLOWS = [APP.workflow, *APP.workflows, GraphWorkflow]
 PATHS = sorted(DIRECTORY.glob("*/*.json"))
 
 
