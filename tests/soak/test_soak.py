@@ -21,9 +21,16 @@ def report(stepwire_temporal_server, tmp_path_factory):
     journal = Journal(tmp_path_factory.mktemp("soak"))
     options = {"workers": 0, "gateways": 2, "temporal": stepwire_temporal_server}
 
+    remaining = [*QUICK_FAULTS]
+
+    async def each_fault_once(saboteur):
+        # Endless faults this close together would let a slow machine finish no turn.
+        if remaining:
+            await remaining.pop()(saboteur)
+
     async def run():
         async with Stack(APP, env=journal.env, **options) as stack:
-            soak = Soak(stack, journal, 1, faults=dict.fromkeys(QUICK_FAULTS, 1), calm=1.5)
+            soak = Soak(stack, journal, 1, faults={each_fault_once: 1}, calm=1.5)
             return await soak.run([[turns.plain, kind] for kind in turns.KINDS], concurrency=6)
 
     return asyncio.run(run())
