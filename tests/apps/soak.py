@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from temporalio.common import RetryPolicy
 
-from stepwire_temporal import Agent, ToolContext, tool
+from stepwire_temporal import Agent, Resource, ToolContext, subagent, tool
 from tests.apps.agents import locate
 from tests.apps.journal import Journal
 
@@ -26,11 +26,35 @@ async def pay(turn: str, context: ToolContext) -> str:
     return "paid"
 
 
+def _open_bench(lease):
+    (path := Journal().directory / lease.key).touch()
+    return str(path)
+
+
+def _close_bench(lease, _):
+    (Journal().directory / lease.key).unlink(missing_ok=True)
+
+
+bench = Resource("bench", acquire=_open_bench, release=_close_bench)
+
+
+@tool(resources=[bench])
+def use_bench(context: ToolContext) -> str:
+    """Say which bench the run has."""
+    return context.resource(bench)
+
+
 _RETRY = RetryPolicy(timedelta(milliseconds=100), backoff_coefficient=1.5, maximum_attempts=12)
+
+_helper = Agent("openai/scripted", retry=_RETRY, heartbeat_timeout=timedelta(seconds=3))
+ask = subagent(_helper, name="ask", description="Wait for help.")
+start = subagent(_helper, name="start", description="Send for help.", background=True)
 
 agent = Agent(
     model="openai/scripted",
-    tools=[work, pay, locate],
+    tools=[work, pay, locate, use_bench, ask, start],
+    max_history_events=20,  # so that a run with a tool call continues as new
+    findings_timeout=timedelta(minutes=2),
     retry=_RETRY,
     tool_retry=_RETRY,
     heartbeat_timeout=timedelta(seconds=3),

@@ -14,6 +14,7 @@ from stepwire.wire.events import (
     UserPart,
 )
 from stepwire.wire.identity import AGENT_ID
+from tests.soak.investigations import ASIDE
 from tests.soak.turns import FORGED, Turn
 
 
@@ -37,6 +38,10 @@ class Evidence:
         return [event for event in self.log if getattr(event, "run_id", None) == turn.run_id]
 
 
+def _without_asides(request):
+    return [m for m in request.messages if not (m["role"] == "user" and m["content"][0] == ASIDE)]
+
+
 def one_truth(evidence):
     for name, view in evidence.views.items():
         if view != evidence.views["fresh"]:
@@ -44,10 +49,11 @@ def one_truth(evidence):
     earlier = ""
     for turn in evidence.turns:
         for request in turn.requests:
-            spoken = (message for message in request.messages if message["role"] != "tool")
+            spoken = (message for message in _without_asides(request) if message["role"] != "tool")
             prompted = "".join(message.get("content") or "" for message in spoken)
             if not prompted.startswith(earlier + turn.prompt):
                 yield f"the prompt of {turn.prompt} is not what viewers show"
+        yield from (f"{turn.prompt}: {fault}" for fault in turn.faults)
         earlier += turn.prompt + evidence.shown(turn)["text"]
 
 
@@ -125,7 +131,9 @@ def prompts_are_valid(evidence):
             if fault := request.history_fault():
                 yield f"{turn.prompt}: {fault}"
             asked = [
-                message["content"] for message in request.messages if message["role"] == "user"
+                message["content"]
+                for message in _without_asides(request)
+                if message["role"] == "user"
             ]
             if asked != [earlier.prompt for earlier in evidence.turns[:number]]:
                 yield f"the prompt of {turn.prompt} holds the questions {asked}"

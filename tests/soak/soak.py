@@ -145,9 +145,14 @@ async def _stored_events(viewer):
     return [event for event in reversed(events) if event]
 
 
+def _replied(run):
+    said = zip(run.messages, texts(run), strict=True)
+    return "".join(text for message, text in said if message["role"] == "assistant")
+
+
 def _view(viewer):
     runs = {
-        run.id: {"status": run.status, "text": "".join(texts(run)), "calls": calls(run)}
+        run.id: {"status": run.status, "text": _replied(run), "calls": calls(run)}
         for run in viewer.runs
     }
     return {"messages": viewer.messages, "runs": runs}

@@ -8,8 +8,17 @@ from random import Random
 from stepwire import ClientSession, Refused
 from stepwire.wire.events import Output, RunEnd
 from stepwire_temporal.testing import Stack
-from stepwire_temporal.testing.model import Cut, Hang, HttpError, ModelRequest, Text, ToolCall
+from stepwire_temporal.testing.model import (
+    Cut,
+    Finish,
+    Hang,
+    HttpError,
+    ModelRequest,
+    Text,
+    ToolCall,
+)
 from tests.guarantees.support import Intruder
+from tests.soak import investigations
 from tests.support import calls
 
 FORGED = "FORGED"
@@ -29,6 +38,8 @@ class Turn:
     """The requests that only the worker can end, by hanging up."""
     decisions: list[str] | None = None
     """The answers that were accepted, if two were sent."""
+    faults: list[str] = field(default_factory=list)
+    """What its kind found wrong, beyond what the checks look for."""
 
 
 @dataclass
@@ -57,6 +68,18 @@ class Player:
             if Hang() in moves:
                 turn.hung.append(request)
             return [Text(words, pace=0.01), *moves]
+
+        turn.requests = self.stack.model.on(turn.prompt, reply).requests
+        self.turns.append(turn)
+        turn.run_id = await self.tab.send(turn.prompt)
+        return turn
+
+    async def ask_silently(self, moves, *, endings=("complete",)):
+        """Send a message. The model makes `moves(id)`, and has nothing to say to their results."""
+        turn = Turn(f"{self.tab.name}/{len(self.turns)}", set(endings))
+
+        def reply(request):
+            return Finish() if request.tool_results else moves(turn.prompt)
 
         turn.requests = self.stack.model.on(turn.prompt, reply).requests
         self.turns.append(turn)
@@ -182,4 +205,8 @@ KINDS = {
     typed_over_approval: 1,
     queued: 1,
     forgery: 1,
+    investigations.steered: 1,
+    investigations.stopped_with_findings: 1,
+    investigations.delegated: 1,
+    investigations.resourceful: 1,
 }

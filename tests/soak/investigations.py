@@ -1,0 +1,80 @@
+"""Kinds of turn for long investigations. Their models say nothing but the findings."""
+
+import asyncio
+from pathlib import Path
+
+import httpx
+
+from stepwire_temporal.agent.stopping import REQUEST
+from stepwire_temporal.testing.model import Finish, Hang, ToolCall
+from tests.support import calls, texts
+
+ASIDE = "["
+"""How a user's message begins if it is a steer or a child's report, and not a question."""
+
+
+async def _post(player, route, **body):
+    """Repeat a request until a gateway accepts or refuses it."""
+    async with httpx.AsyncClient(timeout=30) as http:
+        while True:
+            url = f"{player.random.choice(player.stack.gateways).url}/api/{route}"
+            try:
+                response = await http.post(url, json={"sessionName": player.tab.name, **body})
+                if response.status_code < 500:
+                    return response.is_success
+            except httpx.TransportError:
+                pass
+            await asyncio.sleep(0.2)
+
+
+def _run(player, turn):
+    return next((run for run in player.tab.runs if run.id == turn.run_id), None)
+
+
+async def _ended(player, turn):
+    await player.tab.until(lambda: (run := _run(player, turn)) and run.end)
+    return _run(player, turn)
+
+
+async def steered(player):
+    turn = await player.ask_silently(lambda turn: ToolCall("work", {"turn": turn}))
+    steer = f"{ASIDE}steer {turn.prompt}]"
+    answers = player.stack.model.on(steer, Finish()).requests
+    await player.tab.until(lambda: _run(player, turn))
+    await player.dawdle()
+    accepted = await _post(player, "steer", runId=turn.run_id, text=steer, messageId=steer)
+    run = await _ended(player, turn)
+    if accepted != (bool(answers) and not run.unread_steers) or texts(run).count(steer) > 1:
+        turn.faults.append(f"its steer was accepted: {accepted}, and read {len(answers)} times")
+
+
+async def stopped_with_findings(player):
+    turn = await player.ask_silently(lambda _: Hang(), endings=["cancelled"])
+    player.stack.model.on(REQUEST + turn.prompt, "Findings.")
+    turn.replies[0] = ["Findings."]
+    await player.tab.until(lambda: _run(player, turn))
+    await player.dawdle()
+    await _post(player, "stop", runId=turn.run_id, reason=turn.prompt)
+    run = await _ended(player, turn)
+    if (run.stop_reason, run.findings) != (turn.prompt, "Findings."):
+        turn.faults.append(f"it stopped for {run.stop_reason!r}, with {run.findings!r}")
+
+
+async def delegated(player):
+    report = f"{ASIDE}Report from start-2, not from the user]\nOK."
+    player.stack.model.on(report, Finish())
+    turn = await player.ask_silently(
+        lambda _: [ToolCall(name, {"task": "Help"}) for name in ("ask", "start")]
+    )
+    run = await _ended(player, turn)
+    if calls(run)[0].get("output") != "OK." or texts(run).count(report) != 1:
+        turn.faults.append(f"its children left {calls(run)} and {texts(run)}")
+
+
+async def resourceful(player):
+    turn = await player.ask_silently(lambda _: [ToolCall("use_bench")] * 2)
+    handles = {call.get("output") for call in calls(await _ended(player, turn))}
+    if len(handles) != 1 or None in handles:
+        turn.faults.append(f"its calls were given the resources {handles}")
+    while any(Path(handle).exists() for handle in handles - {None}):
+        await asyncio.sleep(0.05)  # a session that waits too long is reported
