@@ -9,7 +9,7 @@ from temporalio import activity
 
 from stepwire.errors import Refused, RunClosed
 from stepwire.fold.conversation import Update
-from stepwire.fold.run import Run
+from stepwire.fold.run import AUDIT_STEP_PREFIX, Run
 from stepwire.sessions.large import whole_value
 from stepwire.sessions.run import asker_of
 from stepwire.sessions.saved_feed import SavedFeed
@@ -119,9 +119,9 @@ class _Attendant:
     def _card(self, card: Card) -> Card:
         if (run := self._run) is None:
             return replace(card, status="error", latest=self._lost) if self._lost else card
-        newest = next(reversed(run.steps.values()), None)
-        label = newest[0].start.label if newest else None
-        card = replace(card, steps=len(run.steps), latest=run.error or label or "")
+        steps = [tries for key, tries in run.steps.items() if not key.startswith(AUDIT_STEP_PREFIX)]
+        label = steps[-1][0].start.label if steps else None
+        card = replace(card, steps=len(steps), latest=run.error or label or "")
         if run.end is None:
             return card
         return replace(card, status="stopped" if run.stopping else run.end.reason)

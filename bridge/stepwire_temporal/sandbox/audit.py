@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from uuid import uuid4
 
 from stepwire.errors import StepwireError
+from stepwire.fold.run import AUDIT_STEP_PREFIX
 from stepwire.sessions.run import AgentRun, tenure_of
 from stepwire.sessions.tenure import Tenure
 from stepwire.wire.events import StepEnd, StepStart
@@ -16,8 +17,6 @@ from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.sandbox.identity import Principal
 
 log = logging.getLogger(__name__)
-
-STEP_PREFIX = "sandbox:"
 
 _LONGEST_ACTION = 160
 _BATCH = 20
@@ -81,7 +80,7 @@ async def _publish_all(tenure: Tenure, waiting: asyncio.Queue[Decision | None]) 
 
 async def _publish(tenure: Tenure, decisions: list[Decision]) -> None:
     starts = [
-        tenure.event(StepStart, step_id=STEP_PREFIX + uuid4().hex, label=str(decision))
+        tenure.event(StepStart, step_id=AUDIT_STEP_PREFIX + uuid4().hex, label=str(decision))
         for decision in decisions
     ]
     serials = await tenure.feed.publish(*starts)

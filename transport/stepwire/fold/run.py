@@ -13,6 +13,8 @@ AttemptStatus = Literal["active", "complete", "failed", "cancelled", "superseded
 STOP_STEP = "stepwire-stop"
 """The id of the step that announces a stop with findings."""
 FINDINGS_STEP = "stepwire-findings"
+AUDIT_STEP_PREFIX = "sandbox:"
+"""Starts the id of an empty step that records an allow or a denial, and is no work of the run's."""
 
 
 @dataclass(slots=True, eq=False)

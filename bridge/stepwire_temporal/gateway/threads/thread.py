@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 
 from starlette.exceptions import HTTPException
 
-from stepwire.fold.run import Attempt, Run
+from stepwire.fold.run import AUDIT_STEP_PREFIX, Attempt, Run
 from stepwire.ledger.records import Record
 from stepwire.sessions.invocation import plan
 from stepwire.sessions.saved_feed import SavedFeed
@@ -170,8 +170,9 @@ class ThreadRun:
     @property
     def attempts(self) -> list[Attempt]:
         """In the order of their starts, so the list only grows."""
-        steps = self.run.steps.values() if self.run else ()
-        own = [each for step in steps for each in step if each.start.invocation_id == self.id]
+        steps = self.run.steps if self.run else {}
+        work = (tries for key, tries in steps.items() if not key.startswith(AUDIT_STEP_PREFIX))
+        own = [each for tries in work for each in tries if each.start.invocation_id == self.id]
         return sorted(own, key=lambda attempt: attempt.start.serial)
 
     @property
