@@ -32,14 +32,18 @@ async def test_the_environment_holds_only_what_the_policy_gives(start_shell, wea
 
 
 async def test_it_reads_code_and_listed_files_and_no_secret_beside_them(
-    start_shell, project, tmp_path
+    start_shell, project, tmp_path, monkeypatch
 ):
+    new_key, old_key = "N" * 43 + "=", "O" * 43 + "="
+    monkeypatch.setenv("STEPWIRE_ENCRYPTION_KEYS", f"{new_key},{old_key}")
     readable = {"agent.py": "", "lib/tools.py": "", "data/faq.txt": ""}
     unreadable = {
         ".env": "PASSWORD=fake",
         "notes.txt": "",
         "settings.py": f"KEY = {WEATHER_KEY!r}",
         ".stepwire/key": "fake",
+        "data/new.txt": new_key,
+        "data/old.txt": old_key,
         "data/.env.local": "",
         "data/prod.env": "",
         "data/relay.db-wal": "",

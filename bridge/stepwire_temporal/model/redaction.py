@@ -8,6 +8,7 @@ from typing import Any
 _MASK = "[redacted]"
 # A shorter value is a flag or a placeholder, and masking it would garble ordinary words.
 _SHORTEST_SECRET = 8
+_LISTED_KEY = re.compile(r"[^,\s]{20,}")  # longer than a word of a passphrase
 _SECRET_NAME = re.compile(
     r"(key|token|secret|password|passwd|credential|authorization)s?($|[_-])", re.IGNORECASE
 )
@@ -44,3 +45,4 @@ def secrets_in(settings: Mapping[str, Any]) -> Iterator[str]:
             # The last piece of "Bearer abc" or "app.key:abc" is a secret by itself.
             forms = (value.strip(), re.split(r"[ :]", value.strip())[-1])
             yield from (form for form in forms if len(form) >= _SHORTEST_SECRET)
+            yield from _LISTED_KEY.findall(value)  # each of "NEW,OLD", during a rotation
