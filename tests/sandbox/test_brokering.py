@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwire_temporal.sandbox.broker.rules import Loan
+from stepwire_temporal.sandbox.broker.rules import Loan, outgoing_headers
 from stepwire_temporal.sandbox.broker.scrubber import Scrubber
 from stepwire_temporal.sandbox.callbacks import checked_event
 from stepwire_temporal.sandbox.guest import MAX_DENIALS, GuestFailed
 from stepwire_temporal.sandbox.identity import Denied
+from stepwire_temporal.sandbox.policy import Credential
 from tests.cli.support import eventually
 from tests.sandbox.support import MAPS_KEY, WEATHER_KEY, lend, python
 
@@ -50,6 +51,16 @@ async def test_the_real_key_goes_in_one_header_to_its_destination(
         f"allowed POST 127.0.0.1:{weather.server_port}/v1/today",
         f"allowed GET 127.0.0.1:{maps.server_port}/places/oslo",
     ]
+
+
+def test_a_header_is_dropped_however_its_name_is_spelt():
+    credential = Credential(destination="https://maps.test", url_variable="URL", header="X-Token")
+    loan = Loan("KEY", credential, "real", "placeholder")
+    others = [(name, "a") for name in ("x_token", "x_api_key", "x_http_method_override", "x_note")]
+
+    sent = outgoing_headers([("x-token", "placeholder"), *others], loan, [loan])
+
+    assert dict(sent) == {"x_note": "a", "x-token": "real", "accept-encoding": "identity"}
 
 
 async def test_all_else_is_denied_and_reaches_no_mock(start_shell, policy, weather, maps):

@@ -87,11 +87,7 @@ def outgoing_headers(headers: Headers, loan: Loan, loans: Sequence[Loan]) -> Hea
     offers = [(name, *value.rpartition(" ")) for name, value in headers if name in key_headers]
     for name, scheme, space, key in offers:
         if same_secret(key, loan.placeholder) and re.fullmatch(r"[A-Za-z-]{0,20}", scheme):
-            kept = [
-                header
-                for header in headers
-                if not (header[0] in key_headers or _NOT_SENT.fullmatch(header[0]))
-            ]
+            kept = [header for header in headers if _is_sent(header[0], key_headers)]
             return [*kept, (name, scheme + space + loan.secret), ("accept-encoding", "identity")]
     for other in loans:
         if other is not loan and any(other.placeholder in value for _, value in headers):
@@ -99,6 +95,13 @@ def outgoing_headers(headers: Headers, loan: Loan, loans: Sequence[Loan]) -> Hea
     if offers:
         raise Denied(f"the key is not this guest's placeholder for {loan.name}")
     raise Denied(f"the placeholder is missing from {' or '.join(key_headers)}")
+
+
+def _is_sent(name: str, key_headers: Sequence[str]) -> bool:
+    """Some servers read an underscore in a header's name as a hyphen."""
+    name = name.replace("_", "-")
+    is_key = any(name == header.replace("_", "-") for header in key_headers)
+    return not (is_key or _NOT_SENT.fullmatch(name))
 
 
 def returned_headers(response: httpx.Response, target: Target) -> Headers:
