@@ -99,11 +99,17 @@ class Visit:
 
     async def _hold(self, thread_id: str) -> Thread:
         caller, pool = await self.caller(thread_id), self.desk.backend.pool
-        record = await pool.ledger.records.get(thread_id, THREAD_RECORD, "")
-        _check_owner(record, caller)
+        record = await self._own_record(thread_id, caller)
         feed = await self.held.enter_async_context(pool.feed(thread_id))
         await feed.refresh()  # another gateway may have answered this client a moment ago
+        # Someone may have created it meanwhile, and their messages must not pass for ownerless.
+        record = record or await self._own_record(thread_id, caller)
         return Thread(feed, caller, record, self.desk.dialect, self.desk.assistant_id)
+
+    async def _own_record(self, thread_id: str, caller: Caller) -> Record | None:
+        record = await self.desk.backend.pool.ledger.records.get(thread_id, THREAD_RECORD, "")
+        _check_owner(record, caller)
+        return record
 
 
 def json_response(body: Any, headers: dict[str, str] | None = None) -> Response:
