@@ -1,6 +1,6 @@
 """A LangGraph agent with a tool that asks a person first. It knows nothing of stepwire.
 
-pip install 'stepwire[langgraph]' langchain langchain-openai
+pip install '.[langgraph]' langchain langchain-openai
 stepwire dev examples/langgraph/shop.py:graph
 """
 
