@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from stepwire import GatewayError
+from stepwire.wire.codec import encode
+from stepwire.wire.events import Answer
 from stepwire_temporal.children.names import child_run_id, tether_id
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall, Usage
 from tests.investigations.support import (
@@ -15,6 +17,7 @@ from tests.investigations.support import (
     ended,
     hold,
     on_stop,
+    post,
     report,
     said_by_users,
 )
@@ -97,6 +100,39 @@ async def test_background_work_outlives_continue_as_new_a_suspension_and_a_crash
     await assert_all_agree(stack, client, watcher)
 
 
+async def test_a_report_counts_as_given_after_a_fork_has_renamed_it(stack, journal):
+    stack.model.on("Go", give("start", "Dig"), "Waiting.")
+    stack.model.on("Dig", hold("dig"), "Gold.")
+    last = stack.model.on(report("start-1", "Gold."), ToolCall("locate"), "In Oslo.")
+    client = await stack.client()
+    run_id = await client.send("Go")
+    await client.until(lambda: "Waiting." in texts(client))
+    journal.open("dig")
+    run = await client.wait(run_id)
+
+    # As the stock useChat answers a browser tool.
+    call_id = calls(client)[-1]["toolCallId"]
+    fork = encode(
+        Answer(
+            event_id="answer",
+            message_id="fork",
+            run_id=run_id,
+            call_id=call_id,
+            decision="result",
+            value="Oslo",
+            fork=True,
+        )
+    )
+    fork.data["forkSeed"] = {"messages": [{"codecMessageId": f"copy-{d.key}"} for d in run.drafts]}
+    await client._feed.send([fork])
+    await post(stack, "chat", sessionName=client.name, inputEventId="answer")
+    await client.until(lambda: run.end)
+
+    assert run.drafts[1].key.startswith("copy-child-")
+    assert run.status == "complete"
+    assert said_by_users(last.requests[-1]) == ["Go", report("start-1", "Gold.")]
+
+
 async def test_a_parent_steers_one_child_and_stops_another(stack, journal):
     gate = Gate()
     steer = ToolCall("steer_child", {"child": "start-1", "message": "Go deeper"})
@@ -121,6 +157,22 @@ async def test_a_parent_steers_one_child_and_stops_another(stack, journal):
     assert report("start-1", "Oil.") in texts(client)
     assert [card["status"] for card in cards(client)] == ["complete", "stopped"]
     assert calls(client)[-1]["errorText"].endswith("This run has: start-1, start-2.")
+
+
+async def test_a_steer_for_a_background_tool_is_refused(stack, journal):
+    gate = Gate()
+    steer = ToolCall("steer_child", {"child": "scan-1", "message": "Go deeper"})
+    stack.model.on("Go", ToolCall("scan", {"gate": "scan"}), [gate, steer], "Waiting.")
+    client = await stack.client()
+    run_id = await client.send("Go")
+    await journal.wait_for("hold")
+    gate.open()
+
+    await client.until(lambda: "Waiting." in texts(client))
+    journal.open("scan")
+    await client.wait(run_id)
+
+    assert calls(client)[-1]["errorText"].endswith("has no model to read a steer.")
 
 
 async def test_budgets_stop_children_with_findings_and_fan_out_is_bounded(stack):

@@ -29,6 +29,7 @@ BEGIN = "stepwire.child.begin"
 STOPPING = "The run is stopping."
 CONCLUDING = "The run is concluding."
 SUSPENDING = "The run is suspending."
+NO_MODEL = "A background tool has no model to read a steer."
 
 
 def for_role(activity_name: str, role: str) -> str:

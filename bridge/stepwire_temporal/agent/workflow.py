@@ -36,6 +36,7 @@ class AgentWorkflow:
     @workflow.init
     def __init__(self, assignment: Assignment) -> None:
         self._role = assignment.role
+        self._has_model = not assignment.tool
         self._left = assignment.allowance
         self._steers = list(assignment.steers)
         self._stop: StopRequest | None = None
@@ -48,6 +49,8 @@ class AgentWorkflow:
 
     @steer.validator
     def _check_steer(self, message_id: str) -> None:
+        if not self._has_model:
+            raise ApplicationError(contracts.NO_MODEL)
         if self._stop:
             raise ApplicationError(contracts.STOPPING)
         if self._leaving not in (None, contracts.SUSPENDING):  # a resume reads it from the log
@@ -73,7 +76,7 @@ class AgentWorkflow:
             work = self._call_alone(assignment.tool) if assignment.tool else self._converse(run)
             await self._until_stopped(work)
             if self._stop:
-                return await self._conclude(run, self._stop, with_model=not assignment.tool)
+                return await self._conclude(run, self._stop)
             if not self._leaving:
                 workflow.continue_as_new(
                     replace(assignment, allowance=self._left, steers=self._steers)
@@ -146,11 +149,11 @@ class AgentWorkflow:
         await self._tools.call_directly(call)
         self._leaving = contracts.CONCLUDING
 
-    async def _conclude(self, run: WorkflowRun, stop: StopRequest, *, with_model: bool) -> Findings:
+    async def _conclude(self, run: WorkflowRun, stop: StopRequest) -> Findings:
         summing_up = for_role(contracts.SUM_UP, self._role)
         run._self_sealing |= {contracts.HALT, summing_up, contracts.SUM_UP_PLAINLY}
         await run_locally(contracts.HALT, stop)
-        if not with_model:
+        if not self._has_model:
             return Findings(stop.reason, "")
         seconds = self._policy.findings_seconds
         try:

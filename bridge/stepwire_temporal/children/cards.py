@@ -47,10 +47,11 @@ def cards(run: Run) -> dict[str, Card]:
 def unreported(tenure: Tenure) -> dict[str, Card]:
     """The children whose outcome the parent's model has not been given."""
     calls = tenure.state.calls if tenure.state else {}
+    shown = {draft.id for draft in tenure.run.drafts}  # not their keys, which a fork changes
     return {
         call_id: card
         for call_id, card in cards(tenure.run).items()
-        if card.report_id not in tenure.run.transcript.drafts
+        if card.report_id not in shown
         and call_id in calls
         and (card.background or not calls[call_id].result_by)
     }
