@@ -72,6 +72,19 @@ async def test_timers_and_schedules_wake_it(stack):
     await schedule.delete()
 
 
+async def test_a_timer_that_is_set_just_after_a_dismissal_is_kept(stack):
+    client, resident = await move_in(stack)
+    await stack.worker.kill()  # so that the workflow gets all three signals at once
+    await resident.notify("Old patrol", after=timedelta(days=1))
+    await resident.dismiss()
+    await resident.notify("New patrol", every=timedelta(seconds=1))
+    await stack.add_worker()
+
+    await client.until(lambda: texts(client).count("New patrol") >= 2)
+
+    await resident.dismiss()
+
+
 async def test_news_for_a_stopping_run_is_taken_up_by_the_next(stack):
     gate = Gate()
     stack.model.on("Alert", ["Looking", Hang()])

@@ -66,15 +66,20 @@ class ResidentWorkflow:
     def __init__(self, room: Room) -> None:
         self._waiting = list(room.waiting)
         self._dismissed = False
+        self._after_dismissal: list[Due] = []
+        """News that begins a new residence, so that the dismissal does not drop its timers."""
 
     @workflow.signal
     def wake(self, news: News) -> None:
-        if all(due.news.id != news.id for due in self._waiting):
-            self._waiting.append(Due(workflow.time() + news.after, news))
+        waiting = self._after_dismissal if self._dismissed else self._waiting
+        if all(due.news.id != news.id for due in waiting):
+            waiting.append(Due(workflow.time() + news.after, news))
 
     @workflow.signal
     def dismiss(self) -> None:
         self._dismissed = True
+        self._waiting += self._after_dismissal
+        self._after_dismissal = []
 
     @workflow.run
     async def run(self, room: Room) -> None:
@@ -90,8 +95,8 @@ class ResidentWorkflow:
                 await self._rest()
         forgotten, self._waiting = [due.news for due in self._waiting], []
         await run_locally(FORGET, Batch(room.session_name, "", forgotten))
-        if self._waiting:  # news that came after the dismissal begins a new residence
-            workflow.continue_as_new(replace(room, waiting=self._waiting))
+        if waiting := self._waiting + self._after_dismissal:
+            workflow.continue_as_new(replace(room, waiting=waiting))
 
     def _carry_on(self, room: Room) -> None:
         if not self._dismissed:
