@@ -65,6 +65,34 @@ async def test_runs_interrupts_and_cancels(stack, connect):
     assert older == [history[3]]
 
 
+@pytest.mark.stack("tests.langgraph.apps:nested")
+async def test_a_thread_goes_on_after_an_input_that_its_graph_cannot_take(stack, connect):
+    sdk = await connect(stack)
+    thread = await new_thread(sdk)
+    unfit = {"messages": [{"role": "user", "content": "Hi"}, {"role": "usre", "content": "Hm"}]}
+    with pytest.raises(Exception, match="usre"):
+        await sdk.runs.wait(thread, "nested", input=unfit)
+
+    values = await sdk.runs.wait(thread, "nested", input=asking("Again"))
+
+    assert said(values) == [("human", "Hi"), ("human", "Again"), ("ai", "OK.")]
+
+
+@pytest.mark.stack("tests.langgraph.apps:nested")
+async def test_an_input_with_no_message_keeps_what_a_stopped_run_showed(stack, connect):
+    sdk = await connect(stack)
+    thread = await new_thread(sdk)
+    page = await stack.client(thread)
+    stack.model.on("Tell", ["Once upon", Hang()], "The end.")
+    run = await sdk.runs.create(thread, "nested", input=asking("Tell"))
+    await page.until(lambda: texts(page) == ["Tell", "Once upon"])
+    await sdk.runs.cancel(thread, run["run_id"], wait=True)
+
+    values = await sdk.runs.wait(thread, "nested", input={"messages": []})
+
+    assert said(values)[:2] == [("human", "Tell"), ("ai", "Once upon")]
+
+
 @pytest.mark.stack("tests.langgraph.graphs:adder")
 async def test_a_graph_with_no_messages_takes_its_own_input(stack, connect):
     sdk = await connect(stack)

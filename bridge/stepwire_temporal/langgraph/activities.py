@@ -22,6 +22,7 @@ from stepwire_temporal.langgraph.driver.protocol import (
     Interrupt,
     Request,
     Save,
+    State,
 )
 from stepwire_temporal.langgraph.screen import Screen
 from stepwire_temporal.langgraph.store import Checkpoints, Head, read_heads, read_state
@@ -121,10 +122,11 @@ class _Attempt:
             ):
                 raise InvalidInput(_CANNOT_REWIND)
         question = await thread.question_of(feed, self._tenure.run)
-        if given is not None and not question:
-            return given
-        messages = [*await thread.unsaved_messages(feed, earlier, base, state), *question]
-        return (given or {}) | {"messages": messages}
+        if given is None or question or (isinstance(given, dict) and _has_messages(state)):
+            messages = [*await thread.unsaved_messages(feed, earlier, base, state), *question]
+            if given is None or messages:
+                return (given or {}) | {"messages": messages}
+        return given
 
     async def _answers(self, head: Head) -> list[Answer]:
         run = self._tenure.run
@@ -178,6 +180,11 @@ class _Attempt:
             head.interrupts = [Interrupt(id=_BREAKPOINT, value={"next": waiting}, fingerprint="")]
         self._store.add_result(end["state"]["values"])
         await self._store.save()
+
+
+def _has_messages(state: State | None) -> bool:
+    values = state["values"] if state else None
+    return isinstance(values, dict) and isinstance(values.get("messages"), list)
 
 
 def _card_id(invocation_id: str | None, interrupt: Interrupt) -> str:

@@ -62,13 +62,25 @@ async def unsaved_messages(
     first = keys.index(base.run) if base and base.run in keys else None
     base_run = None if first is None else runs[first]
     messages = [await _result(feed, base_run, call_id) for call_id in _unanswered_calls(state)]
-    for run in runs[first:]:
-        messages += [] if run is base_run else await question_of(feed, run)
+    for index, run in enumerate(runs[first:], first or 0):
+        messages += [] if run is base_run else await _question_again(feed, runs[index:])
         messages += await whole_prompt(
             feed, _steps(run, base.serial if base and run is base_run else "")
         )
         messages += await _user_messages(feed, [d for d in run.drafts if d.role == "user"])
     return messages
+
+
+async def _question_again(feed: SavedFeed, runs: Sequence[Run]) -> list[ChatMessage]:
+    """That of the first of `runs`. If it may have made one fail, only as the screen shows it.
+
+    Given whole, a message that the graph cannot take would fail every later run too.
+    """
+    question = await question_of(feed, runs[0])
+    outcome = next((run.status for run in runs if run.status != "cancelled"), None)
+    if question and outcome == "error":
+        return await _user_messages(feed, _question(feed.conversation, runs[0]))
+    return question
 
 
 def _question(conversation: Conversation, run: Run) -> list[Draft]:
