@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 from stepwire import AgentSession, Invocation
-from stepwire.sessions.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.wire.events import UserPart
 
 QUESTION = "What is the weather like in Lisbon today, and should I take a coat?"

@@ -16,7 +16,7 @@ from benchmarks.servers.agent_worker import EMPTY, EMPTY_WITH_TOOL, agent
 from benchmarks.tokens import Arrivals, Script, milliseconds, now
 from benchmarks.viewer import Viewer
 from stepwire import Invocation
-from stepwire.sessions.pool import FeedPool
+from stepwire.sessions.feeds.pool import FeedPool
 
 PLAIN, WITH_TOOL, STREAMED = Script(), Script(tool=True), Script(50, 100)
 _PAUSE_SECONDS = 0.12

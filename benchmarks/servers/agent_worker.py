@@ -7,7 +7,7 @@ from typing import Any
 from temporalio import activity, worker
 
 from benchmarks.tokens import now
-from stepwire.sessions.step import Outcome, ToolCall
+from stepwire.sessions.agent.step import Outcome, ToolCall
 from stepwire_temporal import Agent, tool
 from stepwire_temporal.agent import contracts as agent_contracts
 from stepwire_temporal.app import as_app

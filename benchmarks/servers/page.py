@@ -6,9 +6,9 @@ from starlette.types import Receive, Scope, Send
 
 from benchmarks.servers.agent_worker import agent
 from stepwire_temporal import Gateway
-from stepwire_temporal.cli.ports import LOOPBACK, listen
 from stepwire_temporal.cli.running import announce, run_until_stopped
 from stepwire_temporal.cli.services import web_service
+from stepwire_temporal.machine.ports import LOOPBACK, listen
 from stepwire_temporal.page import page_app
 
 gateway = Gateway(agent, allow_anonymous=True)

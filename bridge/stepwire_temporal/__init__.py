@@ -6,15 +6,15 @@ from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
     from stepwire_temporal.agent.agent import Agent
+    from stepwire_temporal.agent.children.subagent import Budget, subagent
     from stepwire_temporal.agent.contracts import Findings
+    from stepwire_temporal.agent.control.controls import Controls
+    from stepwire_temporal.agent.resident.resident import Resident
+    from stepwire_temporal.agent.resources.resource import Lease, Resource
     from stepwire_temporal.agent.tools import ToolContext, tool
     from stepwire_temporal.agent.trimming import trim_prompt
     from stepwire_temporal.app import App
-    from stepwire_temporal.children.subagent import Budget, subagent
-    from stepwire_temporal.control.controls import Controls
     from stepwire_temporal.gateway.app import Gateway
-    from stepwire_temporal.resident.resident import Resident
-    from stepwire_temporal.resources.resource import Lease, Resource
     from stepwire_temporal.runs.context import step_id_for
     from stepwire_temporal.runs.plugin import StepwirePlugin
     from stepwire_temporal.runs.scope import WorkflowRun, open_run
@@ -28,11 +28,11 @@ else:
             "agent.tools": ["ToolContext", "tool"],
             "agent.trimming": ["trim_prompt"],
             "app": ["App"],
-            "children.subagent": ["Budget", "subagent"],
-            "control.controls": ["Controls"],
+            "agent.children.subagent": ["Budget", "subagent"],
+            "agent.control.controls": ["Controls"],
             "gateway.app": ["Gateway"],
-            "resident.resident": ["Resident"],
-            "resources.resource": ["Lease", "Resource"],
+            "agent.resident.resident": ["Resident"],
+            "agent.resources.resource": ["Lease", "Resource"],
             "runs.context": ["step_id_for"],
             "runs.plugin": ["StepwirePlugin"],
             "runs.scope": ["WorkflowRun", "open_run"],

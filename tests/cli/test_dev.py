@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from stepwire import ClientSession
-from stepwire_temporal.cli.ports import LOOPBACK, reserve_port
+from stepwire_temporal.machine.ports import LOOPBACK, reserve_port
 from stepwire_temporal.testing import ScriptedModel
 from tests.cli.support import APP, all_gone, family_of
 

@@ -8,7 +8,7 @@ import httpx
 
 from stepwire import Refused
 from stepwire.channel.connection import Connection
-from stepwire.sessions.gateway_client import GatewayClient
+from stepwire.sessions.client.gateway import GatewayClient
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer, UserPart
 from stepwire.wire.message import Message

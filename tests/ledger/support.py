@@ -9,7 +9,7 @@ from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import caller_token
 from stepwire.fold.conversation import Conversation
 from stepwire.ledger import Ledger
-from stepwire.sessions.feed import Feed
+from stepwire.sessions.feeds.feed import Feed
 from stepwire.wire.events import Answer, UserPart
 from stepwire.wire.identity import Caller
 from tests.apps.journal import eventually

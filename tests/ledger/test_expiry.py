@@ -7,8 +7,8 @@ import pytest
 
 from stepwire import ClientSession, LedgerUnavailable, Refused
 from stepwire.channel.ably import AblyLink
-from stepwire.sessions.client import _user_parts
-from stepwire.sessions.pool import FeedPool
+from stepwire.sessions.client.session import _user_parts
+from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal.testing.model import ToolCall
 from tests.apps.journal import eventually
 from tests.ledger.support import closing_ledger, expire, fold, until_saved, write_turns
@@ -174,7 +174,7 @@ async def test_a_long_conversation(start_stack, stock, monkeypatch):
     assert (newest["messages"][0]["data"], newest["hasOlder"]) == ("Question 130", True)
     assert too_many.json() == {"error": "turns must be a number from 1 to 500."}
 
-    monkeypatch.setattr("stepwire.sessions.gateway_client.MAX_PAGE_TURNS", 40)
+    monkeypatch.setattr("stepwire.sessions.client.gateway.MAX_PAGE_TURNS", 40)
     client, joiner = await stack.client("long"), await stock(stack, "long")
     assert texts(client) == texts(joiner) == expected
     await joiner.wait(await joiner.send("One more"))

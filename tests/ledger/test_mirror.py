@@ -2,7 +2,7 @@
 
 import orjson
 
-from stepwire.sessions.mirror import Mirror
+from stepwire.sessions.feeds.mirror import Mirror
 from stepwire.wire.message import Message
 from tests.fold.channel import history
 from tests.fold.histories import RandomChannel

@@ -22,7 +22,7 @@ from stepwire import (
 )
 from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import caller_token
-from stepwire.sessions.feed import Feed
+from stepwire.sessions.feeds.feed import Feed
 from stepwire.wire.events import Cancel, UserPart
 from stepwire.wire.identity import Caller
 from tests.support import attempts, texts

@@ -18,12 +18,12 @@ from stepwire.lazy import lazy_names
 if TYPE_CHECKING:
     from stepwire.fold.conversation import Update
     from stepwire.fold.run import Run
-    from stepwire.sessions.abort import AbortSignal
-    from stepwire.sessions.agent import AgentSession
-    from stepwire.sessions.client import ClientSession
-    from stepwire.sessions.invocation import Invocation
-    from stepwire.sessions.run import AgentRun
-    from stepwire.sessions.step import Outcome, Step, ToolCall
+    from stepwire.sessions.agent.abort import AbortSignal
+    from stepwire.sessions.agent.invocation import Invocation
+    from stepwire.sessions.agent.run import AgentRun
+    from stepwire.sessions.agent.session import AgentSession
+    from stepwire.sessions.agent.step import Outcome, Step, ToolCall
+    from stepwire.sessions.client.session import ClientSession
     from stepwire.settings import Settings
     from stepwire.wire.chunks import Chunk
     from stepwire.wire.identity import Caller
@@ -34,12 +34,12 @@ else:
         {
             "fold.conversation": ["Update"],
             "fold.run": ["Run"],
-            "sessions.abort": ["AbortSignal"],
-            "sessions.agent": ["AgentSession"],
-            "sessions.client": ["ClientSession"],
-            "sessions.invocation": ["Invocation"],
-            "sessions.run": ["AgentRun"],
-            "sessions.step": ["Outcome", "Step", "ToolCall"],
+            "sessions.agent.abort": ["AbortSignal"],
+            "sessions.agent.session": ["AgentSession"],
+            "sessions.client.session": ["ClientSession"],
+            "sessions.agent.invocation": ["Invocation"],
+            "sessions.agent.run": ["AgentRun"],
+            "sessions.agent.step": ["Outcome", "Step", "ToolCall"],
             "settings": ["Settings"],
             "wire.chunks": ["Chunk"],
             "wire.identity": ["Caller"],

@@ -10,11 +10,14 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import Refused
-from stepwire.sessions.run import AgentRun, tenure_of
-from stepwire.sessions.step import Outcome, Step, ToolCall
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.step import Outcome, Step, ToolCall
 from stepwire_temporal.agent import contracts, stopping
 from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.agent.calling import run_tool
+from stepwire_temporal.agent.children.cards import unreported
+from stepwire_temporal.agent.children.parenting import collect
+from stepwire_temporal.agent.children.subagent import delegates_among
 from stepwire_temporal.agent.contracts import (
     ActivityPolicy,
     Inference,
@@ -24,9 +27,6 @@ from stepwire_temporal.agent.contracts import (
 )
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import fit, token_limit
-from stepwire_temporal.children.cards import unreported
-from stepwire_temporal.children.parenting import collect
-from stepwire_temporal.children.subagent import delegates_among
 from stepwire_temporal.model import ModelError, stream_reply
 from stepwire_temporal.runs.context import step_id_for
 from stepwire_temporal.runs.steps import adopted_run, attempt

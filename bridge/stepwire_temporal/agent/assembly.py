@@ -10,14 +10,14 @@ from temporalio import activity
 from stepwire_temporal.agent import contracts, stopping
 from stepwire_temporal.agent.activities import AgentActivities
 from stepwire_temporal.agent.agent import Agent
-from stepwire_temporal.children import attending, parenting
-from stepwire_temporal.children.subagent import SubAgent
-from stepwire_temporal.children.tether import Tether
-from stepwire_temporal.children.tools import steer_child, stop_child
-from stepwire_temporal.resident import activities as resident
-from stepwire_temporal.resident.workflows import AlarmWorkflow, ResidentWorkflow
-from stepwire_temporal.resources.activities import ResourceActivities
-from stepwire_temporal.resources.keeper import Keeper
+from stepwire_temporal.agent.children import attending, parenting
+from stepwire_temporal.agent.children.subagent import SubAgent
+from stepwire_temporal.agent.children.tether import Tether
+from stepwire_temporal.agent.children.tools import steer_child, stop_child
+from stepwire_temporal.agent.resident import activities as resident
+from stepwire_temporal.agent.resident.workflows import AlarmWorkflow, ResidentWorkflow
+from stepwire_temporal.agent.resources.activities import ResourceActivities
+from stepwire_temporal.agent.resources.keeper import Keeper
 
 WORKFLOWS: list[type] = [Keeper, Tether, ResidentWorkflow, AlarmWorkflow]
 

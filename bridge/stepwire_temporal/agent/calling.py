@@ -9,13 +9,13 @@ from typing import Any
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import InvalidInput
-from stepwire.sessions.run import AgentRun, tenure_of
-from stepwire.sessions.step import Step
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.step import Step
 from stepwire.wire.message import well_formed
+from stepwire_temporal.agent.children.names import root_session
+from stepwire_temporal.agent.resources.activities import handle_of
 from stepwire_temporal.agent.tools import Tool, ToolContext
-from stepwire_temporal.children.names import root_session
 from stepwire_temporal.model import redact
-from stepwire_temporal.resources.activities import handle_of
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from temporalio.common import RetryPolicy
 
-from stepwire.sessions.step import Outcome, ToolCall
+from stepwire.sessions.agent.step import Outcome, ToolCall
 from stepwire_temporal.runs.contracts import Overlap
 
 WORKFLOW = "stepwire.agent"

@@ -13,8 +13,10 @@ from temporalio.exceptions import (
     is_cancelled_exception,
 )
 
-from stepwire.sessions.step import ToolCall
+from stepwire.sessions.agent.step import ToolCall
 from stepwire_temporal.agent import contracts
+from stepwire_temporal.agent.children.names import tether_id
+from stepwire_temporal.agent.children.tether import Delegation, Tether
 from stepwire_temporal.agent.contracts import (
     Admission,
     Allowance,
@@ -23,8 +25,6 @@ from stepwire_temporal.agent.contracts import (
     ToolFailure,
     for_role,
 )
-from stepwire_temporal.children.names import tether_id
-from stepwire_temporal.children.tether import Delegation, Tether
 from stepwire_temporal.runs.contracts import attempt_rank
 from stepwire_temporal.runs.failures import describe, is_run_cancelled
 from stepwire_temporal.runs.scope import WorkflowRun, run_locally, uninterrupted

@@ -10,14 +10,14 @@ from temporalio import activity
 from stepwire.errors import RunCancelled
 from stepwire.fold.prompt import chat_messages
 from stepwire.fold.run import FINDINGS_STEP, STOP_STEP, Run
-from stepwire.sessions.closing import abandon_work
-from stepwire.sessions.run import tenure_of
-from stepwire.sessions.step import Step
-from stepwire.sessions.tenure import Tenure
+from stepwire.sessions.agent.closing import abandon_work
+from stepwire.sessions.agent.run import tenure_of
+from stepwire.sessions.agent.step import Step
+from stepwire.sessions.agent.tenure import Tenure
 from stepwire_temporal.agent import contracts
+from stepwire_temporal.agent.children.cards import unreported
+from stepwire_temporal.agent.children.parenting import collect, wait_on_children
 from stepwire_temporal.agent.contracts import StopRequest
-from stepwire_temporal.children.cards import unreported
-from stepwire_temporal.children.parenting import collect, wait_on_children
 from stepwire_temporal.runs.steps import adopted_run, attempt
 
 _ABORT_GRACE = 1.0

@@ -18,11 +18,11 @@ import pydantic_core
 from temporalio.common import RetryPolicy
 
 from stepwire.errors import ConfigurationError
+from stepwire_temporal.agent.resources.resource import Resource
 from stepwire_temporal.model.signature import ToolSignature
-from stepwire_temporal.resources.resource import Resource
 
 if TYPE_CHECKING:
-    from stepwire.sessions.abort import AbortSignal
+    from stepwire.sessions.agent.abort import AbortSignal
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,8 +9,8 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError, ApplicationError, is_cancelled_exception
 
-from stepwire.sessions.invocation import Invocation
-from stepwire.sessions.step import ToolCall
+from stepwire.sessions.agent.invocation import Invocation
+from stepwire.sessions.agent.step import ToolCall
 from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.contracts import (
     Assignment,

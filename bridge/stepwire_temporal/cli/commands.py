@@ -8,8 +8,8 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option, Typer, confirm
 
-from stepwire_temporal.cli.ports import LOOPBACK, http_url, listen
 from stepwire_temporal.cli.running import announce, prepare, run_until_stopped
+from stepwire_temporal.machine.ports import LOOPBACK, http_url, listen
 
 DEFAULT_PORT = 8000
 DEFAULT_URL = http_url(LOOPBACK, DEFAULT_PORT)

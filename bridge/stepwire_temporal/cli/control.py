@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from stepwire.errors import Refused
-from stepwire.sessions.client import ClientSession
-from stepwire.sessions.gateway_client import GatewayClient
+from stepwire.sessions.client.gateway import GatewayClient
+from stepwire.sessions.client.session import ClientSession
 from stepwire_temporal.cli.terminal import inert
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stepwire import AgentSession, ConfigurationError, Settings
 from stepwire.ledger.database import DEFAULT_FILE
-from stepwire.sessions.gateway_client import GatewayClient
+from stepwire.sessions.client.gateway import GatewayClient
 
 
 def run_export(name: str, gateway: str | None, headers: Mapping[str, str]) -> None:

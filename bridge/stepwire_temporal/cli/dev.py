@@ -11,9 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepwire.errors import ConfigurationError, StepwireError
-from stepwire_temporal.cli.ports import LOOPBACK, http_url, listen, reserve_port
 from stepwire_temporal.cli.running import run_until_stopped
-from stepwire_temporal.cli.temporal import TemporalServer, is_connection_setting, temporal_server
+from stepwire_temporal.machine.ports import LOOPBACK, http_url, listen, reserve_port
+from stepwire_temporal.machine.temporal import (
+    TemporalServer,
+    is_connection_setting,
+    temporal_server,
+)
 
 if TYPE_CHECKING:
     from stepwire_temporal import Agent, App
@@ -109,8 +113,8 @@ class _Dev:
 
     async def serve(self, other_origins: Sequence[str]) -> None:
         from stepwire_temporal import Gateway
+        from stepwire_temporal.cli.dev_web import local_app, local_origins
         from stepwire_temporal.cli.loading import name_of
-        from stepwire_temporal.cli.local import local_app, local_origins
         from stepwire_temporal.cli.relaying import relay_service
         from stepwire_temporal.cli.services import web_service, worker_service
         from stepwire_temporal.demo import STARTERS

@@ -10,7 +10,7 @@ from types import ModuleType
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
 from stepwire_temporal.app import as_app, is_graph
-from stepwire_temporal.cli.locating import locate, split_spec
+from stepwire_temporal.machine.locating import locate, split_spec
 
 
 def load_app(

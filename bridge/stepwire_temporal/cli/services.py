@@ -20,12 +20,12 @@ from starlette.types import ASGIApp
 from stepwire.encryption import Keyring
 from stepwire.errors import ChannelUnavailable, LedgerUnavailable, StepwireError
 from stepwire.ledger import Ledger
-from stepwire.sessions.pool import FeedPool
+from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
 from stepwire_temporal import Agent, App, Gateway
 from stepwire_temporal.app import as_app
 from stepwire_temporal.connection import connect
-from stepwire_temporal.operations.monitoring import monitoring_app
+from stepwire_temporal.gateway.monitoring import monitoring_app
 from stepwire_temporal.runs.plugin import pool_of
 
 _DRAIN_SECONDS = 10

@@ -1,7 +1,7 @@
 """A client session that shows its fold, for views that go deeper than messages."""
 
 from stepwire.fold.conversation import Conversation
-from stepwire.sessions.client import ClientSession
+from stepwire.sessions.client.session import ClientSession
 
 
 class Viewer(ClientSession):

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from stepwire.errors import InvalidInput
-from stepwire.sessions.pool import FeedPool
+from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.wire.history import MAX_PAGE_TURNS
 from stepwire.wire.identity import ALL_RIGHTS
 from stepwire.wire.references import MAX_FILE_BYTES, File

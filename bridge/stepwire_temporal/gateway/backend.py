@@ -4,9 +4,9 @@ import asyncio
 
 from temporalio.client import Client
 
-from stepwire.sessions.invocation import Plan, plan
-from stepwire.sessions.pool import FeedPool
-from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.sessions.agent.invocation import Plan, plan
+from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.events import Cancel, ClientEvent, Input
 from stepwire_temporal.app import App, workflow_name

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from stepwire.channel.tokens import caller_token
-from stepwire.sessions.invocation import Invocation, find_input
+from stepwire.sessions.agent.invocation import Invocation, find_input
 from stepwire.settings import relay_origin
 from stepwire.wire.events import Answer, Cancel, ClientEvent
 from stepwire.wire.identity import Right

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from stepwire.errors import InvalidInput
-from stepwire_temporal.control import requests
+from stepwire_temporal.agent.control import requests
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.door import Door
 from stepwire_temporal.gateway.http import read_json

@@ -13,7 +13,7 @@ from stepwire.errors import InvalidInput
 from stepwire.ledger.records import Records
 from stepwire.wire.identity import Caller, Right, check_session_name
 from stepwire_temporal.access import Authorize
-from stepwire_temporal.children.names import root_session
+from stepwire_temporal.agent.children.names import root_session
 
 THREAD_RECORD = "thread"
 """The kind of the record that a session has if it was created as a thread. Its creator owns it."""

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from temporalio.service import RPCError
 
 from stepwire.errors import InvalidInput, Refused, StepwireError
-from stepwire.sessions.invocation import UnknownInput
+from stepwire.sessions.agent.invocation import UnknownInput
 
 MAX_BODY_BYTES = 1024 * 1024
 

@@ -10,12 +10,12 @@ from temporalio.service import RPCError
 
 from stepwire.errors import RunClosed, StepwireError
 from stepwire.fold.conversation import Update
-from stepwire.sessions.agent import AgentSession
-from stepwire.sessions.closing import end_run
-from stepwire.sessions.invocation import Invocation, Plan
-from stepwire.sessions.pool import FeedPool, ambient_pool
-from stepwire.sessions.saved_feed import SavedFeed
-from stepwire.sessions.tenure import Tenure
+from stepwire.sessions.agent.closing import end_run
+from stepwire.sessions.agent.invocation import Invocation, Plan
+from stepwire.sessions.agent.session import AgentSession
+from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, Cancel, RunEnd, RunSuspend
 from stepwire_temporal.runs.upkeep import Ending, Upkeep
 

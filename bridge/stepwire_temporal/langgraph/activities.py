@@ -9,9 +9,9 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import InvalidInput, RunCancelled
 from stepwire.fold.run import Run
-from stepwire.sessions.large import whole_value
-from stepwire.sessions.run import AgentRun, tenure_of
-from stepwire.sessions.step import Step
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.step import Step
+from stepwire.sessions.feeds.large import whole_value
 from stepwire.wire.chunks import Chunk
 from stepwire_temporal.langgraph import thread
 from stepwire_temporal.langgraph.driver.protocol import (

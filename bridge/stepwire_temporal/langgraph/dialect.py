@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwire.fold.run import Run
-from stepwire.sessions.large import whole_value
-from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.sessions.feeds.large import whole_value
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.message import json_text
 from stepwire.wire.references import MAX_INLINE_BYTES, file_for
 from stepwire.wire.ui import Part

@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any, cast
 
 from stepwire.errors import InvalidInput, Refused
-from stepwire.sessions.run import AgentRun, tenure_of
-from stepwire.sessions.step import Step
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.step import Step
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import StepEnd, StepReason
 

@@ -11,8 +11,8 @@ from stepwire.fold.conversation import Conversation
 from stepwire.fold.prompt import INTERRUPTED, ChatMessage
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft, Slot
-from stepwire.sessions.large import whole_prompt, whole_value
-from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.sessions.feeds.large import whole_prompt, whole_value
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire_temporal.langgraph.driver.protocol import State
 from stepwire_temporal.langgraph.store import Head
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from stepwire.sessions.invocation import Invocation
+from stepwire.sessions.agent.invocation import Invocation
 from stepwire_temporal.agent.contracts import ActivityPolicy
 from stepwire_temporal.runs.contracts import Overlap
 from stepwire_temporal.runs.scope import open_run, run_locally, uninterrupted

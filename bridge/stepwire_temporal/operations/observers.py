@@ -11,8 +11,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from temporalio import activity
 
-from stepwire.sessions.run import AgentRun, tenure_of
-from stepwire.sessions.step import Step
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.step import Step
 from stepwire_temporal.operations.tracing import tracer
 
 log = logging.getLogger("stepwire.runs")

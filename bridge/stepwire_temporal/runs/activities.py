@@ -10,10 +10,10 @@ from uuid import uuid4
 from temporalio import activity
 
 from stepwire.errors import Refused, RunClosed
-from stepwire.sessions.agent import AgentSession
-from stepwire.sessions.run import AgentRun, tenure_of
-from stepwire.sessions.step import Step
-from stepwire.sessions.tenure import Tenure
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.session import AgentSession
+from stepwire.sessions.agent.step import Step
+from stepwire.sessions.agent.tenure import Tenure
 from stepwire.wire.events import Answer, Cancel, StepStart
 from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.operations.observers import observe_closing

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from stepwire.sessions.invocation import Invocation
-from stepwire.sessions.step import ToolCall
+from stepwire.sessions.agent.invocation import Invocation
+from stepwire.sessions.agent.step import ToolCall
 
 OPEN = "stepwire.run.open"
 WAIT = "stepwire.run.wait"

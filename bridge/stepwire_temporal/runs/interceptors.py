@@ -5,7 +5,7 @@ from typing import Any
 
 from temporalio import worker, workflow
 
-from stepwire.sessions.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire_temporal.runs.context import HEADER, ActivityContext, Origin, activity_context
 from stepwire_temporal.runs.contracts import RUN_ACTIVITIES
 from stepwire_temporal.runs.scope import current_generation, current_run

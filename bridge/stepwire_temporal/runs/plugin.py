@@ -14,7 +14,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from stepwire.encryption import Keyring
 from stepwire.errors import StepwireError
-from stepwire.sessions.pool import FeedPool
+from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
 from stepwire_temporal.runs.activities import ACTIVITIES
 from stepwire_temporal.runs.codec import encrypting

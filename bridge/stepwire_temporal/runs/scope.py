@@ -12,7 +12,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exception
 
 from stepwire.errors import ConfigurationError
-from stepwire.sessions.invocation import Invocation
+from stepwire.sessions.agent.invocation import Invocation
 from stepwire_temporal.runs import contracts
 from stepwire_temporal.runs.context import Origin
 from stepwire_temporal.runs.contracts import Opened, Overlap, attempt_rank

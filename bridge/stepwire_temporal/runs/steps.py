@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, contextmanager
 from temporalio import activity
 
 from stepwire.errors import ConfigurationError, RunCancelled
-from stepwire.sessions.agent import AgentSession
-from stepwire.sessions.run import AgentRun, tenure_of
-from stepwire.sessions.step import Step
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.session import AgentSession
+from stepwire.sessions.agent.step import Step
 from stepwire_temporal.operations.observers import observing_attempt
 from stepwire_temporal.runs.context import activity_context, step_id_for
 from stepwire_temporal.runs.contracts import RunRef, attempt_rank

@@ -13,10 +13,10 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from stepwire.errors import Refused
 from stepwire.fold.state import RunState
-from stepwire.sessions.closing import end_run
-from stepwire.sessions.invocation import Invocation, Plan, final_answer, plan
-from stepwire.sessions.saved_feed import SavedFeed
-from stepwire.sessions.tenure import Tenure
+from stepwire.sessions.agent.closing import end_run
+from stepwire.sessions.agent.invocation import Invocation, Plan, final_answer, plan
+from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, RunReason
 
 Ending = tuple[RunReason, str | None]

@@ -8,8 +8,8 @@ from typing import Any
 from temporalio.common import RetryPolicy
 
 from stepwire.errors import ConfigurationError
-from stepwire.sessions.pool import FeedPool, ambient_pool
-from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.steps import heartbeating
 

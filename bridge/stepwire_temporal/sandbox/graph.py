@@ -14,9 +14,9 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.app import App
-from stepwire_temporal.cli.locating import locate, split_spec
 from stepwire_temporal.langgraph.app import graph_app
 from stepwire_temporal.langgraph.driver.protocol import Event, Request
+from stepwire_temporal.machine.locating import locate, split_spec
 from stepwire_temporal.runs.steps import adopted_run
 from stepwire_temporal.sandbox.audit import principal_of, timeline
 from stepwire_temporal.sandbox.callbacks import checked_event

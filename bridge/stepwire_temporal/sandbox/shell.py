@@ -13,10 +13,10 @@ from pydantic import BaseModel, Field, ValidationError
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
-from stepwire.sessions.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire_temporal.agent.children.names import root_session
+from stepwire_temporal.agent.resources.resource import Lease, Resource
 from stepwire_temporal.agent.tools import Tool, ToolContext
-from stepwire_temporal.children.names import root_session
-from stepwire_temporal.resources.resource import Lease, Resource
 from stepwire_temporal.runs.steps import adopted_run
 from stepwire_temporal.runs.watching import is_over, worker_pool
 from stepwire_temporal.sandbox.audit import principal_of, timeline

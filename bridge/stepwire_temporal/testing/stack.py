@@ -13,9 +13,9 @@ from pydantic import SecretStr
 from stepwire import ClientSession
 from stepwire.errors import ConfigurationError
 from stepwire.settings import Settings
-from stepwire_temporal.cli.ports import LOOPBACK, http_url, reserve_port
-from stepwire_temporal.cli.processes import Process
-from stepwire_temporal.cli.temporal import TemporalServer, neutral_environment, temporal_server
+from stepwire_temporal.machine.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.machine.processes import Process
+from stepwire_temporal.machine.temporal import TemporalServer, neutral_environment, temporal_server
 from stepwire_temporal.testing.agreement import Witnesses
 from stepwire_temporal.testing.forking import ForkedCommand, warm_up
 from stepwire_temporal.testing.model import ScriptedModel

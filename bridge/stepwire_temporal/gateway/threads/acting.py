@@ -8,7 +8,7 @@ from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import Token, caller_token
 from stepwire.errors import Refused
 from stepwire.fold.run import Run
-from stepwire.sessions.invocation import find_input
+from stepwire.sessions.agent.invocation import find_input
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, UserPart
 from stepwire.wire.message import checked_size, json_text

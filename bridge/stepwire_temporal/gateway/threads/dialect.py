@@ -6,8 +6,8 @@ from typing import Any
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import ChatMessage, drafts_before
 from stepwire.fold.run import Run
-from stepwire.sessions.large import whole_prompt, whole_value
-from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.sessions.feeds.large import whole_prompt, whole_value
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
 from stepwire_temporal.gateway.threads.bodies import Json, NewRun, unprocessable

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 
 from stepwire.fold.run import AUDIT_STEP_PREFIX, Attempt, Run
 from stepwire.ledger.records import Record
-from stepwire.sessions.invocation import plan
-from stepwire.sessions.saved_feed import SavedFeed
+from stepwire.sessions.agent.invocation import plan
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Input, Regenerate, UserPart
 from stepwire.wire.identity import Caller
 from stepwire.wire.ui import Part

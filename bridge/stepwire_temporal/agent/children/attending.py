@@ -1,0 +1,141 @@
+"""The tether's activities: hand the child its task, then watch both channels."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import replace
+from uuid import uuid4
+
+from temporalio import activity
+
+from stepwire.errors import Refused, RunClosed
+from stepwire.fold.conversation import Update
+from stepwire.fold.run import AUDIT_STEP_PREFIX, Run
+from stepwire.sessions.agent.run import asker_of
+from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.feeds.large import whole_value
+from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.wire.events import Cancel, Output
+from stepwire.wire.message import json_text
+from stepwire.wire.references import file_for
+from stepwire_temporal.agent.children import tether
+from stepwire_temporal.agent.children.cards import Card, cards, show
+from stepwire_temporal.agent.children.names import child_run_id
+from stepwire_temporal.agent.children.tether import Delegation
+from stepwire_temporal.agent.control import requests
+from stepwire_temporal.agent.control.posting import post_once
+from stepwire_temporal.runs.upkeep import Upkeep
+from stepwire_temporal.runs.watching import is_over, watched
+
+_PROGRESS_INTERVAL = 0.2
+_TENDING_INTERVAL = 3.0
+_CANCEL_GRACE = 0.5
+
+
+@activity.defn(name=tether.BRIEF)
+async def brief(delegation: Delegation) -> str:
+    """Copy the call's arguments to the child's channel. Returns that message's event id."""
+    assignment = delegation.assignment
+    async with (
+        watched(delegation.parent_session) as parent,
+        watched(assignment.session_name) as child,
+    ):
+        if is_over(parent, delegation.parent_run_id):
+            raise RunClosed("The run ended before its child began.")
+        run = parent.conversation.runs_by_id[delegation.parent_run_id]
+        call = run.transcript.calls[delegation.call_id].part
+        arguments = await whole_value(parent, call.get("input", {}))
+        text = json_text(arguments) if assignment.tool else arguments["task"]
+        if assignment.tool and (file := file_for(arguments, text)):
+            await child.ledger.files.put(child.name, file)
+            text = json_text(file.reference)
+        return (await post_once(child, "task", text, run_client_id=asker_of(run))).event_id
+
+
+@activity.defn(name=tether.ATTEND)
+async def attend(delegation: Delegation) -> None:
+    async with (
+        watched(delegation.parent_session) as parent,
+        watched(delegation.assignment.session_name) as child,
+    ):
+        await _Attendant(delegation, parent, child).see_through()
+
+
+class _Attendant:
+    """Reads everything from the two logs, so a retry picks up wherever things stand."""
+
+    def __init__(self, delegation: Delegation, parent: SavedFeed, child: SavedFeed) -> None:
+        self._delegation = delegation
+        self._parent = parent
+        self._child = child
+        self._child_id = child_run_id(child.name)
+        self._upkeep = Upkeep(activity.client(), "", "")
+        self._changed = asyncio.Event()
+        self._lost: str | None = None
+
+    async def see_through(self) -> None:
+        parent, delegation = self._parent, self._delegation
+        with parent.listening(self._notice), self._child.listening(self._notice):
+            while not is_over(parent, delegation.parent_run_id):
+                self._changed.clear()
+                run = parent.conversation.runs_by_id[delegation.parent_run_id]
+                if run.cancel_requested:
+                    break
+                if await self._show_progress(run) != "running":
+                    return
+                if reason := run.stop_reason:
+                    await self._pass_on_stop(reason)
+                await self._pause()
+        await self._cancel_child()
+
+    @property
+    def _run(self) -> Run | None:
+        return self._child.conversation.runs_by_id.get(self._child_id)
+
+    def _notice(self, update: Update | None) -> None:
+        if update and not isinstance(update.event, Output):
+            self._changed.set()
+
+    async def _pause(self) -> None:
+        await self._child.until(lambda: self._run and self._run.end, _PROGRESS_INTERVAL)
+        try:
+            await asyncio.wait_for(self._changed.wait(), _TENDING_INTERVAL)
+        except TimeoutError:
+            if self._run:
+                await self._upkeep.tend(self._child, self._child_id)
+            elif ending := await self._upkeep.ending_of(self._child_id, 0):
+                await self._child.refresh()
+                self._lost = ending[1] or "It was cancelled before it began."
+
+    async def _show_progress(self, parent: Run) -> str:
+        """Returns the status that the card now shows. A suspended run takes no output."""
+        call_id = self._delegation.call_id
+        shown = cards(parent)[call_id]
+        if parent.status == "active" and (card := self._card(shown)) != shown:
+            with suppress(Refused):
+                await show(Tenure(self._parent, parent.id, parent.invocation_id), call_id, card)
+                return card.status
+        return shown.status
+
+    def _card(self, card: Card) -> Card:
+        if (run := self._run) is None:
+            return replace(card, status="error", latest=self._lost) if self._lost else card
+        steps = [tries for key, tries in run.steps.items() if not key.startswith(AUDIT_STEP_PREFIX)]
+        label = steps[-1][0].start.label if steps else None
+        card = replace(card, steps=len(steps), latest=run.error or label or "")
+        if run.end is None:
+            return card
+        return replace(card, status="stopped" if run.stopping else run.end.reason)
+
+    async def _pass_on_stop(self, reason: str) -> None:
+        if self._run and not self._run.stopping:
+            with suppress(Refused, requests.Unanswered):
+                await requests.stop(self._upkeep.temporal, self._child, reason)
+
+    async def _cancel_child(self) -> None:
+        def has_ended() -> object:
+            return self._run and self._run.end
+
+        if not has_ended():
+            await self._child.publish(Cancel(event_id=str(uuid4()), run_id=self._child_id))
+            if not await self._child.until(has_ended, _CANCEL_GRACE):
+                await self._upkeep.cancel_workflow(self._child_id)

@@ -1,0 +1,83 @@
+"""A run's children, as its log records them. So they outlast continue-as-new and suspension."""
+
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from stepwire.fold.run import Run
+from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.feeds.large import whole_prompt
+from stepwire.wire.events import Output
+from stepwire_temporal.agent.children.names import child_run_id
+from stepwire_temporal.runs.watching import watched
+
+_KIND = "data-child"
+
+Status = Literal["running", "complete", "stopped", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Card:
+    """A `data-child` part. It stands in the message of its call, and has that call's id."""
+
+    name: str
+    """What the parent's model calls the child."""
+    session: str
+    background: bool
+    status: Status = "running"
+    steps: int = 0
+    latest: str = ""
+    """The label of the child's newest step or, if it failed, why."""
+
+    @property
+    def report_id(self) -> str:
+        return f"{child_run_id(self.session)}-report"
+
+
+def cards(run: Run) -> dict[str, Card]:
+    """Each child, by the id of the call that started it."""
+    return {
+        slot.part["id"]: Card(**slot.part["data"])
+        for draft in run.transcript.drafts.values()
+        if draft.role == "assistant"
+        for slot in draft.slots
+        if slot.part["type"] == _KIND
+    }
+
+
+def unreported(tenure: Tenure) -> dict[str, Card]:
+    """The children whose outcome the parent's model has not been given."""
+    calls = tenure.state.calls if tenure.state else {}
+    shown = {draft.id for draft in tenure.run.drafts}  # not their keys, which a fork changes
+    return {
+        call_id: card
+        for call_id, card in cards(tenure.run).items()
+        if card.report_id not in shown
+        and call_id in calls
+        and (card.background or not calls[call_id].result_by)
+    }
+
+
+async def show(tenure: Tenure, call_id: str, card: Card) -> None:
+    """Outside any step, since a child outlives the step that started it."""
+    output = tenure.event(
+        Output,
+        message_id=tenure.run.transcript.calls[call_id].draft.key,
+        codec={"kind": _KIND, "id": call_id},
+        data=asdict(card),
+    )
+    await tenure.feed.publish(output)
+
+
+async def outcome_of(card: Card) -> str:
+    """What came of a child that has ended, for the parent's model."""
+    if card.status == "error":
+        return f"It failed: {card.latest}"
+    async with watched(card.session) as feed:
+        child = feed.conversation.runs_by_id.get(child_run_id(card.session))
+        if child is None or card.status == "cancelled":
+            return "It was cancelled."
+        if card.status == "stopped":
+            return f"It was stopped. {child.stop_reason}\n\n{child.findings or ''}".strip()
+        messages = await whole_prompt(feed, child.drafts)
+    said = [message["content"] for message in messages if message["role"] != "user"]
+    return (said[-1] if said else None) or "It gave no answer."

@@ -1,0 +1,1 @@
+"""This machine's programs, processes, ports and files."""

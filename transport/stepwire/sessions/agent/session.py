@@ -1,0 +1,100 @@
+"""The agent's side of a session. It needs no Temporal."""
+
+from contextlib import AsyncExitStack
+from typing import Any, Self
+
+from stepwire.errors import InvalidInput
+from stepwire.sessions.agent.invocation import Invocation
+from stepwire.sessions.agent.run import AgentRun, OutsideSignal
+from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.settings import Settings
+
+
+class AgentSession:
+    """As a context manager it connects and then detaches, which leaves its runs open."""
+
+    def __init__(self, session_name: str, *, settings: Settings | None = None) -> None:
+        self.name = session_name
+        self._settings = settings
+        self._feed: SavedFeed | None = None
+        self._pool: FeedPool
+        self._runs: list[AgentRun] = []
+        self._resources = AsyncExitStack()
+
+    async def connect(self) -> None:
+        """Attach and read the conversation. Inside a worker, the connection is shared."""
+        if self._feed:
+            return
+        async with AsyncExitStack() as resources:
+            if self._settings or not (pool := ambient_pool.get()):
+                pool = FeedPool(self._settings)
+                resources.push_async_callback(pool.close)
+                await pool.check()
+            self._feed = await resources.enter_async_context(pool.feed(self.name))
+            self._pool, self._resources = pool, resources.pop_all()
+
+    def create_run(
+        self,
+        invocation: Invocation,
+        *,
+        invocation_id: str | None = None,
+        signal: OutsideSignal | None = None,
+    ) -> AgentRun:
+        """The run for an input. Without `invocation_id`, one is derived from the input."""
+        if invocation.session_name != self.name:
+            raise InvalidInput(
+                f"This invocation is for {invocation.session_name}, not {self.name}."
+            )
+        return self._keep(
+            AgentRun(Tenure(self._connected(), "", invocation_id), invocation, signal)
+        )
+
+    def adopt_run(
+        self, run_id: str, invocation_id: str, *, signal: OutsideSignal | None = None
+    ) -> AgentRun:
+        """A run that was started elsewhere, to publish more of it."""
+        return self._keep(AgentRun(Tenure(self._connected(), run_id, invocation_id), None, signal))
+
+    async def export(self) -> dict[str, Any]:
+        """The session's messages, events and files, as one JSON value."""
+        self._connected()
+        return await self._pool.export_session(self.name)
+
+    async def delete(self) -> None:
+        """Erase the session from the ledger and the relay. Raises `Refused` during a run."""
+        self._connected()
+        await self._pool.delete_session(self.name)
+
+    async def detach(self) -> None:
+        """Let go of the session. Its runs stay open, for others to adopt."""
+        runs, self._runs, self._feed = self._runs, [], None
+        for run in runs:
+            run._release()
+        await self._resources.aclose()
+
+    async def end(self) -> None:
+        """End, as cancelled, those of this object's runs that are still active; then detach."""
+        try:
+            for run in self._runs:
+                if run._watching and run.status == "active":
+                    await run.end("cancelled")
+        finally:
+            await self.detach()
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.detach()
+
+    def _connected(self) -> SavedFeed:
+        if self._feed is None:
+            raise InvalidInput("Await the session's connect() first.")
+        return self._feed
+
+    def _keep(self, run: AgentRun) -> AgentRun:
+        self._runs.append(run)
+        return run

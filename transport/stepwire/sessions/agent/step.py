@@ -1,0 +1,286 @@
+"""One attempt at one retryable unit of a run."""
+
+import asyncio
+from collections.abc import AsyncIterable, Collection, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, Literal, Self, get_args
+
+from stepwire.errors import InvalidInput, Refused, RunCancelled, StepwireError
+from stepwire.fold.conversation import Update
+from stepwire.fold.parts import tool_name
+from stepwire.fold.prompt import ChatMessage, chat_messages, drafts_before
+from stepwire.fold.state import StepState
+from stepwire.fold.transcript import Draft
+from stepwire.sessions.agent.abort import AbortSignal
+from stepwire.sessions.agent.outbox import Outbox
+from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.agent.threaded import Threaded
+from stepwire.sessions.agent.writer import ChunkWriter
+from stepwire.sessions.feeds.large import whole_prompt, whole_value
+from stepwire.wire.chunks import Chunk
+from stepwire.wire.events import Output, StepEnd, StepReason, StepStart
+from stepwire.wire.references import referenced_id
+
+_FAREWELL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """Names a call. Its arguments stay in the log: see `Step.arguments`."""
+
+    id: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a step went. It holds only ids, so an activity can return it.
+
+    `tool_calls`: the agent should run `calls`. `needs_input`: only a client can move things on.
+    """
+
+    kind: Literal["complete", "tool_calls", "needs_input", "cancelled"]
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+class Step:
+    """Made by `AgentRun.create_step`. As a context manager, it starts and ends itself."""
+
+    def __init__(self, tenure: Tenure, start: StepStart) -> None:
+        self.id = start.step_id
+        self.abort_signal = AbortSignal()
+        """Fires when the run is stopped or closed, or a later attempt takes the step over."""
+        self.finished = False
+        """Whether an earlier attempt completed this step. If so, this one publishes nothing."""
+        self._tenure = tenure
+        self._start = start
+        self._phase: Literal["new", "open", "ended"] = "new"
+        self._watching = ExitStack()
+        self._outbox = Outbox(tenure.feed, on_failure=lambda: self.abort_signal.abort("failed"))
+        self._writer = ChunkWriter(self._outbox, self._address)
+        self._steers: list[str] | None = None
+
+    async def start(self) -> None:
+        """Supersede any earlier attempt. Raises `RunCancelled` if the run was told to stop."""
+        self._expect("new", "start")
+        self._tenure.check()
+        if not self._is_complete():
+            try:
+                (self._start.serial,) = await self._tenure.feed.publish(self._start)
+            except Refused:
+                self._tenure.check()
+                if not self._is_complete():
+                    raise
+        self.finished, self._phase = not self._start.serial, "open"
+        self._watching.enter_context(self._tenure.feed.listening(self._watch))
+        self._watching.enter_context(self._tenure.abort_signal.calling(self._watch))
+        self._watch()
+        if self.abort_signal.aborted:
+            await self.end()
+            self._raise_unless_cancelled()
+            raise RunCancelled("The run was stopped.")
+
+    @property
+    def messages(self) -> list[ChatMessage]:
+        """The prompt, as chat-completion messages. Reading it takes in any pending steers."""
+        return chat_messages(self._prompt_drafts())
+
+    async def load_messages(self) -> list[ChatMessage]:
+        """`messages`, with attachments and large results in full rather than as previews."""
+        return await whole_prompt(self._tenure.feed, self._prompt_drafts())
+
+    def arguments(self, call_id: str) -> Any:
+        """The input of one of the run's tool calls, as the agent published it."""
+        if referenced_id(value := self._input_of(call_id)):
+            raise InvalidInput(f"The input of {call_id!r} is large: await load_arguments instead.")
+        return value
+
+    async def load_arguments(self, call_id: str) -> Any:
+        """`arguments`, for an input of any size."""
+        return await whole_value(self._tenure.feed, self._input_of(call_id))
+
+    async def pipe(self, source: AsyncIterable[Chunk | str] | Iterable[Chunk | str]) -> Outcome:
+        """Publish text deltas or UI chunks as they come. An abort closes `source` at once."""
+        self._expect("open", "pipe to")
+        if isinstance(source, dict) or not isinstance(source, AsyncIterable | Iterable):
+            raise InvalidInput(f"pipe takes a stream or a list, not a {type(source).__name__}.")
+        if not isinstance(source, AsyncIterable | Collection):
+            source = Threaded(source)
+        try:
+            if not (self.finished or self.abort_signal.aborted):
+                async with self.abort_signal.interrupting():
+                    await self._consume(source)
+        finally:
+            if close := getattr(source, "aclose", None):
+                await close()
+        self._writer.settle("cancelled" if self.abort_signal.aborted else "complete")
+        await self._flush()
+        return self.outcome
+
+    def write(self, chunk: Chunk | str) -> None:
+        """Queue one chunk, without waiting for it to be stored."""
+        self._expect("open", "write to")
+        if not self.finished and self.abort_signal.reason in (None, "cancelled"):
+            self._writer.write(chunk)
+
+    async def send(self, chunk: Chunk | str) -> None:
+        """Publish one chunk, or add to the step's text, and wait until it is stored."""
+        self.write(chunk)
+        await self._flush()
+
+    @property
+    def outcome(self) -> Outcome:
+        """What the step has come to, by what the log holds."""
+        state = self._tenure.state
+        if state is None or self.abort_signal.aborted:
+            return Outcome("cancelled")
+        run = self._tenure.run
+        end = run.steps[self.id][-1].end
+        approvals = (end.approvals or {}) if end else self._writer.approvals
+        due, waits, has_errors = [], False, False
+        for call_id, call in state.calls.items():
+            if call.made_by == self.id:
+                part = run.transcript.calls[call_id].part
+                if call.result_by == self.id:
+                    has_errors |= part["state"] == "output-error"
+                elif call.browser or call_id in approvals:
+                    waits = True
+                else:
+                    due.append(ToolCall(call_id, tool_name(part)))
+        # A call that was wrong from the start is not run, but the model has to read why.
+        # One that ran out of tokens would only do so again.
+        finish_reason = end.finish_reason if end else self._writer.finish_reason
+        if due or (has_errors and not waits and finish_reason != "length"):
+            return Outcome("tool_calls", due)
+        return Outcome("needs_input" if waits else "complete")
+
+    async def end(self, reason: StepReason | None = None) -> None:
+        """End the attempt: by default as complete, or as cancelled after an abort."""
+        if reason not in (None, *get_args(StepReason)):
+            raise InvalidInput(f"A step ends as one of {get_args(StepReason)}, not {reason!r}.")
+        if self._phase != "open":
+            return
+        try:
+            if self.finished:
+                return
+            if reason in (None, "complete") and not self.abort_signal.aborted:
+                await self._publish_end("complete")
+                return
+            if self.abort_signal.reason in (None, "cancelled"):
+                # Only a courtesy: the retry, or the run's end, closes the attempt anyway.
+                with suppress(StepwireError, TimeoutError):
+                    async with asyncio.timeout(_FAREWELL_SECONDS):
+                        await self._publish_end(reason or "cancelled")
+            if reason in (None, "complete"):
+                self._raise_unless_cancelled()
+        finally:
+            self._phase = "ended"
+            self._watching.close()
+            self._outbox.discard()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        stopped = self.abort_signal.reason == "cancelled"
+        await self.end(None if error is None else "cancelled" if stopped else "failed")
+
+    def _prompt_drafts(self) -> list[Draft]:
+        self._expect("open", "read the prompt of")
+        run = self._tenure.run
+        self._steers = run.transcript.pending_steers or self._steers
+        return drafts_before(self._tenure.feed.conversation.tree, run)
+
+    def _input_of(self, call_id: str) -> Any:
+        if (slot := self._tenure.run.transcript.calls.get(call_id)) is None:
+            raise InvalidInput(f"The run has no tool call {call_id!r}.")
+        return slot.part.get("input", {})
+
+    async def _consume(self, source: AsyncIterable[Chunk | str] | Iterable[Chunk | str]) -> None:
+        if isinstance(source, AsyncIterable):
+            async for chunk in source:
+                self.write(chunk)
+                if self._outbox.full:
+                    await self._flush()
+        else:
+            for chunk in [source] if isinstance(source, str) else source:
+                self.write(chunk)
+
+    async def _publish_end(self, reason: StepReason) -> None:
+        self._writer.settle("complete" if reason == "complete" else "cancelled")
+        end = self._tenure.event(
+            StepEnd,
+            step_id=self.id,
+            start_serial=self._start.serial,
+            reason=reason,
+            finish_reason=self._writer.finish_reason,
+            usage=self._writer.usage or None,
+            approvals=(self._writer.approvals or None) if reason == "complete" else None,
+        )
+        sent = self._outbox.publish(end)  # in one batch with a tool's result
+        await self._flush()
+        attempt = self._tenure.run.steps[self.id][-1]
+        if not (attempt.end and attempt.end.serial == sent.serial):
+            self.abort_signal.abort("superseded")
+            self._raise_unless_cancelled()
+
+    async def _flush(self) -> None:
+        try:
+            await self._outbox.flush()
+        except Refused:
+            await self._tenure.feed.refresh()
+        self._raise_unless_cancelled()
+
+    def _raise_unless_cancelled(self) -> None:
+        if not self.abort_signal.aborted or self._tenure.cancelled:
+            return
+        self._tenure.check()
+        raise self._outbox.failure or Refused("A later attempt has taken over this step.")
+
+    def _state(self) -> StepState | None:
+        run = self._tenure.state
+        return run.steps.get(self.id) if run else None
+
+    def _is_complete(self) -> bool:
+        state = self._state()
+        replayable = self._start.rank and not self._start.seal
+        return bool(replayable and state and state.rank and state.ending == "complete")
+
+    def _watch(self, update: Update | None = None) -> None:
+        if update and isinstance(update.event, Output):
+            return
+        state = self._state()
+        if self._tenure.abort_signal.reason:
+            self.abort_signal.abort(self._tenure.abort_signal.reason)
+        elif not self.finished and not (state and state.start_serial == self._start.serial):
+            self.abort_signal.abort("superseded")
+
+    def _address(self, call_id: str | None) -> tuple[Output, bool]:
+        transcript = self._tenure.run.transcript
+        if call_id in transcript.calls:
+            message_id = transcript.calls[call_id or ""].draft.key
+        elif self._steers:
+            message_id = f"{self.id}-reply"  # so that the reply shows below the steer
+        else:
+            message_id = self._tenure.reply_key
+        output = self._tenure.event(
+            Output,
+            message_id=message_id,
+            step_id=self.id,
+            start_serial=self._start.serial,
+            steers=self._steers,
+        )
+        return output, message_id not in transcript.drafts
+
+    def _expect(self, phase: str, action: str) -> None:
+        if self._phase != phase:
+            state = {"new": "has not started", "open": "has started", "ended": "has ended"}
+            raise InvalidInput(f"Cannot {action} step {self.id}: it {state[self._phase]}.")

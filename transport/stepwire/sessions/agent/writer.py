@@ -1,0 +1,215 @@
+"""Turns one attempt's UI chunks into outputs and streams."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from stepwire.errors import InvalidInput, StepwireError
+from stepwire.sessions.agent.outbox import MAX_APPEND_LENGTH, Outbox, Stream
+from stepwire.wire.chunks import Chunk
+from stepwire.wire.events import Output
+from stepwire.wire.headers import header_text
+from stepwire.wire.message import Headers, json_text, parse_json, well_formed
+from stepwire.wire.references import MAX_INLINE_BYTES, file_for
+
+_MAX_PART_BYTES = 48_000  # a repair sends a stream whole, in one publish
+_PLAIN_TEXT = "text"
+_CALL = ("toolCallId", "toolName", "dynamic", "title", "providerExecuted", "clientExecuted")
+_RESULT = ("toolCallId", "dynamic", "providerExecuted")
+
+# For each one-shot kind: the chunk's keys that become headers, and those that become its data.
+_ONE_SHOTS: dict[str, tuple[tuple[str, ...], str | tuple[str, ...] | None]] = {
+    "file": (("mediaType", "providerMetadata"), "url"),
+    "source-url": (("sourceId", "title", "providerMetadata"), "url"),
+    "source-document": (("sourceId", "mediaType", "title", "filename", "providerMetadata"), None),
+    "tool-input-error": ((*_CALL, "providerMetadata"), ("errorText", "input")),
+    "tool-output-available": ((*_RESULT, "preliminary"), ("output",)),
+    "tool-output-error": (_RESULT, ("errorText",)),
+    "tool-output-denied": (("toolCallId",), None),
+}
+
+
+@dataclass
+class _OpenPart:
+    codec: Headers
+    stream: Stream
+    half_character: str = ""
+    closing_codec: Headers = field(default_factory=dict)
+    input_pieces: list[str] = field(default_factory=list)
+    """All of a tool's input. The stream has only as much as fits."""
+    size: int = 0
+
+
+class ChunkWriter:
+    """Holds back what only the run's close may say: `finish`, and requests for approval.
+
+    `address` gives a blank output for the reply or, given a call's id, for that call's message.
+    It also says whether the message still has to be started.
+    """
+
+    def __init__(self, outbox: Outbox, address: Callable[[str | None], tuple[Output, bool]]):
+        self.finish_reason: str | None = None
+        self.usage: dict[str, int] = {}
+        self.approvals: dict[str, str] = {}
+        self._outbox = outbox
+        self._address = address
+        self._parts: dict[tuple[str, str], _OpenPart] = {}
+        self._started: set[str] = set()
+        self._in_model_call = False
+
+    def write(self, chunk: Chunk | str) -> None:
+        if isinstance(chunk, str):
+            return self._add_text("text", {"id": _PLAIN_TEXT}, chunk)
+        if not (isinstance(chunk, dict) and isinstance(chunk.get("type"), str)):
+            raise InvalidInput(f"A step takes text or UI chunks, not {type(chunk).__name__}.")
+        try:
+            return self._write(chunk["type"], chunk)
+        except KeyError as missing:
+            raise InvalidInput(f"A {chunk['type']} chunk needs the key {missing}.") from None
+
+    def settle(self, status: str) -> None:
+        """Close whatever is open, as `complete` or `cancelled`."""
+        for key in list(self._parts):
+            self._close(key, status)
+        if self._in_model_call:
+            self._in_model_call = False
+            self._publish({"kind": "finish-step"})
+
+    def _write(self, kind: str, chunk: Mapping[str, Any]) -> None:
+        if kind in ("text-delta", "reasoning-delta"):
+            return self._add_text(kind.removesuffix("-delta"), chunk, chunk["delta"])
+        if kind != "text-end" and not kind.startswith("data-"):
+            self._close(("text", _PLAIN_TEXT), "complete")
+        match kind:
+            case "text-start" | "reasoning-start":
+                self._open_text(kind.removesuffix("-start"), chunk)
+            case "text-end" | "reasoning-end":
+                self._close((kind.removesuffix("-end"), chunk["id"]), "complete", chunk)
+            case "tool-input-start" | "tool-input-delta" | "tool-input-available":
+                self._write_call(kind, chunk)
+            case "tool-approval-request":
+                self.approvals[chunk["toolCallId"]] = chunk["approvalId"]
+            case "start-step":
+                self._enter_model_call()
+            case "finish-step":
+                self.settle("complete")
+                for name, count in chunk.get("usage", {}).items():
+                    self.usage[name] = self.usage.get(name, 0) + count
+            case "start" | "finish" | "message-metadata" | "abort":
+                self.finish_reason = chunk.get("finishReason", self.finish_reason)
+                if "messageMetadata" in chunk:
+                    self._publish(_codec("message-metadata", chunk, ("messageMetadata",)))
+            case "error":
+                raise StepwireError(chunk["errorText"])
+            case _:
+                self._write_one_shot(kind, chunk)
+        return None
+
+    def _write_one_shot(self, kind: str, chunk: Mapping[str, Any]) -> None:
+        if kind.startswith("data-"):
+            return self._publish(_codec(kind, chunk, ("id", "transient")), chunk["data"])
+        if kind not in _ONE_SHOTS:
+            raise InvalidInput(f"{kind!r} is not a type of UI chunk.")
+        headers, body = _ONE_SHOTS[kind]
+        data: Any
+        if isinstance(body, tuple):
+            data = {key: chunk.get(key) for key in body}
+            for key in data.keys() & ("input", "output") if not chunk.get("preliminary") else ():
+                data[key] = self._inline_or_kept(data[key])
+        else:
+            data = chunk[body] if body else ""
+        call_id = chunk["toolCallId"] if kind.startswith("tool-") else None
+        if kind == "tool-input-error":
+            self._close(("tool-input", chunk["toolCallId"]), "cancelled")
+            self._enter_model_call()
+        return self._publish(_codec(kind, chunk, headers), data, call_id)
+
+    def _inline_or_kept(self, value: Any) -> Any:
+        if file := file_for(value, json_text(value)):
+            self._outbox.keep(file)
+        return file.reference if file else value
+
+    def _write_call(self, kind: str, chunk: Mapping[str, Any]) -> None:
+        key = ("tool-input", chunk["toolCallId"])
+        if key not in self._parts:
+            codec = _codec("tool-input", chunk, (*_CALL, "providerMetadata"))
+            self._open(key, codec | {"toolName": chunk["toolName"]})
+        if kind == "tool-input-delta":
+            self._append(key, chunk["inputTextDelta"])
+        elif kind == "tool-input-available":
+            if not self._parts[key].size:
+                self._append(key, json_text(chunk.get("input", {})))
+            self._close(key, "complete", chunk)
+
+    def _open_text(self, kind: str, chunk: Mapping[str, Any]) -> None:
+        self._close((kind, chunk["id"]), "complete")
+        self._open((kind, chunk["id"]), _codec(kind, chunk, ("id", "providerMetadata")))
+
+    def _add_text(self, kind: str, chunk: Mapping[str, Any], text: str) -> None:
+        key = (kind, chunk["id"])
+        if text and key not in self._parts:
+            self._open_text(kind, chunk)
+        if "providerMetadata" in chunk and key in self._parts:
+            self._parts[key].closing_codec = _codec(kind, chunk, ("providerMetadata",))
+        if text:
+            self._append(key, text)
+
+    def _open(self, key: tuple[str, str], codec: Headers) -> None:
+        self._enter_model_call()
+        output = replace(self._blank(None), codec=codec, status="streaming", stream_id=key[1])
+        self._parts[key] = _OpenPart(codec, self._outbox.open(output))
+
+    def _append(self, key: tuple[str, str], text: str) -> None:
+        part = self._parts[key]
+        if part.half_character or not text.isascii():
+            # A provider's JSON may end a delta between the two halves of a character.
+            text, part.half_character = part.half_character + text, ""
+            if "\ud800" <= text[-1:] <= "\udbff":
+                text, part.half_character = text[:-1], text[-1]
+            text = well_formed(text)
+        for start in range(0, len(text), MAX_APPEND_LENGTH):
+            piece = text[start : start + MAX_APPEND_LENGTH]
+            part.size += (size := len(piece.encode()))
+            if key[0] == "tool-input":
+                part.input_pieces.append(piece)
+                if part.size > MAX_INLINE_BYTES:
+                    continue
+            elif part.stream.size + size > _MAX_PART_BYTES:
+                self._outbox.close(part.stream, "complete", {})
+                self._open(key, part.codec)
+                part.stream, self._parts[key] = self._parts[key].stream, part
+            self._outbox.append(part.stream, piece)
+
+    def _close(self, key: tuple[str, str], status: str, chunk: Mapping[str, Any] = {}) -> None:
+        if part := self._parts.pop(key, None):
+            codec = part.closing_codec | _codec(key[0], chunk, ("providerMetadata",))
+            text = "".join(part.input_pieces) if status == "complete" else ""
+            value = parse_json(text)
+            if file := file_for(value, json_text(text) if value is None else text):
+                self._outbox.keep(file)
+                self._outbox.close_as(part.stream, json_text(file.reference), codec)
+            else:
+                self._outbox.close(part.stream, status, codec)
+
+    def _enter_model_call(self) -> None:
+        if not self._in_model_call:
+            self._in_model_call = True
+            self._publish({"kind": "start-step"})
+
+    def _publish(self, codec: Headers, data: Any = "", call_id: str | None = None) -> None:
+        self._outbox.publish(replace(self._blank(call_id), codec=codec, data=data))
+
+    def _blank(self, call_id: str | None) -> Output:
+        output, is_new = self._address(call_id)
+        if is_new and output.message_id not in self._started:
+            self._started.add(output.message_id)
+            start = {"kind": "start", "messageId": output.message_id}
+            self._outbox.publish(replace(output, codec=start))
+        return output
+
+
+def _codec(kind: str, chunk: Mapping[str, Any], keys: tuple[str, ...]) -> Headers:
+    spell = {"messageMetadata": json_text}
+    return {"kind": kind} | {
+        key: spell.get(key, header_text)(chunk[key]) for key in keys if chunk.get(key) is not None
+    }

@@ -1,0 +1,1 @@
+"""A session's channel and ledger, folded and kept up to date."""
