@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import os
 import shutil
 import subprocess
 import sys
@@ -51,11 +52,16 @@ async def _install(package: str, prefix: str) -> None:
     await install(records, prefix, show_progress=True)
 
 
-if __name__ == "__main__":
+def _main() -> int:
     try:
         asyncio.run(_install(*sys.argv[1:]))
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
     except Exception as error:
-        print(error)
-        sys.exit(1)
+        print(error, flush=True)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(_main())  # rattler's threads can crash an interpreter that is shutting down
