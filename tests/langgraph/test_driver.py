@@ -16,6 +16,7 @@ from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 
 from stepwire_temporal.langgraph.driver.drive import drive
@@ -215,3 +216,27 @@ async def test_the_saver_conforms_when_it_is_rebuilt_from_its_records_for_each_r
 def test_each_side_does_without_the_others_libraries(module, unwanted):
     script = f"import sys; sys.modules.update(dict.fromkeys({unwanted})); import {module}"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def remembers(state, *, store):
+    said = state["messages"][-1].content
+    known = sorted(item.key for item in store.search(("notes",)))
+    store.put(("notes",), said, {"said": said})
+    store.delete(("notes",), "Hello" if said == "Forget" else "nothing")
+    return {"messages": [AIMessage(",".join(note for note in known if note != said) or "-")]}
+
+
+async def test_a_graph_with_no_store_has_one_for_its_thread_wherever_the_crash_falls():
+    for host in hosts(chain(remembers)):
+        for said in ("Hello", "Forget", "Now?"):
+            state = await host.invoke({"messages": [{"role": "user", "content": said}]})
+        assert contents(state)[1::2] == ["-", "Hello", "Forget"], host.dies_at
+
+
+async def test_a_graph_keeps_a_store_of_its_own():
+    graph = chain(remembers, store=InMemoryStore())
+    await Host(graph).invoke(HELLO)
+
+    other_thread = await Host(graph).invoke({"messages": [{"role": "user", "content": "Now?"}]})
+
+    assert contents(other_thread) == ["Now?", "Hello"]

@@ -122,6 +122,19 @@ async def test_a_crash_an_interrupt_and_stop_work_as_they_do_outside(
     await stack.assert_agreement(client)
 
 
+async def test_a_store_outlasts_its_guest_and_stays_in_its_thread(start_stack, project):
+    shutil.copy(ASSISTANT.with_name("notes.py"), project)
+    (project / "policy.toml").touch()
+    stack = await start_stack("notes:graph", sandbox="policy.toml")
+    client, stranger = await stack.client(), await stack.client()
+
+    for session, text in ((client, "secret"), (client, "again"), (stranger, "pry")):
+        await session.wait(await session.send(text))
+
+    assert texts(client) == ["secret", "built in", "again", "built in, secret"]
+    assert texts(stranger) == ["pry", "built in"]
+
+
 async def test_the_example_under_dev(forked, tmp_path):  # noqa: F811
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     with ScriptedModel() as model, reserve_port() as port:

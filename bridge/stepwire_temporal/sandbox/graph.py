@@ -104,6 +104,10 @@ class _Guests:
                 if (guest := await starting).alive:
                     return guest
                 guest.close()
+            except asyncio.CancelledError:
+                if not starting.cancelled():  # it had just started, and has done nothing
+                    self._warm.appendleft(starting)
+                raise
             except GuestFailed:
                 if not was_ready:
                     raise

@@ -1,26 +1,21 @@
 """One attempt at running a graph until it rests."""
 
 import asyncio
-import threading
 import traceback
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
-from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.constants import START
 from langgraph.errors import EmptyInputError, GraphRecursionError, InvalidUpdateError
 from langgraph.pregel import Pregel
+from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, StateSnapshot
 
 from stepwire_temporal.langgraph.driver.display import MESSAGES, Display, Token, TokenListener
+from stepwire_temporal.langgraph.driver.memory import ThreadMemory, is_memory
 from stepwire_temporal.langgraph.driver.plain import plain
 from stepwire_temporal.langgraph.driver.protocol import (
-    Changes,
     Custom,
     End,
     Event,
@@ -30,12 +25,10 @@ from stepwire_temporal.langgraph.driver.protocol import (
     Save,
     State,
 )
-from stepwire_temporal.langgraph.driver.saver import RecordSaver
+from stepwire_temporal.langgraph.driver.reporting import Put, ReportingSaver, Writes
 
 Graph = Pregel[Any, Any, Any, Any]
-Writes = Sequence[tuple[str, Any]]
 
-_ERROR, _HANDLED_ERROR = "__error__", "__error_source_node__"
 _PASSING_STATUSES = (408, 409, 429)
 _SECONDS_TO_UNWIND = 0.2
 
@@ -44,75 +37,22 @@ class UnfitInput(Exception):
     """The graph cannot take what it was sent."""
 
 
-@dataclass
-class _Put:
-    """A task's writes or, with no task, a checkpoint."""
+async def drive(
+    graph: Graph, request: Request, *, store_lasts: bool = True
+) -> AsyncGenerator[Event, None]:
+    """Run `graph` on its thread's records. Closing the generator stops it.
 
-    changes: Changes
-    is_root: bool
-    writes: Writes
-    task: str | None = None
-    node: str = ""
-    is_input: bool = False
-    stored: Future[None] = field(default_factory=Future)
-
-
-class _ReportingSaver(RecordSaver):
-    """Its async methods wait for the host. The others may not: they can be holding up the loop."""
-
-    def __init__(self, records: Mapping[str, str], report: Callable[[_Put], None]) -> None:
-        super().__init__(records)
-        self._report = report
-        self._lock = threading.Lock()
-
-    def put(self, *arguments: Any, **named: Any) -> RunnableConfig:
-        return self._put(*arguments, **named)[0]
-
-    async def aput(self, *arguments: Any, **named: Any) -> RunnableConfig:
-        config, put = self._put(*arguments, **named)
-        await asyncio.wrap_future(put.stored)
-        return config
-
-    def put_writes(
-        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
-    ) -> None:
-        channels = {channel for channel, _ in writes}
-        # To a retry, a task that raised must look like one whose worker died.
-        if _ERROR in channels and _HANDLED_ERROR not in channels:
-            return
-        is_root = not config["configurable"].get("checkpoint_ns")
-        node = task_path.partition("pull, ")[2]
-        with self._lock:
-            InMemorySaver.put_writes(self, config, writes, task_id, task_path)
-            self._report(_Put(self.changes(), is_root, writes, task_id, node, node == START))
-
-    def _put(
-        self,
-        config: RunnableConfig,
-        checkpoint: Checkpoint,
-        metadata: CheckpointMetadata,
-        new_versions: ChannelVersions,
-    ) -> tuple[RunnableConfig, _Put]:
-        with self._lock:
-            saved = InMemorySaver.put(self, config, checkpoint, metadata, new_versions)
-            place = saved["configurable"]
-            self.forget_before(place["thread_id"], place["checkpoint_ns"], checkpoint["id"])
-            values = list(checkpoint["channel_values"].items())
-            is_input = metadata.get("source") == "input"
-            put = _Put(self.changes(), not place["checkpoint_ns"], values, is_input=is_input)
-            self._report(put)
-        return saved, put
-
-
-async def drive(graph: Graph, request: Request) -> AsyncGenerator[Event, None]:
-    """Run `graph` on its thread's records. Closing the generator stops it."""
-    attempt = _Attempt(graph, request)
+    Unless the graph has a store that lasts, what it stores is kept in those records too.
+    """
+    has_store = store_lasts and graph.store is not None
+    memory = None if has_store else ThreadMemory(graph.store or InMemoryStore())
+    attempt = _Attempt(graph, request, memory)
     try:
         await attempt.start()
         while (item := await attempt.queue.get()) is not None:
             for event in await attempt.events_for(item):
                 yield event
-            if isinstance(item, _Put):
+            if isinstance(item, Put):
                 attempt.release(item)
         yield await attempt.end()
     except Exception as error:
@@ -124,12 +64,14 @@ async def drive(graph: Graph, request: Request) -> AsyncGenerator[Event, None]:
 class _Attempt:
     """Tokens and saves share one queue, so that a task's output always precedes its save."""
 
-    def __init__(self, graph: Graph, request: Request) -> None:
-        self.queue: asyncio.Queue[Token | _Put | Custom | None] = asyncio.Queue()
+    def __init__(self, graph: Graph, request: Request, memory: ThreadMemory | None) -> None:
+        self.queue: asyncio.Queue[Token | Put | Custom | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._request = request
-        self._saver = _ReportingSaver(request["records"], self._enqueue)
-        self._graph = graph.copy({"checkpointer": self._saver})
+        self._memory = memory
+        saved = {key: record for key, record in request["records"].items() if not is_memory(key)}
+        self._saver = ReportingSaver(saved, self._enqueue)
+        self._graph = graph.copy({"checkpointer": self._saver, "store": memory or graph.store})
         self._thread: RunnableConfig = {"configurable": {"thread_id": request["thread_id"]}}
         self._listener = TokenListener(self._enqueue)
         self._display = Display(MESSAGES in graph.channels)
@@ -138,7 +80,7 @@ class _Attempt:
             or getattr(each, "interrupt_after_nodes", ())
             for each in (graph, *dict(graph.get_subgraphs(recurse=True)).values())
         )
-        self._unreleased: dict[int, _Put] = {}
+        self._unreleased: dict[int, Put] = {}
         self._running: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
@@ -146,12 +88,13 @@ class _Attempt:
             await self._recall()
         self._running = asyncio.create_task(self._run(self._input()))
 
-    async def events_for(self, item: Token | _Put | Custom) -> list[Event]:
+    async def events_for(self, item: Token | Put | Custom) -> list[Event]:
         if isinstance(item, Token):
             return [self._display.token(item)]
-        if not isinstance(item, _Put):
+        if not isinstance(item, Put):
             return [item]
-        save = Save(type="save", changes=item.changes, task=item.task, state=None, hold=False)
+        changes = item.changes | (self._memory.changes() if self._memory else {})
+        save = Save(type="save", changes=changes, task=item.task, state=None, hold=False)
         if item.task and not item.is_input:
             node = item.node or self._listener.nodes.get(item.task, "task")
             return [*self._display.finish(item.task, node, item.writes), save]
@@ -163,7 +106,7 @@ class _Attempt:
             save["state"] = _state(snapshot)
         return [save]
 
-    def release(self, put: _Put) -> None:
+    def release(self, put: Put) -> None:
         self._unreleased.pop(id(put), None)
         if not put.stored.done():
             put.stored.set_result(None)
@@ -190,8 +133,8 @@ class _Attempt:
                 self.release(put)
             await asyncio.wait([self._running], timeout=_SECONDS_TO_UNWIND)
 
-    def _enqueue(self, item: Token | _Put | Custom | None) -> None:
-        if isinstance(item, _Put):
+    def _enqueue(self, item: Token | Put | Custom | None) -> None:
+        if isinstance(item, Put):
             self._unreleased[id(item)] = item
             if self._listener.stopped:
                 self.release(item)
@@ -200,6 +143,8 @@ class _Attempt:
 
     async def _recall(self) -> None:
         """What is saved has been shown."""
+        if self._memory:
+            await self._memory.recall(self._request["records"])
         snapshot = await self._graph.aget_state(self._thread)
         if isinstance(snapshot.values, dict):
             self._know(list(snapshot.values.items()))

@@ -62,7 +62,7 @@ async def _serve(link: Link, graph: Any) -> None:
     await _rehearse()
     gc.freeze()
     link.send(None)
-    async for event in drive(graph, await _receive(link)):
+    async for event in drive(graph, await _receive(link), store_lasts=False):
         link.send(event)
         if event["type"] == "save":
             await _receive(link)

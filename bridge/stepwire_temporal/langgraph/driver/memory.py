@@ -1,0 +1,50 @@
+"""A LangGraph store whose writes are kept with the thread's checkpoints."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+
+from langgraph.store.base import BaseStore, Op, PutOp, Result
+
+from stepwire_temporal.langgraph.driver.plain import plain
+from stepwire_temporal.langgraph.driver.protocol import Changes
+
+_PREFIX = "store-"
+
+
+def is_memory(record_key: str) -> bool:
+    return record_key.startswith(_PREFIX)
+
+
+class ThreadMemory(BaseStore):
+    """Reads and searches are left to `inner`, which has whatever the graph's module put in it."""
+
+    def __init__(self, inner: BaseStore) -> None:
+        self.supports_ttl, self.ttl_config = inner.supports_ttl, inner.ttl_config
+        self._inner = inner
+        self._unsaved: Changes = {}
+
+    async def recall(self, records: Mapping[str, str]) -> None:
+        saved = (json.loads(record) for key, record in records.items() if is_memory(key))
+        if puts := [PutOp(tuple(namespace), *rest) for namespace, *rest in saved]:
+            await self._inner.abatch(puts)
+
+    def changes(self) -> Changes:
+        """What was written since the last call."""
+        return {key: self._unsaved.pop(key) for key in list(self._unsaved)}
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        results = self._inner.batch(ops := list(ops))
+        self._note(ops)
+        return results
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        results = await self._inner.abatch(ops := list(ops))
+        self._note(ops)
+        return results
+
+    def _note(self, ops: list[Op]) -> None:
+        # A deletion is a record too, since the module may put the item back at its next import.
+        for put in (op for op in ops if isinstance(op, PutOp)):
+            digest = hashlib.sha256(json.dumps([put.namespace, put.key]).encode()).hexdigest()
+            self._unsaved[_PREFIX + digest[:32]] = json.dumps(plain(put))

@@ -1,0 +1,82 @@
+"""The saver that a running graph uses. It reports each put, and waits until that is stored."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.constants import START
+
+from stepwire_temporal.langgraph.driver.protocol import (
+    Changes,
+)
+from stepwire_temporal.langgraph.driver.saver import RecordSaver
+
+Writes = Sequence[tuple[str, Any]]
+
+_ERROR, _HANDLED_ERROR = "__error__", "__error_source_node__"
+
+
+@dataclass
+class Put:
+    """A task's writes or, with no task, a checkpoint."""
+
+    changes: Changes
+    is_root: bool
+    writes: Writes
+    task: str | None = None
+    node: str = ""
+    is_input: bool = False
+    stored: Future[None] = field(default_factory=Future)
+
+
+class ReportingSaver(RecordSaver):
+    """Its async methods wait for the host. The others may not: they can be holding up the loop."""
+
+    def __init__(self, records: Mapping[str, str], report: Callable[[Put], None]) -> None:
+        super().__init__(records)
+        self._report = report
+        self._lock = threading.Lock()
+
+    def put(self, *arguments: Any, **named: Any) -> RunnableConfig:
+        return self._put(*arguments, **named)[0]
+
+    async def aput(self, *arguments: Any, **named: Any) -> RunnableConfig:
+        config, put = self._put(*arguments, **named)
+        await asyncio.wrap_future(put.stored)
+        return config
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+    ) -> None:
+        channels = {channel for channel, _ in writes}
+        # To a retry, a task that raised must look like one whose worker died.
+        if _ERROR in channels and _HANDLED_ERROR not in channels:
+            return
+        is_root = not config["configurable"].get("checkpoint_ns")
+        node = task_path.partition("pull, ")[2]
+        with self._lock:
+            InMemorySaver.put_writes(self, config, writes, task_id, task_path)
+            self._report(Put(self.changes(), is_root, writes, task_id, node, node == START))
+
+    def _put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> tuple[RunnableConfig, Put]:
+        with self._lock:
+            saved = InMemorySaver.put(self, config, checkpoint, metadata, new_versions)
+            place = saved["configurable"]
+            self.forget_before(place["thread_id"], place["checkpoint_ns"], checkpoint["id"])
+            values = list(checkpoint["channel_values"].items())
+            is_input = metadata.get("source") == "input"
+            put = Put(self.changes(), not place["checkpoint_ns"], values, is_input=is_input)
+            self._report(put)
+        return saved, put
