@@ -234,3 +234,16 @@ async def test_a_wrong_key_is_named_and_not_repeated(scene):
         await AgentSession("s", settings=settings).connect()
 
     assert "not-the-secret" not in str(error.value)
+
+
+async def test_closing_a_client_ends_its_waits_and_its_updates(scene):
+    updates = scene.viewer.updates()
+    waiting = asyncio.create_task(scene.viewer.wait("never"))
+    run = await scene.start()
+    await scene.viewer.until(lambda: scene.viewer.runs)
+
+    await scene.viewer.close()
+
+    with pytest.raises(InvalidInput, match="not open"):
+        await waiting
+    assert [update.run.id async for update in updates if update.run] == [run.id]

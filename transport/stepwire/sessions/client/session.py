@@ -1,134 +1,28 @@
-"""A client's side of a session: watch the conversation, and take part in it."""
+"""Taking part in a conversation: sending, stopping and answering."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
-from typing import Any, Self, TypeVar
+from collections.abc import Sequence
+from typing import Any
 from uuid import uuid4
 
-import orjson
-
-from stepwire.channel.connection import Connection
-from stepwire.channel.tokens import Token, caller_token
 from stepwire.errors import InvalidInput, Refused
-from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
-from stepwire.fold.tree import Node, Question
-from stepwire.sessions.client.direct import DirectLedger
-from stepwire.sessions.client.gateway import GatewayClient
-from stepwire.sessions.feeds.feed import PATIENCE, Feed
-from stepwire.settings import Settings
+from stepwire.fold.tree import Question
+from stepwire.sessions.client.reader import Reader
+from stepwire.sessions.feeds.feed import PATIENCE
 from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, Regenerate, UserPart
-from stepwire.wire.identity import Caller, check_session_name
 from stepwire.wire.message import json_text, well_formed
-from stepwire.wire.references import File, file_for, file_id, referenced_id
-from stepwire.wire.ui import Part, UIMessage
-
-T = TypeVar("T")
-
-_SUBSCRIBER = Caller("subscriber", rights=["read"])
+from stepwire.wire.references import File, file_for
+from stepwire.wire.ui import Part
 
 
-class ClientSession:
+class ClientSession(Reader):
     """With a `gateway` URL it can do all that the gateway lets its caller do.
 
     Without one it only watches, using the key and the ledger in `settings` or the environment.
     """
 
-    def __init__(
-        self,
-        session_name: str,
-        *,
-        gateway: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        settings: Settings | None = None,
-    ) -> None:
-        self.name = check_session_name(session_name, allow_reserved=True)
-        settings = None if gateway else settings or Settings()
-        self._access = settings.require_channel() if settings else None
-        self._gateway = GatewayClient(gateway, session_name, headers) if gateway else None
-        self._connection = Connection(self._token)
-        self._store = self._gateway or DirectLedger(settings, session_name)
-        self._feed = Feed(self._connection, session_name, self._store.history)
-        self._resources = AsyncExitStack()
-        self._is_open = False
-        self._last_input_id: str | None = None
-
-    async def connect(self) -> None:
-        """Read the conversation so far. From then on the session reconnects by itself."""
-        if self._is_open:
-            return
-        async with AsyncExitStack() as resources:
-            resources.push_async_callback(self._store.close)
-            resources.push_async_callback(self._connection.close)
-            await self._feed.sync()
-            resources.callback(asyncio.create_task(self._feed.follow()).cancel)
-            self._resources.push_async_exit(resources.pop_all())
-        self._is_open = True
-
-    async def close(self) -> None:
-        """Stop watching. Runs carry on."""
-        self._is_open = False
-        await self._resources.aclose()
-
-    async def __aenter__(self) -> Self:
-        await self.connect()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    @property
-    def connected(self) -> bool:
-        """False while the session is reconnecting, when what it shows may be behind."""
-        return self._feed.live
-
-    @property
-    def incomplete(self) -> bool:
-        """Whether a part of the conversation is lost, or may be in a ledger that is out."""
-        return self._feed.incomplete
-
-    @property
-    def messages(self) -> list[UIMessage]:
-        """The messages on the visible branch."""
-        return self._conversation.messages
-
-    @property
-    def runs(self) -> list[Run]:
-        """The runs on the visible branch."""
-        return self._conversation.runs
-
-    def updates(self) -> AsyncIterator[Update]:
-        """Each event that counts, from this call until the session is closed."""
-        subscription = self._resources.enter_context(ExitStack())
-        queue = subscription.enter_context(self._feed.queueing())
-
-        async def drain() -> AsyncIterator[Update]:
-            with subscription:
-                while update := await queue.get():
-                    yield update
-
-        return drain()
-
-    async def until(self, condition: Callable[[], T]) -> T:
-        """Wait until `condition` returns something true, and return that."""
-        await self._feed.until(condition)
-        return condition()
-
-    async def wait(self, run_id: str) -> Run:
-        """Wait until a run has ended, or is suspended and in need of an answer."""
-
-        def is_at_rest() -> bool:
-            run = self._conversation.runs_by_id.get(run_id)
-            if run is None or run.status != "suspended":
-                return run is not None and run.end is not None
-            state = self._conversation.state.runs[run.id]
-            answered = state.settled and any(call.decision for call in state.calls.values())
-            return not (answered or state.cancelled or self._conversation.state.overtaken(state))
-
-        await self._feed.until(is_at_rest)
-        return self._conversation.runs_by_id[run_id]
+    _last_input_id: str | None = None
 
     async def send(self, content: str | Sequence[Part]) -> str:
         """Send text, or text, file and data parts. Returns the id of the run that will reply."""
@@ -210,17 +104,6 @@ class ClientSession:
         part: Part = {"type": "file", "url": url, "mediaType": media_type}
         return {**part, "filename": well_formed(filename)} if filename else part
 
-    async def download(self, url: str) -> bytes:
-        """The content of a file part whose URL begins with `stepwire-file:`."""
-        if (kept_id := file_id(url)) is None:
-            raise InvalidInput(f"{url[:80]!r} is not the URL of a session's file.")
-        return await self._store.download(kept_id)
-
-    async def load(self, value: Any) -> Any:
-        """The whole of a tool's input or output, which a part may hold only a preview of."""
-        kept_id = referenced_id(value)
-        return orjson.loads(await self._store.download(kept_id)) if kept_id else value
-
     async def export(self) -> dict[str, Any]:
         """The session's messages, events and files, as one JSON value."""
         return await self._require_gateway().export()
@@ -231,39 +114,8 @@ class ClientSession:
         await self._require_gateway().delete()
         await self._feed.until(lambda: self._conversation is not conversation, PATIENCE)
 
-    def branches(self, message_id: str) -> list[UIMessage]:
-        """The first message of each version of an edited message or a regenerated reply."""
-        siblings = self._conversation.tree.siblings[self._find(message_id)[0]]
-        return [node.drafts[0].message for node in siblings if node.drafts]
-
-    def select(self, message_id: str) -> None:
-        """Show the branch that holds a message, until the next message arrives."""
-        self._conversation.tree.select(self._find(message_id)[0])
-
-    @property
-    def _conversation(self) -> Conversation:
-        return self._feed.conversation
-
-    async def _token(self) -> Token:
-        if self._access:
-            return caller_token(self._access, _SUBSCRIBER, self.name)
-        return await self._require_gateway().token()
-
-    def _require_gateway(self) -> GatewayClient:
-        if self._gateway is None:
-            raise InvalidInput("This session only watches. Give it a gateway to do more.")
-        return self._gateway
-
     def _visible_drafts(self) -> list[Draft]:
         return [draft for shown in self._conversation.tree.path() for draft in shown.drafts]
-
-    def _find(self, message_id: str) -> tuple[Node, Draft]:
-        tree = self._conversation.tree
-        for node in [*(shown.node for shown in tree.path()), *tree.siblings]:
-            for draft in node.drafts:
-                if draft.id == message_id:
-                    return node, draft
-        raise InvalidInput(f"The session has no message {message_id!r}.")
 
     async def _answer(self, call_id: str, decision: Decision, value: Any) -> str:
         for run in reversed(self._conversation.runs_by_id.values()):
@@ -292,8 +144,7 @@ class ClientSession:
 
     async def _publish(self, *events: ClientEvent) -> None:
         # A message from a session that has not read the conversation would start a new branch.
-        if not self._is_open:
-            raise InvalidInput("Await the session's connect() first.")
+        self._require_open()
         await self._feed.publish(*events)
 
 

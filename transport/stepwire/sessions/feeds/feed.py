@@ -170,6 +170,10 @@ class Feed:
         for listener in tuple(self._listeners):
             listener(update)
 
+    def wake(self) -> None:
+        """Have each `until` look again, at a condition that no delivery has changed."""
+        self._notify(None)
+
     @contextmanager
     def listening(self, listener: Callable[[Update | None], None]) -> Iterator[None]:
         """Call `listener` after each delivery, with None for one that did not count."""
