@@ -1,19 +1,31 @@
-"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
+"""The commands. Each imports what it needs, so that `--help` is quick."""
 
-import os
-import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option, Typer, confirm
 
+from stepwire_temporal.cli.options import (
+    APP_HELP,
+    DEFAULT_PORT,
+    DEFAULT_URL,
+    AppName,
+    GatewayOrKey,
+    HeaderLines,
+    Host,
+    Model,
+    MonitorPort,
+    Port,
+    Sandbox,
+    TaskQueue,
+    gateway_or_key,
+    parse_duration,
+    parse_headers,
+    parse_origin,
+)
 from stepwire_temporal.cli.running import announce, prepare, run_until_stopped
 from stepwire_temporal.machine.ports import LOOPBACK, http_url, listen
-
-DEFAULT_PORT = 8000
-DEFAULT_URL = http_url(LOOPBACK, DEFAULT_PORT)
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 commands = Typer(
     help="Durable, resumable, stoppable AI streams for Python agents on Temporal.",
@@ -24,66 +36,16 @@ commands = Typer(
 )
 
 
-def _duration(text: str) -> timedelta:
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd])", text.strip().lower())
-    if not match or not float(match[1]):
-        raise BadParameter(f"{text!r} is not a duration, like 90m, 72h or 30d.")
-    return timedelta(**{_UNITS[match[2]]: float(match[1])})
-
-
-def _origin(url: str) -> str:
-    """The origin of the page at `url`, as a browser would spell it."""
-    match = re.fullmatch(
-        r"(https?)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?#].*)?", url.strip().lower()
-    )
-    if not match:
-        raise BadParameter(f"{url!r} is not a page's address, like http://localhost:5173.")
-    scheme, host, port = match[1], match[2], match[3] or ""
-    return f"{scheme}://{host}{port}".removesuffix(":443" if scheme == "https" else ":80")
-
-
-_APP_HELP = "An Agent or App, as module:attribute or file.py:attribute."
-AppName = Annotated[str, Argument(metavar="APP", help=_APP_HELP)]
-Port = Annotated[int, Option(min=1, max=65535, metavar="PORT", help="The port to listen on.")]
-Host = Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")]
-Model = Annotated[
-    str | None, Option(metavar="NAME", help="A litellm model, in place of the agent's own.")
-]
-TaskQueue = Annotated[
-    str | None, Option(metavar="NAME", help="A task queue, in place of the app's own.")
-]
-MonitorPort = Annotated[
-    int | None,
-    Option(min=1, max=65535, metavar="PORT", help="Serve /metrics, /healthz and /readyz here."),
-]
-Sandbox = Annotated[
-    Path | None, Option(metavar="POLICY", help="Run APP, a graph, confined by this TOML file.")
-]
-GatewayOrKey = Annotated[
-    str | None,
-    Option(help=f"The gateway. By default, the key in the environment, or else {DEFAULT_URL}."),
-]
-HeaderLines = Annotated[
-    list[str] | None,
-    Option(
-        "--header",
-        "-H",
-        metavar="LINE",
-        help="'Name: value', sent to the gateway. May be repeated.",
-    ),
-]
-
-
 @commands.command()
 def dev(
-    app: Annotated[str | None, Argument(metavar="[APP]", help=_APP_HELP)] = None,
+    app: Annotated[str | None, Argument(metavar="[APP]", help=APP_HELP)] = None,
     port: Port = DEFAULT_PORT,
     model: Model = None,
     data_dir: Annotated[Path, Option(help="Where conversations are kept.")] = Path(".stepwire"),
     sandbox: Sandbox = None,
     origin: Annotated[
         list[str] | None,
-        Option(parser=_origin, metavar="URL", help="Let in your own page too. May be repeated."),
+        Option(parser=parse_origin, metavar="URL", help="Let in your own page. May be repeated."),
     ] = None,
 ) -> None:
     """Run everything on this machine, with a chat page.
@@ -108,7 +70,7 @@ def relay(
     ] = "sqlite:///stepwire-relay.db",
     retention: Annotated[
         timedelta | None,
-        Option(parser=_duration, metavar="DURATION", help="Like 72h. By default, for ever."),
+        Option(parser=parse_duration, metavar="DURATION", help="Like 72h. By default, for ever."),
     ] = None,
     imitate_hosted: Annotated[
         bool, Option("--imitate-hosted", help="Have hosted Ably's limits, and none of our rules.")
@@ -147,7 +109,7 @@ def worker(
     ] = False,
     drain: Annotated[
         timedelta | None,
-        Option(parser=_duration, metavar="DURATION", help="How long steps get at exit: 5s."),
+        Option(parser=parse_duration, metavar="DURATION", help="How long steps get at exit: 5s."),
     ] = None,
     monitor_port: MonitorPort = None,
     host: Annotated[str, Option(metavar="ADDRESS", help="The monitor's address.")] = LOOPBACK,
@@ -217,7 +179,7 @@ def chat(
     """Talk to an agent in the terminal."""
     from stepwire_temporal.cli.chat import run_chat
 
-    run_chat(session, url, _headers(header))
+    run_chat(session, url, parse_headers(header))
 
 
 @commands.command()
@@ -230,7 +192,7 @@ def tail(
     prepare()
     from stepwire_temporal.cli.tail import run_tail
 
-    run_until_stopped(run_tail(session, _gateway(url), _headers(header)))
+    run_until_stopped(run_tail(session, gateway_or_key(url), parse_headers(header)))
 
 
 @commands.command()
@@ -242,7 +204,7 @@ def export(
     """Print a session's messages, events and files as JSON."""
     from stepwire_temporal.cli.custody import run_export
 
-    run_export(session, _gateway(url), _headers(header))
+    run_export(session, gateway_or_key(url), parse_headers(header))
 
 
 @commands.command()
@@ -257,12 +219,7 @@ def delete(
         confirm(f"Delete {session!r} for good?", abort=True)
     from stepwire_temporal.cli.custody import run_delete
 
-    run_delete(session, _gateway(url), _headers(header))
-
-
-def _gateway(url: str | None) -> str | None:
-    has_key = os.environ.get("STEPWIRE_KEY") or os.environ.get("ABLY_API_KEY")
-    return url or (None if has_key else DEFAULT_URL)
+    run_delete(session, gateway_or_key(url), parse_headers(header))
 
 
 @commands.command()
@@ -275,7 +232,7 @@ def steer(
     """Give new context to a session's run in progress."""
     from stepwire_temporal.cli.control import run_steer
 
-    run_until_stopped(run_steer(session, " ".join(text), url, _headers(header)))
+    run_until_stopped(run_steer(session, " ".join(text), url, parse_headers(header)))
 
 
 @commands.command()
@@ -288,15 +245,4 @@ def stop(
     """Stop a session's run in progress, and print its findings."""
     from stepwire_temporal.cli.control import run_stop
 
-    run_until_stopped(run_stop(session, " ".join(reason), url, _headers(header)))
-
-
-def _headers(lines: list[str] | None) -> dict[str, str]:
-    headers = {}
-    for line in lines or []:
-        match = re.fullmatch(r"([\w-]+) *:([ -~]*)", line.strip(), re.ASCII)
-        if not match:
-            # The line itself may hold a secret.
-            raise BadParameter("write it as 'Name: value', in ASCII.", param_hint="--header")
-        headers[match[1]] = match[2].strip()
-    return headers
+    run_until_stopped(run_stop(session, " ".join(reason), url, parse_headers(header)))
