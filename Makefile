@@ -5,15 +5,19 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PAGE := bridge/stepwire_temporal/page/static
 
-.PHONY: client lint-client page lint-page browser demo test lint
+.PHONY: client lint-client page lint-page browser demo test lint lint-python
 
 demo: .venv/installed page
 	stepwire dev
 
-test: lint client page browser tests/stock/node_modules/.installed
-	pytest -q -n 2
+# The tests mostly wait on other processes, so they take more workers than there are cores.
+test:
+	$(MAKE) --no-print-directory --jobs=3 lint client page browser tests/stock/node_modules/.installed
+	pytest -q -n 4 --dist loadfile
 
-lint: .venv/installed lint-client lint-page
+lint: lint-python lint-client lint-page
+
+lint-python: .venv/installed
 	ruff check .
 	ruff format --check .
 	mypy
@@ -54,11 +58,18 @@ test-ably: .venv/installed tests/stock/node_modules/.installed
 		"Ably app whose 'test' namespace has the mutableMessages rule." >&2; exit 2; }
 	pytest -q -m "not needs_relay" tests/guarantees
 
-.venv/installed: pyproject.toml
+# Installing builds the page, so npm must be done with client_js by then.
+.venv/installed: pyproject.toml constraints.txt | client_js/node_modules/.installed
 	test -x $(BIN)/uv || ($(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv)
-	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv \
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraints constraints.txt \
 		--editable . --all-extras -r pyproject.toml --group dev
 	touch $@
+
+.PHONY: upgrade
+
+upgrade: .venv/installed
+	uv pip compile --quiet --upgrade --no-header --no-annotate --all-extras --group dev \
+		--python .venv --output-file constraints.txt pyproject.toml
 
 tests/stock/node_modules/.installed: tests/stock/package-lock.json
 	cd tests/stock && npm ci --no-audit --no-fund --loglevel=error
@@ -66,19 +77,19 @@ tests/stock/node_modules/.installed: tests/stock/package-lock.json
 
 client: client_js/dist/index.js
 
-client_js/dist/index.js: client_js/node_modules/.installed client_js/build.js \
+client_js/dist/index.js: .venv/installed client_js/build.js \
 		$(shell find client_js/src -type f)
 	cd client_js && npm run --silent build
 
-lint-client: client_js/node_modules/.installed
+lint-client: .venv/installed
 	cd client_js && npm run --silent lint
 
 page: $(PAGE)/main.js
 
-$(PAGE)/main.js: client_js/node_modules/.installed $(shell find client_js/src client_js/page -type f)
+$(PAGE)/main.js: .venv/installed $(shell find client_js/src client_js/page -type f)
 	cd client_js && npm run --silent build:page -- ../$(PAGE)
 
-lint-page: client_js/node_modules/.installed
+lint-page: .venv/installed
 	cd client_js && npm run --silent lint:page
 
 # The tests use the chromium on PATH, or else Playwright's own.

@@ -233,10 +233,10 @@ async def test_a_parent_hears_of_a_child_or_a_tether_that_is_terminated(stack, j
     await temporal.get_workflow_handle(tether_id(second)).terminate()
     await client.wait(run_id)
 
-    assert parent.requests[1].tool_results == [
-        "Error: It failed: The workflow was terminated.",
-        "Error: It failed: Its workflow is gone.",
-    ]
+    of_child, of_tether = parent.requests[1].tool_results
+    assert of_child == "Error: It failed: The workflow was terminated."
+    # A tether's end cancels its child, and the parent may hear of either first.
+    assert of_tether in ("Error: It failed: Its workflow is gone.", "It was cancelled.")
     assert await statuses_of_children(stack, client) == ["error", "cancelled"]
 
 

@@ -103,8 +103,9 @@ async def test_a_keyboard_alone_can_approve(tab, model):
     model.on("By keyboard", ToolCall("refund", {"order": "K1"}), "Refunded.")
     await tab.page.keyboard.type("By keyboard\n")
     await tab.runs_are("Waiting for you")
-    await tab.page.keyboard.press("Shift+Tab")
-    await expect(tab.button("Approve")).to_be_focused()
+    for control in ("Stop with findings", "Approve"):
+        await tab.page.keyboard.press("Shift+Tab")
+        await expect(tab.button(control)).to_be_focused()
     await tab.page.keyboard.press("Enter")
     await tab.shows("Refunded.")
     await expect(tab.box).to_be_focused()
