@@ -1,36 +1,15 @@
-"""The store for one relay: an SQLite file, with group commit.
-
-It runs on the event loop. Every delivery waits for its commit anyway, and the trip to a thread and
-back would cost more than the commit.
-"""
+"""The store for one relay: an SQLite file, with group commit."""
 
 import asyncio
-import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from stepwire.errors import ConfigurationError
 from stepwire.relay.records import spell
-from stepwire.relay.stores.base import FORMAT_VERSION, Commit, Listener, StoreUnavailable, Tip
+from stepwire.relay.stores.base import Commit, Listener, Tip
+from stepwire.relay.stores.sqlite_file import SqliteFile
 
-T = TypeVar("T")
-
-_APPLICATION_ID = int.from_bytes(b"stpw")
 _TRIM_ROWS = 2000
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE channels (name TEXT PRIMARY KEY, oldest INTEGER, settled INTEGER) WITHOUT ROWID;
-CREATE TABLE log (position INTEGER PRIMARY KEY, channel TEXT, body BLOB);
-CREATE INDEX log_by_channel ON log (channel, position);
-CREATE TABLE messages (channel TEXT, serial TEXT, body BLOB, PRIMARY KEY (channel, serial));
-CREATE TABLE ids (channel TEXT, id TEXT, serial TEXT, PRIMARY KEY (channel, id)) WITHOUT ROWID;
-CREATE TABLE erased (floor INTEGER);
-INSERT INTO erased VALUES (0);
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
 _INSERT_RECORDS = "INSERT INTO log VALUES (?, ?, ?)"
 _INSERT_IDS = "INSERT OR REPLACE INTO ids VALUES (?, ?, ?)"
 _UPSERT_MESSAGES = (
@@ -45,20 +24,23 @@ _IS_SETTLED = "position <= (SELECT settled FROM channels WHERE name = channel)"
 class SqliteStore:
     """It holds the file's lock while open, so no other relay can move a channel's head."""
 
-    def __init__(self) -> None:
-        self._db: sqlite3.Connection
-        self._floor = 0
+    def __init__(self, file: SqliteFile, floor: int) -> None:
+        self._file = file
+        self._floor = floor
         self._waiting: list[tuple[str, Commit, asyncio.Future[bool]]] = []
         self._writer: asyncio.Task[None] | None = None
 
     @classmethod
     async def open(cls, path: Path, *, sync_each_commit: bool = False) -> Self:
-        store = cls()
-        store._connect(path, sync_each_commit)
-        return store
+        file = SqliteFile(path, sync_each_commit)
+        [(floor,)] = await file.scan(
+            "SELECT max(floor, (SELECT ifnull(max(position), 0) FROM log),"
+            " (SELECT ifnull(max(settled), 0) FROM channels)) FROM erased"
+        )
+        return cls(file, floor)
 
     async def tip(self, channel: str) -> Tip:
-        [(last, settled)] = await self._query(
+        [(last, settled)] = await self._file.look_up(
             "SELECT (SELECT max(position) FROM log WHERE channel = ?1),"
             " (SELECT settled FROM channels WHERE name = ?1)",
             channel,
@@ -85,19 +67,18 @@ class SqliteStore:
 
     async def message(self, channel: str, serial: str) -> bytes | None:
         sql = "SELECT body FROM messages WHERE channel = ? AND serial = ?"
-        return next((body for (body,) in await self._query(sql, channel, serial)), None)
+        return next((body for (body,) in await self._file.look_up(sql, channel, serial)), None)
 
     async def serials(self, channel: str, ids: Sequence[str]) -> dict[str, str]:
         sql = f"SELECT id, serial FROM ids WHERE channel = ? AND id IN ({','.join('?' * len(ids))})"
-        return dict(await self._query(sql, channel, *ids))
+        return dict(await self._file.look_up(sql, channel, *ids))
 
     async def begun_before(self, position: int) -> list[str]:
-        rows = await self._query("SELECT name FROM channels WHERE oldest < ?", position)
+        rows = await self._file.scan("SELECT name FROM channels WHERE oldest < ?", position)
         return [name for (name,) in rows]
 
     async def expire(self, channel: str, below: int) -> None:
-        await self._run(
-            self._transact,
+        await self._file.delete(
             {"channel": channel, "position": below, "serial": spell(below)},
             "DELETE FROM messages WHERE channel = :channel AND serial < :serial",
             "DELETE FROM ids WHERE channel = :channel AND serial < :serial",
@@ -108,8 +89,7 @@ class SqliteStore:
     async def erase(self, channel: str, head: int | None = None) -> None:
         if head is not None and head != (await self.tip(channel)).head:
             return
-        await self._run(
-            self._transact,
+        await self._file.delete(
             {"channel": channel, "floor": self._floor},
             "DELETE FROM messages WHERE channel = :channel",
             "DELETE FROM ids WHERE channel = :channel",
@@ -124,7 +104,7 @@ class SqliteStore:
             f" WHERE position < :below AND {_IS_SETTLED} LIMIT {_TRIM_ROWS})"
         )
         # In slices, so that commits get their turn in between.
-        while await self._run(self._transact, {"below": below}, sql) == _TRIM_ROWS:
+        while await self._file.delete({"below": below}, sql) == _TRIM_ROWS:
             pass
 
     def watch(self, channel: str, listener: Listener) -> None:
@@ -134,12 +114,12 @@ class SqliteStore:
         """There is no other relay to hear of."""
 
     async def ping(self) -> None:
-        await self._query("SELECT floor FROM erased")
+        await self._file.look_up("SELECT floor FROM erased")
 
     async def close(self) -> None:
         if self._writer:
             await self._writer
-        await self._run(self._db.close)
+        await self._file.close()
 
     async def _write_groups(self) -> None:
         """One transaction for all that arrived in a turn of the event loop."""
@@ -147,7 +127,7 @@ class SqliteStore:
             group, self._waiting = self._waiting, []
             failure = None
             try:
-                await self._run(self._write, [(channel, commit) for channel, commit, _ in group])
+                await self._write([(channel, commit) for channel, commit, _ in group])
             except Exception as error:
                 failure = error
             for _, _, stored in group:
@@ -164,55 +144,9 @@ class SqliteStore:
             f"SELECT body FROM {table} WHERE channel = ? AND {key} > ? AND {key} < ?"
             f" ORDER BY {key} {'DESC' if backwards else 'ASC'} LIMIT ?"
         )
-        return [body for (body,) in await self._query(sql, *values)]
+        return [body for (body,) in await self._file.scan(sql, *values)]
 
-    async def _query(self, sql: str, *values: Any) -> list[Any]:
-        return await self._run(lambda: self._db.execute(sql, values).fetchall())
-
-    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
-        await asyncio.sleep(0)  # so that a long read, made of many calls, holds nobody up
-        try:
-            return work(*arguments)
-        except sqlite3.Error as error:
-            raise StoreUnavailable(str(error)) from error
-
-    def _connect(self, path: Path, sync_each_commit: bool) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(path, timeout=1, isolation_level=None)
-            try:
-                self._prepare(path, sync_each_commit)
-            except BaseException:
-                self._db.close()
-                raise
-        except (OSError, sqlite3.Error) as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
-                raise ConfigurationError(f"{path} is in use by another relay.") from error
-            raise ConfigurationError(f"Cannot open the store {path}: {error}.") from error
-
-    def _prepare(self, path: Path, sync_each_commit: bool) -> None:
-        db = self._db
-        db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        application, version, tables = db.execute(
-            "SELECT *, (SELECT count(*) FROM sqlite_master)"
-            " FROM pragma_application_id, pragma_user_version"
-        ).fetchone()
-        if tables and application != _APPLICATION_ID:
-            raise ConfigurationError(f"{path} is some other database, not a relay's store.")
-        if version > FORMAT_VERSION:
-            raise ConfigurationError(
-                f"{path} has format version {version}, and this relay reads up to "
-                f"{FORMAT_VERSION}. Upgrade stepwire."
-            )
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute(f"PRAGMA synchronous = {'FULL' if sync_each_commit else 'NORMAL'}")
-        db.executescript("BEGIN EXCLUSIVE; COMMIT" if tables else _SCHEMA)
-        [self._floor] = db.execute(
-            "SELECT max(floor, (SELECT ifnull(max(position), 0) FROM log),"
-            " (SELECT ifnull(max(settled), 0) FROM channels)) FROM erased"
-        ).fetchone()
-
-    def _write(self, group: list[tuple[str, Commit]]) -> None:
+    async def _write(self, group: list[tuple[str, Commit]]) -> None:
         records: list[tuple[int, str, bytes]] = []
         messages: list[tuple[str, str, bytes]] = []
         ids: list[tuple[str, str, str]] = []
@@ -224,14 +158,11 @@ class SqliteStore:
             if commit.settled:
                 channels.append((channel, commit.records[0][0], commit.settled))
         self._floor = max(self._floor, max(records)[0])
-        with self._db:
-            self._db.execute("BEGIN")
-            self._db.executemany(_INSERT_RECORDS, records)
-            self._db.executemany(_UPSERT_MESSAGES, messages)
-            self._db.executemany(_INSERT_IDS, ids)
-            self._db.executemany(_UPSERT_CHANNELS, channels)
-
-    def _transact(self, values: dict[str, Any], *statements: str) -> int:
-        with self._db:
-            self._db.execute("BEGIN")
-            return sum(self._db.execute(sql, values).rowcount for sql in statements)
+        await self._file.commit(
+            {
+                _INSERT_RECORDS: records,
+                _UPSERT_MESSAGES: messages,
+                _INSERT_IDS: ids,
+                _UPSERT_CHANNELS: channels,
+            }
+        )
