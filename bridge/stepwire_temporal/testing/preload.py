@@ -3,9 +3,11 @@
 import importlib
 from contextlib import suppress
 
+from stepwire.channel.tls import tls_context
 from stepwire_temporal.model.loading import preload
 
 preload()
+tls_context()
 for _module in [
     "alembic.command",
     "stepwire_temporal.cli.commands",

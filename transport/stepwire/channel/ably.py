@@ -12,16 +12,19 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import httpx
 from ably import AblyException, AblyRealtime
+from ably.http import http as ably_http
 from ably.types.tokendetails import TokenDetails
 from websockets import WebSocketException
 
 from stepwire.channel.link import Attachment
 from stepwire.channel.pacing import Pacer
+from stepwire.channel.tls import tls_context
 from stepwire.channel.tokens import Token
 from stepwire.errors import ChannelUnavailable, ConfigurationError, Refused, StepwireError
 from stepwire.wire.message import Message
@@ -56,7 +59,7 @@ class AblyLink:
         async def renewed(_: Any) -> Any:
             return _token_details(await renew())
 
-        self._client = AblyRealtime(
+        self._client = _realtime(
             auto_connect=False,
             token_details=_token_details(token),
             auth_callback=renewed,
@@ -226,6 +229,16 @@ class AblyLink:
         await self._client.http.close()
         if transport:
             await transport.dispose()
+
+
+def _realtime(**options: Any) -> Any:
+    # It has no option for a TLS context, and would load the certificate store at every reconnect.
+    http = httpx.AsyncClient(verify=tls_context())
+    ably_http.httpx = SimpleNamespace(AsyncClient=lambda **_: http)
+    try:
+        return AblyRealtime(**options)
+    finally:
+        ably_http.httpx = httpx
 
 
 def _token_details(token: Token) -> Any:

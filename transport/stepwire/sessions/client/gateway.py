@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from stepwire.channel.tls import tls_context
 from stepwire.channel.tokens import Token
 from stepwire.errors import GatewayError, LedgerUnavailable, Refused
 from stepwire.wire.history import MAX_PAGE_TURNS, Page
@@ -99,7 +100,7 @@ class GatewayClient:
 
     async def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
         http = self._http = self._http or httpx.AsyncClient(
-            base_url=self._url, headers=self._headers, timeout=30
+            verify=tls_context(), base_url=self._url, headers=self._headers, timeout=30
         )
         try:
             return await http.request(method, path, **content)
