@@ -94,7 +94,8 @@ class SqliteFile:
         self._last_job = self._thread.submit(copy_journal)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        job = self._last_job = self._thread.submit(_translating, work)
+        job: Future[T] = self._thread.submit(_translating, work)
+        self._last_job = job
         # Shielded, since a job that was cancelled would look as if all before it were done.
         return await asyncio.shield(asyncio.wrap_future(job))
 
