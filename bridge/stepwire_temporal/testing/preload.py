@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that the processes forked from it start at once."""
 
+import gc
 import importlib
 from contextlib import suppress
 
@@ -21,3 +22,4 @@ for _module in [
 for _module in ["langgraph.graph", "langchain.agents", "langchain_openai"]:
     with suppress(ImportError):  # slow to import, for those who have them
         importlib.import_module(_module)
+gc.freeze()  # or each child would copy these pages at its first collection
