@@ -52,6 +52,9 @@ class AblyLink:
         self._failure: StepwireError = ChannelUnavailable(f"No connection to {self._place}.")
         self._receivers: dict[str, Callable[[Message], None]] = {}
         self._replies: dict[str, asyncio.Future[dict[str, Any]]] = {}
+        self._attach_options = {"params": {"stepwireRecent": "1"}} if token.relay_url else {}
+        self._recent: dict[str, dict[str, Any] | None] = {}
+        """The newest history of each channel, if that came with its attachment."""
         self._deadlines: set[asyncio.Timeout] = set()
         self._pacer: Pacer | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -116,17 +119,19 @@ class AblyLink:
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
         self._receivers[channel] = deliver
-        reply = await self._ask({"action": _ATTACH, "channel": channel})
+        reply = await self._ask({"action": _ATTACH, "channel": channel, **self._attach_options})
         if reply["action"] != _ATTACHED:
             self._receivers.pop(channel, None)
             raise _translate(AblyException.from_dict(reply.get("error") or {}))
         guarded = "stepwireRules" in (reply.get("params") or {})
         if not guarded and self._pacer is None:
             self._pacer = Pacer()
+        self._recent[channel] = reply.get("recent")
         return Attachment(reply.get("channelSerial"), guarded)
 
     async def detach(self, channel: str) -> None:
         self._receivers.pop(channel, None)
+        self._recent.pop(channel, None)
         await self._bounded(self._send({"action": _DETACH, "channel": channel}))
 
     async def publish(
@@ -147,6 +152,13 @@ class AblyLink:
     async def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:
+        oldest = ""
+        if until and (recent := self._recent.pop(channel, None)):
+            for message in map(Message.from_ably, recent["messages"]):
+                yield message
+                oldest = message.serial
+            if not recent["more"]:
+                return
         path = f"/channels/{quote(channel, safe='')}/messages"
         query = {"limit": page_size} | ({"fromSerial": until} if until else {})
         page = await self._bounded(self._client.request("GET", path, version="5", params=query))
@@ -154,8 +166,9 @@ class AblyLink:
             if not page.success:
                 code = int(page.error_code or page.status_code * 100)
                 raise _translate(AblyException(page.error_message, page.status_code, code))
-            for raw in page.items:
-                yield Message.from_ably(raw)
+            for message in map(Message.from_ably, page.items):
+                if not oldest or message.serial < oldest:
+                    yield message
             page = await self._bounded(page.next())
 
     async def erase(self, channel: str) -> None:

@@ -37,7 +37,7 @@ class Link(Protocol):
     def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:
-        """Stored messages, newest first, up to an attachment's position if one is given."""
+        """Stored messages, newest first, up to the last attachment's position if that is given."""
 
     async def erase(self, channel: str) -> None:
         """Delete a channel's history. Only the relay can."""

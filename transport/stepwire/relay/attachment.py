@@ -29,12 +29,13 @@ from stepwire.relay.records import (
     version_of,
 )
 from stepwire.relay.state import Accepted
-from stepwire.wire.message import Action
+from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
 
 if TYPE_CHECKING:
     from stepwire.relay.connection import Connection
 
 _REWIND = re.compile(r"([0-9]{1,9})([sm]?)")
+_RECENT_MESSAGES = 8
 
 
 class Attachment:
@@ -108,7 +109,9 @@ class Attachment:
             self._confirm(position, RESUMED if resume_from else 0)
         elif not resume_from:
             backlog = await self._rewind(rewind, position) if rewind else []
-            self._confirm(position, HAS_BACKLOG if backlog else 0)
+            wants_recent = "stepwireRecent" in self._params and "stepwireRules" in self._params
+            recent = await self._recent(position) if wants_recent else {}
+            self._confirm(position, HAS_BACKLOG if backlog else 0, **recent)
             for stored in reversed(backlog):
                 await self._connection.drained()
                 frame = self._feed.frame(position, [stored.message], self._connection.format)
@@ -138,6 +141,16 @@ class Attachment:
             spell(oldest), spell(position + 1), limit, backwards=True
         )
         return found
+
+    async def _recent(self, position: int) -> Json:
+        """The last few messages, which spare most of our own readers a request for history."""
+        found, more = await self._channel.history.page(
+            spell(START), spell(position + 1), _RECENT_MESSAGES, backwards=True
+        )
+        if sum(stored.size for stored in found) > MAX_PUBLISH_BYTES:
+            return {}
+        shown = [self._feed.present(stored.message, self._connection.format) for stored in found]
+        return {"recent": {"messages": shown, "more": more}}
 
     async def _replay(self, position: int) -> None:
         """Send the log past `position`, as fast as the client reads it, and then go live."""
@@ -173,7 +186,9 @@ class Attachment:
         self._confirm(self._feed.position, 0, reason)
         self._feed.live[self] = None
 
-    def _confirm(self, position: int, flags: int, error: Rejection | None = None) -> None:
+    def _confirm(
+        self, position: int, flags: int, error: Rejection | None = None, **extra: Json
+    ) -> None:
         self._saw_creates_from = spell(position + 1)
         self._saw_whole.clear()
         frame: Json = {
@@ -182,6 +197,7 @@ class Attachment:
             "channelSerial": spell(position),
             "flags": self.modes | flags,
             "params": self._params,
+            **extra,
         }
         if error:
             frame["error"] = error.info
