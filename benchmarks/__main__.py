@@ -11,6 +11,7 @@ import uvloop
 from benchmarks import results
 from benchmarks.figures import Effort, Figures
 from benchmarks.measures import growth, streams, turns
+from benchmarks.report import PAGE, PLOT, with_tables
 from benchmarks.rig import Rig
 
 MEASURES = {
@@ -66,9 +67,10 @@ def main() -> None:
         if options.save:
             results.save(figures)
     if options.save:
-        from benchmarks.report import write_docs  # needs matplotlib
+        from benchmarks.plot import draw  # needs matplotlib
 
-        write_docs()
+        PAGE.write_text(with_tables(PAGE.read_text()))
+        draw(results.load()[1], PLOT)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes the tables and the plot of the docs from the saved figures."""
+"""The tables of the docs, made from the saved figures."""
 
 import operator
 import re
@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks import results
 from benchmarks.figures import Figures
-from benchmarks.plot import draw
 from benchmarks.rig import ROOT
 
 PAGE = ROOT / "docs" / "benchmarks.md"
@@ -22,9 +21,9 @@ _SPANS = {
 }
 
 
-def write_docs() -> None:
+def with_tables(page: str) -> str:
+    """The page, with each of its marked sections filled in afresh."""
     machine, figures = results.load()
-    page = PAGE.read_text()
     sections = {
         "machine": machine,
         "targets": _table(_targets(figures)),
@@ -33,10 +32,9 @@ def write_docs() -> None:
         "cpu": _table(_cpu(figures)),
     }
     for name, text in sections.items():
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page)
-        page = f"{before}{text}\n{after}"
-    PAGE.write_text(page)
-    draw(figures, PLOT)
+        before, start, rest = page.partition(f"<!-- {name} -->\n")
+        page = f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}"
+    return page
 
 
 def _number(value: float) -> str:

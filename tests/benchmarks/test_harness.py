@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.figures import Effort, Figures
 from benchmarks.measures import streams, turns
+from benchmarks.report import PAGE, with_tables
 from benchmarks.rig import Rig
 from benchmarks.tokens import Arrivals, Script, token
 
@@ -28,3 +29,9 @@ def test_a_lost_repeated_or_reordered_token_fails_a_measure(numbers):
 
     with pytest.raises(AssertionError, match="lost, repeated or reordered"):
         arrivals.check(Script(tokens=3))
+
+
+def test_the_manuals_tables_are_those_of_the_saved_figures():
+    page = PAGE.read_text()
+
+    assert with_tables(page) == page
