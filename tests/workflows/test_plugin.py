@@ -105,3 +105,19 @@ async def test_a_worker_with_no_channel_does_not_start(stack):
 
     with pytest.raises(ConfigurationError, match="No channel is set"):
         await Worker(temporal, task_queue=stack.task_queue, activities=[greet]).run()
+
+
+async def test_a_worker_without_the_plugin_names_the_mistake(stack):
+    temporal = await Client.connect(stack.temporal.address)
+    options = {"workflows": [Greeting], "workflow_failure_exception_types": [ConfigurationError]}
+
+    async with Worker(temporal, task_queue=stack.task_queue, **options):
+        with pytest.raises(WorkflowFailureError) as failure:
+            await temporal.execute_workflow(
+                Greeting.run,
+                args=[Invocation("session", "event"), True],
+                id=str(uuid4()),
+                task_queue=stack.task_queue,
+            )
+
+    assert "client has StepwirePlugin" in describe(failure.value.cause)

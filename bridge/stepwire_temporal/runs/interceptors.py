@@ -8,7 +8,7 @@ from temporalio import worker, workflow
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire_temporal.runs.context import HEADER, ActivityContext, Origin, activity_context
 from stepwire_temporal.runs.contracts import RUN_ACTIVITIES
-from stepwire_temporal.runs.scope import current_generation, current_run
+from stepwire_temporal.runs.scope import PLUGIN_MARK, current_generation, current_run
 
 _Start = worker.StartActivityInput | worker.StartLocalActivityInput
 
@@ -25,6 +25,7 @@ class RunInterceptor(worker.Interceptor):
     def workflow_interceptor_class(
         self, input: worker.WorkflowInterceptorClassInput
     ) -> type[worker.WorkflowInboundInterceptor]:
+        input.unsafe_extern_functions[PLUGIN_MARK] = lambda: None
         return _WorkflowInbound
 
 

@@ -26,6 +26,7 @@ from stepwire_temporal.runs.guard import Guard
 
 T = TypeVar("T")
 
+PLUGIN_MARK = "__stepwire_plugin"
 _ATTRIBUTE = "_stepwire_run"
 _UNTIL_IT_WORKS = RetryPolicy(
     initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5)
@@ -50,6 +51,8 @@ def open_run(
         approval_expiry: How long a suspension waits before its pending calls are denied.
     """
     check_overlap(overlap)
+    if PLUGIN_MARK not in workflow.extern_functions():
+        raise ConfigurationError("open_run needs a worker whose client has StepwirePlugin.")
     return WorkflowRun(invocation, overlap, approval_expiry)
 
 
