@@ -5,7 +5,7 @@ import pytest
 from stepwire.wire.events import RunEnd, RunResume, RunStart, RunSuspend
 from stepwire_temporal import Findings
 from stepwire_temporal.testing.model import Hang, ToolCall
-from tests.investigations.support import APP, controls, crash, hold, on_stop, said_by_users
+from tests.investigations.support import APP, controls, crash, hold, on_stop, report, said_by_users
 from tests.support import assert_all_agree, attempts, history_events, texts
 
 LOOKUP = ToolCall("lookup", {"key": "k"})
@@ -43,6 +43,27 @@ async def test_a_run_crosses_generations_and_a_crash_as_one_run(stack, stock, jo
     # The last generation holds one inference and the findings.
     assert (await history_events(stack, run_id)).count("ACTIVITY_TASK_SCHEDULED") == 2
     await assert_all_agree(stack, client, watcher)
+
+
+@pytest.mark.stack(f"{APP}:restless")
+async def test_a_parent_that_only_waits_and_is_steered_continues_as_new_too(stack, journal):
+    stack.model.on("Go", ToolCall("scan", {"gate": "scan"}), "Waiting.")
+    steers = [stack.model.on(f"Steer {number}", f"Noted {number}.") for number in range(3)]
+    stack.model.on(report("scan-1", "scan opened"), "Done.")
+    client = await stack.client()
+    steering = await controls(stack, client)
+    run_id = await client.send("Go")
+    await client.until(lambda: "Waiting." in texts(client))
+
+    for number in range(3):
+        await steering.steer(f"Steer {number}")
+        await client.until(lambda number=number: f"Noted {number}." in texts(client))
+    journal.open("scan")
+
+    assert (await client.wait(run_id)).status == "complete"
+    assert texts(client)[-1] == "Done."
+    assert [len(steer.requests) for steer in steers] == [1, 1, 1]
+    assert (await history_events(stack, run_id)).count("ACTIVITY_TASK_SCHEDULED") == 1
 
 
 @pytest.mark.stack(f"{APP}:agent")

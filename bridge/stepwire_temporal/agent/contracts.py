@@ -73,6 +73,8 @@ class Assignment:
     allowance: Allowance = field(default_factory=Allowance)
     steers: list[str] = field(default_factory=list)
     """Accepted before a continue-as-new, and not yet read."""
+    go_on: bool = True
+    """False if the model had finished by then, so that only news calls it again."""
 
 
 @dataclass(frozen=True)

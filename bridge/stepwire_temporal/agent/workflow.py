@@ -39,6 +39,7 @@ class AgentWorkflow:
         self._has_model = not assignment.tool
         self._left = assignment.allowance
         self._steers = list(assignment.steers)
+        self._go_on = assignment.go_on
         self._stop: StopRequest | None = None
         self._leaving: str | None = None
         """Why it is too late for a request, once it is."""
@@ -79,7 +80,9 @@ class AgentWorkflow:
                 return await self._conclude(run, self._stop)
             if not self._leaving:
                 workflow.continue_as_new(
-                    replace(assignment, allowance=self._left, steers=self._steers)
+                    replace(
+                        assignment, allowance=self._left, steers=self._steers, go_on=self._go_on
+                    )
                 )
         return None
 
@@ -105,30 +108,30 @@ class AgentWorkflow:
     async def _converse(self, run: WorkflowRun) -> None:
         """Returns with `_leaving` set, or else at a boundary at which to continue as new."""
         await self._tools.call(run.approved_calls)
-        go_on = True
         while not self._stop:
-            inference = await self._infer(only_for_news=not go_on)
+            inference = await self._infer()
             await self._tools.call(inference.outcome.calls)
-            go_on = inference.go_on
+            self._go_on = inference.go_on
             if inference.needs_input:
                 self._leaving = contracts.SUSPENDING
                 return
-            if not (go_on or self._steers or inference.awaits_children):
+            is_idle = not (self._go_on or self._steers)
+            if is_idle and not inference.awaits_children:
                 self._leaving = contracts.CONCLUDING  # no await since the look at `_steers`
                 return
             if spent := self._left.spent:
                 self._run_out_of(spent)
-            elif go_on and self._history_is_long():
-                return
-            elif not (go_on or self._steers):
+            elif is_idle:
                 heartbeat = self._policy.inference.heartbeat_timeout
                 await workflow.execute_activity(contracts.IDLE, **patient(heartbeat))
+            if self._history_is_long():
+                return
 
-    async def _infer(self, *, only_for_news: bool) -> Inference:
+    async def _infer(self) -> Inference:
         steers, self._steers = self._steers, []
         inference: Inference = await workflow.execute_activity(
             for_role(contracts.INFER, self._role),
-            Prompting(steers, only_for_news),
+            Prompting(steers, only_for_news=not self._go_on),
             result_type=Inference,
             **self._policy.inference.options(),
         )
