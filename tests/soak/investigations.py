@@ -1,12 +1,15 @@
 """Kinds of turn for long investigations. Their models say nothing but the findings."""
 
 import asyncio
+from datetime import timedelta
 from pathlib import Path
 
 import httpx
+from temporalio.client import Client, RetryConfig
 
+from stepwire_temporal import Resident
 from stepwire_temporal.agent.stopping import REQUEST
-from stepwire_temporal.testing.model import Finish, Hang, ToolCall
+from stepwire_temporal.testing.model import Finish, Gate, Hang, ToolCall
 from tests.support import calls, texts
 
 ASIDE = "["
@@ -78,3 +81,36 @@ async def resourceful(player):
         turn.faults.append(f"its calls were given the resources {handles}")
     while any(Path(handle).exists() for handle in handles - {None}):
         await asyncio.sleep(0.05)  # a session that waits too long is reported
+
+
+async def _resident(player):
+    stack = player.stack
+    through_outages = RetryConfig(max_elapsed_time_millis=120_000, max_retries=0)
+    return Resident(
+        player.tab.name,
+        merge=timedelta(seconds=0.1),
+        temporal=await Client.connect(
+            stack.temporal.address, lazy=True, retry_config=through_outages
+        ),
+        settings=stack.settings,
+        task_queue=stack.task_queue,
+    )
+
+
+async def woken(player):
+    """News starts a run, and more of it has to join that run."""
+    resident, gate, earlier = await _resident(player), Gate(), len(player.tab.runs)
+    turn = player.script_silently(lambda _: [gate, Finish()])
+    news = f"{ASIDE}news {turn.prompt}]"
+    answers = player.stack.model.on(news, Finish()).requests
+    await resident.notify(turn.prompt)
+    await player.tab.until(lambda: player.tab.runs[earlier:])
+    turn.run_id = player.tab.runs[earlier].id
+    await player.dawdle()
+    await resident.notify(news)
+    await player.tab.until(lambda: news in texts(player.tab))
+    gate.open()
+    run = await _ended(player, turn)
+    await resident.dismiss()
+    if not answers or texts(run).count(news) != 1 or len(player.tab.runs) != earlier + 1:
+        turn.faults.append(f"its news was read {len(answers)} times, and left {texts(run)}")

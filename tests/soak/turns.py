@@ -74,8 +74,8 @@ class Player:
         turn.run_id = await self.tab.send(turn.prompt)
         return turn
 
-    async def ask_silently(self, moves, *, endings=("complete",)):
-        """Send a message. The model makes `moves(id)`, and has nothing to say to their results."""
+    def script_silently(self, moves, *, endings=("complete",)):
+        """A turn in which the model makes `moves(id)`, and has nothing to say to their results."""
         turn = Turn(f"{self.tab.name}/{len(self.turns)}", set(endings))
 
         def reply(request):
@@ -83,6 +83,10 @@ class Player:
 
         turn.requests = self.stack.model.on(turn.prompt, reply).requests
         self.turns.append(turn)
+        return turn
+
+    async def ask_silently(self, moves, **options):
+        turn = self.script_silently(moves, **options)
         turn.run_id = await self.tab.send(turn.prompt)
         return turn
 
@@ -209,4 +213,5 @@ KINDS = {
     investigations.stopped_with_findings: 1,
     investigations.delegated: 1,
     investigations.resourceful: 1,
+    investigations.woken: 1,
 }
