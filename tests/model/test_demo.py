@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from stepwire_temporal import ToolContext
+from stepwire_temporal.agent.stopping import REQUEST
 from stepwire_temporal.demo import STARTERS
 from stepwire_temporal.demo import agent as demo
 from stepwire_temporal.demo.model import demo_model
@@ -86,3 +87,7 @@ async def test_the_browser_tool(say):
 
 async def test_the_story_is_long(say):
     assert len(of("text-delta", await say(PROMPTS["Press Stop"]))) > 2000
+
+
+async def test_a_stop_gets_findings_and_not_the_story(say):
+    assert "sum up" in text_of(await say(f"{REQUEST}Enough."))

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable
 
+from stepwire_temporal.agent.stopping import REQUEST
 from stepwire_temporal.demo import STARTERS
 from stepwire_temporal.testing.model import (
     Cut,
@@ -59,6 +60,10 @@ _STORY_OPENING = (
     "This scripted story runs for minutes. Press **Stop** when you have had enough, or reload the "
     "page and see it carry on.\n\n"
 )
+_FINDINGS = (
+    "I was told to stop. A real model would sum up here what it has established, what it has ruled "
+    "out and what is still open."
+)
 _CALLERS = ("a ferry pilot", "a beekeeper", "a mapmaker", "a clock mender", "a lost astronomer")
 _MISHAPS = (
     "a gale blew out the lamp",
@@ -82,6 +87,8 @@ def demo_model() -> ScriptedModel:
     }
 
     def reply(request: ModelRequest) -> list[Move]:
+        if request.prompt.startswith(REQUEST):
+            return _with_usage(request, [Text(_FINDINGS, _PACE)])
         for keywords, topic in topics.items():
             if re.search(rf"\b({keywords})\b", request.prompt, re.IGNORECASE):
                 return _with_usage(request, topic(request))
