@@ -100,6 +100,30 @@ async def test_background_work_outlives_continue_as_new_a_suspension_and_a_crash
     await assert_all_agree(stack, client, watcher)
 
 
+async def test_outcomes_that_a_cancelled_run_never_read_reach_the_next_run_once(stack, journal):
+    started = [give("start", "Dig"), give("start", "Sift")]
+    stack.model.on("Go", started, ["Thinking", Hang()])
+    stack.model.on("Dig", hold("dig"), "Gold.")
+    stack.model.on("Sift", hold("never"))
+    client = await stack.client()
+    run_id = await client.send("Go")
+    await client.until(lambda: "Thinking" in texts(client))
+    journal.open("dig")
+    await client.until(lambda: cards(client)[0]["status"] == "complete")
+    await client.cancel()
+    await ended(client, run_id)
+    reports = [report("start-1", "Gold."), report("start-2", "It was cancelled.")]
+    heard, later = stack.model.on(reports[-1], "Rich."), stack.model.on("Thanks", "Welcome.")
+
+    await client.wait(await client.send("Well?"))
+    await client.wait(await client.regenerate())
+    await client.wait(await client.send("Thanks"))
+
+    assert [said_by_users(each) for each in heard.requests] == [["Go", "Well?", *reports]] * 2
+    assert said_by_users(later.requests[0]) == ["Go", "Well?", *reports, "Thanks"]
+    await stack.assert_agreement(client)
+
+
 async def test_a_report_counts_as_given_after_a_fork_has_renamed_it(stack, journal):
     stack.model.on("Go", give("start", "Dig"), "Waiting.")
     stack.model.on("Dig", hold("dig"), "Gold.")

@@ -57,6 +57,25 @@ def unreported(tenure: Tenure) -> dict[str, Card]:
     }
 
 
+def left_unreported(tenure: Tenure) -> list[Card]:
+    """Background children of earlier runs that ended too soon to give the model their outcomes."""
+    left: list[Card] = []
+    shown: list[str] = []
+    for run in tenure.feed.conversation.tree.lineage(tenure.run):
+        if not isinstance(run, Run):
+            continue
+        if run.status == "complete":  # so it had read every report
+            break
+        shown += (draft.id for draft in run.drafts)
+        if run.end:
+            left[:0] = (
+                card
+                for card in cards(run).values()
+                if card.background and not any(key.startswith(card.report_id) for key in shown)
+            )
+    return left
+
+
 async def show(tenure: Tenure, call_id: str, card: Card) -> None:
     """Outside any step, since a child outlives the step that started it."""
     output = tenure.event(
@@ -69,15 +88,17 @@ async def show(tenure: Tenure, call_id: str, card: Card) -> None:
 
 
 async def outcome_of(card: Card) -> str:
-    """What came of a child that has ended, for the parent's model."""
+    """What came of a child that has ended, or whose parent has, for the parent's model."""
     if card.status == "error":
         return f"It failed: {card.latest}"
     async with watched(card.session) as feed:
         child = feed.conversation.runs_by_id.get(child_run_id(card.session))
-        if child is None or card.status == "cancelled":
-            return "It was cancelled."
-        if card.status == "stopped":
+        if child and child.end and child.stopping:
             return f"It was stopped. {child.stop_reason}\n\n{child.findings or ''}".strip()
+        if child and child.error:
+            return f"It failed: {child.error}"
+        if child is None or child.status != "complete":
+            return "It was cancelled."
         messages = await whole_prompt(feed, child.drafts)
     said = [message["content"] for message in messages if message["role"] != "user"]
     return (said[-1] if said else None) or "It gave no answer."

@@ -15,7 +15,14 @@ from stepwire.sessions.agent.step import ToolCall
 from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.feeds.large import whole_value
 from stepwire_temporal.agent import contracts
-from stepwire_temporal.agent.children.cards import Card, cards, outcome_of, show, unreported
+from stepwire_temporal.agent.children.cards import (
+    Card,
+    cards,
+    left_unreported,
+    outcome_of,
+    show,
+    unreported,
+)
 from stepwire_temporal.agent.children.names import child_session, tether_id
 from stepwire_temporal.agent.contracts import Admission
 from stepwire_temporal.agent.control.posting import MAX_TEXT_LENGTH, post_once
@@ -104,13 +111,19 @@ async def begin(name: str) -> ToolCall:
 
 async def collect(tenure: Tenure) -> None:
     """Hand over each ended child's outcome as a steer, which the prompt takes in exactly once."""
+    for card in left_unreported(tenure):  # each branch that follows needs a report of its own
+        await _report(tenure, card, f"{card.report_id}-{tenure.run.openings[0].run_id}")
     for card in unreported(tenure).values():
         if card.status != "running":
-            text = await outcome_of(card)
-            if (excess := len(text) - MAX_TEXT_LENGTH) > 0:
-                text = f"{text[:MAX_TEXT_LENGTH]}\n[Cut: {excess:,} more characters.]"
-            text = f"[Report from {card.name}, not from the user]\n{text}"
-            await post_once(tenure.feed, card.report_id, text, run_id=tenure.run_id)
+            await _report(tenure, card, card.report_id)
+
+
+async def _report(tenure: Tenure, card: Card, message_id: str) -> None:
+    text = await outcome_of(card)
+    if (excess := len(text) - MAX_TEXT_LENGTH) > 0:
+        text = f"{text[:MAX_TEXT_LENGTH]}\n[Cut: {excess:,} more characters.]"
+    text = f"[Report from {card.name}, not from the user]\n{text}"
+    await post_once(tenure.feed, message_id, text, run_id=tenure.run_id)
 
 
 async def wait_on_children(tenure: Tenure, condition: Callable[[], bool]) -> None:
