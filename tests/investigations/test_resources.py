@@ -89,3 +89,15 @@ async def test_a_failed_acquisition_is_the_tools_error_and_is_still_released(sta
     assert calls(client)[0]["errorText"] == "Could not acquire bench: OSError: no bench is free"
     assert (await journal.wait_for("release"))["handle"] is None
     assert not journal.entries("measure")
+
+
+async def test_deleting_a_suspended_session_releases_by_the_handle(stack, journal):
+    stack.model.on("Ask", MEASURE, REFUND)
+    client = await stack.client()
+    await client.wait(await client.send("Ask"))
+    await stack.worker.kill()  # so that the deletion is over before the release begins
+
+    await client.delete()
+    await stack.add_worker()
+
+    assert (await journal.wait_for("release"))["handle"] == journal.entries("measure")[0]["handle"]

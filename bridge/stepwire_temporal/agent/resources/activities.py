@@ -27,7 +27,8 @@ from stepwire_temporal.runs.watching import is_over, watched, worker_pool
 
 log = logging.getLogger(__name__)
 
-_KIND = "resource"
+_SHELF = ("stepwire:leases", "resource")
+"""Not under the run's session, whose deletion would take a handle before its release."""
 
 
 async def handle_of(resource: Resource[Any], run: AgentRun) -> Any:
@@ -70,7 +71,7 @@ async def _have_acquired(holding: Holding) -> None:
 
 
 async def _recorded(holding: Holding) -> Record | None:
-    return await worker_pool().ledger.records.get(holding.channel, _KIND, holding.lease.key)
+    return await worker_pool().ledger.records.get(*_SHELF, holding.lease.key)
 
 
 class ResourceActivities:
@@ -92,7 +93,7 @@ class ResourceActivities:
             if await _recorded(holding) is None:
                 handle = await _call(self._resources[holding.resource].acquire, holding.lease)
                 records = worker_pool().ledger.records
-                await records.put_if_absent(holding.channel, _KIND, holding.lease.key, handle)
+                await records.put_if_absent(*_SHELF, holding.lease.key, handle)
 
     @activity.defn(name=keeper.OUTLAST)
     async def outlast(self, holding: Holding) -> None:
@@ -105,7 +106,7 @@ class ResourceActivities:
             record = await _recorded(holding)
             handle = record.value if record else None
             await _call(self._resources[holding.resource].release, holding.lease, handle)
-            await worker_pool().ledger.records.delete(holding.channel, _KIND, holding.lease.key)
+            await worker_pool().ledger.records.delete(*_SHELF, holding.lease.key)
 
 
 async def _call(function: Callable[..., Any], *arguments: Any) -> Any:
