@@ -4,6 +4,12 @@ from stepwire import Caller
 from stepwire_temporal import Agent, tool
 
 
+@tool(task_queue="outdoors")
+async def forecast() -> str:
+    """Tomorrow's weather."""
+    return "Rain"
+
+
 @tool
 async def weather(city: str) -> str:
     """Today's weather."""
@@ -21,7 +27,7 @@ def time_zone() -> None:
     """The user's time zone."""
 
 
-agent = Agent(model="openai/scripted", tools=[weather, refund, time_zone])
+agent = Agent(model="openai/scripted", tools=[forecast, weather, refund, time_zone])
 
 
 def authorize(request, session):

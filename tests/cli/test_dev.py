@@ -1,8 +1,11 @@
 import os
 import re
+import shlex
 import signal
 import socket
 import stat
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -10,7 +13,18 @@ import pytest
 from stepwire import ClientSession
 from stepwire_temporal.machine.ports import LOOPBACK, reserve_port
 from stepwire_temporal.testing import ScriptedModel
+from stepwire_temporal.testing.model import ToolCall
 from tests.cli.support import APP, all_gone, family_of
+
+LAST_WORDS = """
+import asyncio, stepwire
+
+async def main():
+    async with stepwire.ClientSession("own") as session:
+        print(session.messages[-1]["parts"][-1]["text"])
+
+asyncio.run(main())
+"""
 
 
 @pytest.fixture
@@ -89,6 +103,19 @@ async def test_an_own_app_and_model_until_ctrl_c(forked, port):
     await all_gone(started)
     assert "scripted" not in dev.log
     assert "Traceback" not in dev.log
+
+
+async def test_it_serves_routed_tools_and_lets_other_programs_in(forked, tmp_path, port):
+    with ScriptedModel() as model:
+        script = model.on("Tomorrow?", ToolCall("forecast"), "Wet.")
+        await forked("dev", APP, f"--port={port}", env=model.env).start()
+        async with ClientSession("own", gateway=f"http://localhost:{port}") as client:
+            await client.wait(await client.send("Tomorrow?"))
+
+    assert script.requests[1].tool_results == ["Rain"]
+    command = f"source .stepwire/env && {sys.executable} -c {shlex.quote(LAST_WORDS)}"
+    assert subprocess.check_output(["bash", "-c", command], cwd=tmp_path, text=True) == "Wet.\n"
+    assert stat.S_IMODE((tmp_path / ".stepwire" / "env").stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize("origin", ["*", "localhost:5173"])

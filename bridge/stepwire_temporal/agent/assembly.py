@@ -49,6 +49,12 @@ def activities_of(agent: Agent) -> list[Callable[..., Any]]:
     return [*own, *resources.all, *_SHARED]
 
 
+def other_task_queues(agent: Agent) -> set[str]:
+    """Those that its tools and sub-agents are routed to."""
+    tools = (tool for _, each in _roles(agent, "") for tool in each.tools)
+    return {tool.task_queue for tool in tools if tool.task_queue} - {agent.task_queue}
+
+
 def _roles(agent: Agent, role: str) -> Iterator[tuple[str, Agent]]:
     yield role, agent
     for tool in agent.tools:

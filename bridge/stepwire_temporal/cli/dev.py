@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import shlex
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
@@ -46,6 +47,7 @@ def run_dev(
             "STEPWIRE_RELAY_URL": http_url(LOOPBACK, relay_port),
             **temporal.env,
         }
+        _write_settings(data_dir / "env", settings)
         scripted = spec is None and model is None
         if scripted:
             from stepwire_temporal.demo.model import demo_model
@@ -83,6 +85,14 @@ def _claim(data_dir: Path) -> Iterator[str]:
         yield key
 
 
+def _write_settings(path: Path, settings: Mapping[str, str]) -> None:
+    """For a shell to source, so that the user's own programs can join this stack."""
+    path.touch(0o600)
+    path.write_text(
+        "".join(f"export {name}={shlex.quote(value)}\n" for name, value in settings.items())
+    )
+
+
 def _load(
     spec: str, model: str | None, sandbox: Path | None, settings: Mapping[str, str]
 ) -> "Agent | App":
@@ -112,7 +122,8 @@ class _Dev:
     temporal: TemporalServer
 
     async def serve(self, other_origins: Sequence[str]) -> None:
-        from stepwire_temporal import Gateway
+        from stepwire_temporal import Agent, Gateway
+        from stepwire_temporal.agent.assembly import other_task_queues
         from stepwire_temporal.cli.dev_web import local_app, local_origins
         from stepwire_temporal.cli.loading import name_of
         from stepwire_temporal.cli.relaying import relay_service
@@ -143,6 +154,8 @@ class _Dev:
             await services.enter_async_context(relay)
             await self.temporal.start()
             await services.enter_async_context(worker_service(self.app))
+            for queue in other_task_queues(self.app) if isinstance(self.app, Agent) else ():
+                await services.enter_async_context(worker_service(self.app, task_queue=queue))
             web = web_service(local_app(gateway, page, origins), self.listener)
             await services.enter_async_context(web)
             print(
