@@ -3,11 +3,14 @@
 from datetime import timedelta
 
 import pytest
+from temporalio.common import RetryPolicy
 
 from stepwire import ConfigurationError, InvalidInput
 from stepwire_temporal import Agent, Budget, Resident, Resource, subagent, tool
 from stepwire_temporal.app import as_app
 from tests.apps.agents import lookup, refund
+
+SHRINKING = RetryPolicy(timedelta(seconds=5), maximum_interval=timedelta(seconds=1))
 
 
 def nested(depth):
@@ -34,6 +37,10 @@ def test_children_nest_three_deep():
         (lambda: Budget(steps=0), "steps must be 1 or more"),
         (lambda: Budget(time=60), "positive timedelta"),
         (lambda: Agent("m", max_children=0), "max_children must be 1 or more"),
+        (lambda: Agent("m", [lookup]), "instructions must be text"),
+        (lambda: Agent("m", tools=lookup), "tools must be a list"),
+        (lambda: Agent("m", retry=RetryPolicy(initial_interval=2)), "are timedeltas, not 2"),
+        (lambda: tool(lookup.function, retry=SHRINKING), "'lookup': Temporal would refuse retry"),
         (lambda: Resource("a b", acquire=print, release=print), "A resource's name"),
         (lambda: tool(lookup.function, resources=["shell"]), "a list of Resources"),
         (lambda: as_app(Agent("m", tools=[using("a"), using("b")])), "Two resources"),
@@ -42,6 +49,11 @@ def test_children_nest_three_deep():
 def test_a_bad_definition_names_its_fault(make, problem):
     with pytest.raises(ConfigurationError, match=problem):
         make()
+
+
+def test_an_agent_takes_a_pasted_name_and_any_iterable_of_tools():
+    assert Agent(" m\n", tools=iter([lookup])).tools == [lookup]
+    assert Agent(" m\n").model == "m"
 
 
 async def test_bad_news_is_refused_before_anything_connects():

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.agent.tools import ToolContext, tool
@@ -212,3 +213,25 @@ async def test_a_sync_tools_exception_fails_only_the_call(raised, seen):
 
     with pytest.raises(seen):
         await fail.invoke({}, context())
+
+
+@pytest.mark.parametrize("raised", [SystemExit, asyncio.CancelledError])
+async def test_an_async_tools_exit_fails_only_the_call(raised):
+    @tool
+    async def fail():
+        raise raised
+
+    with pytest.raises(RuntimeError, match=raised.__name__):
+        await fail.invoke({}, context())
+
+
+async def test_a_result_that_has_no_json_is_not_a_reason_to_run_again():
+    @tool
+    def circle():
+        result = []
+        result.append(result)
+        return result
+
+    with pytest.raises(ApplicationError, match="The tool ran, but") as failure:
+        await circle.invoke({}, context())
+    assert failure.value.non_retryable

@@ -1,7 +1,7 @@
 """`Agent`: a model, its instructions and tools, and the policies that they run under."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -10,6 +10,7 @@ from temporalio.common import RetryPolicy
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.access import Authorize
+from stepwire_temporal.agent.contracts import check_retry
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import Trim, trim_prompt
 from stepwire_temporal.runs.contracts import Overlap
@@ -70,6 +71,9 @@ class Agent:
     def __post_init__(self) -> None:
         if not (isinstance(self.model, str) and self.model.strip()):
             raise ConfigurationError("An Agent needs a model's name, such as 'openai/gpt-4.1'.")
+        object.__setattr__(self, "model", self.model.strip())
+        if not isinstance(self.instructions, str):
+            raise ConfigurationError(f"instructions must be text, not {self.instructions!r}.")
         for name in ("max_steps", "max_children", "max_history_events", "prompt_tokens"):
             value = getattr(self, name)
             is_positive = isinstance(value, int) and value > 0
@@ -93,11 +97,13 @@ class Agent:
             is_positive = isinstance(value, timedelta) and value > timedelta(0)
             if not (is_positive or (value is None and name in _OPTIONAL)):
                 raise ConfigurationError(f"{name} must be a positive timedelta, not {value!r}.")
-        for name in ("retry", "tool_retry"):
-            if not isinstance(value := getattr(self, name), RetryPolicy):
-                raise ConfigurationError(f"{name} must be a Temporal RetryPolicy, not {value!r}.")
+        check_retry("retry", self.retry)
+        check_retry("tool_retry", self.tool_retry)
 
     def _check_tools(self) -> None:
+        if not isinstance(self.tools, Iterable):
+            raise ConfigurationError(f"tools must be a list, not {self.tools!r}.")
+        object.__setattr__(self, "tools", list(self.tools))
         for tool in self.tools:
             if not isinstance(tool, Tool):
                 raise ConfigurationError(f"{tool!r} is not a tool: decorate it with @tool.")

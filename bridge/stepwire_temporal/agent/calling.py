@@ -14,7 +14,7 @@ from stepwire.sessions.agent.step import Step
 from stepwire.wire.message import well_formed
 from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources.activities import handle_of
-from stepwire_temporal.agent.tools import Tool, ToolContext
+from stepwire_temporal.agent.tools import UNDELIVERABLE, Tool, ToolContext
 from stepwire_temporal.model import redact
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,13 @@ async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step
     try:
         step.write({"type": "tool-output-available", "toolCallId": call_id, "output": output})
     except InvalidInput as error:
-        raise InvalidInput(f"The tool ran, but its result cannot be delivered: {error}") from None
+        raise InvalidInput(f"{UNDELIVERABLE}{error}") from None
 
 
 def _as_failure(error: Exception) -> ApplicationError:
     """The model, viewers and workflow history will all hold this, so it must hold no secret."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
     is_ours = isinstance(error, ApplicationError)
     text = error.message if isinstance(error, ApplicationError) else str(error)
     text = text if is_ours else f"{type(error).__name__}: {text}".removesuffix(": ")

@@ -4,8 +4,10 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
+from temporalio.api.common.v1 import RetryPolicy as RetryPolicyMessage
 from temporalio.common import RetryPolicy
 
+from stepwire.errors import ConfigurationError
 from stepwire.sessions.agent.step import Outcome, ToolCall
 from stepwire_temporal.runs.contracts import Overlap
 
@@ -75,6 +77,18 @@ class Assignment:
     """Accepted before a continue-as-new, and not yet read."""
     go_on: bool = True
     """False if the model had finished by then, so that only news calls it again."""
+
+
+def check_retry(name: str, policy: object) -> None:
+    if not isinstance(policy, RetryPolicy):
+        raise ConfigurationError(f"{name} must be a Temporal RetryPolicy, not {policy!r}.")
+    for interval in (policy.initial_interval, policy.maximum_interval or timedelta(0)):
+        if not isinstance(interval, timedelta):
+            raise ConfigurationError(f"The intervals of {name} are timedeltas, not {interval!r}.")
+    try:
+        policy.apply_to_proto(RetryPolicyMessage())
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"Temporal would refuse {name}: {error}.") from None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import inspect
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, U
 
 import pydantic_core
 from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
+from stepwire_temporal.agent.contracts import check_retry
 from stepwire_temporal.agent.resources.resource import Resource
 from stepwire_temporal.model.signature import ToolSignature
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+UNDELIVERABLE = "The tool ran, but its result cannot be delivered: "
 
 _PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
@@ -152,8 +156,11 @@ class Tool(Generic[P, R]):
         else:
             result = await _in_own_thread(call, f"tool-{self.name}")
         if inspect.isawaitable(result):  # also an async function behind a sync decorator
-            result = await result
-        return _jsonable(result)
+            result = await _awaited(result)
+        try:
+            return _jsonable(result)
+        except Exception as error:
+            raise ApplicationError(f"{UNDELIVERABLE}{error}", non_retryable=True) from None
 
     def _check_options(self) -> None:
         if not _PORTABLE_NAME.fullmatch(self.name):
@@ -167,8 +174,8 @@ class Tool(Generic[P, R]):
             isinstance(self.timeout, timedelta) and self.timeout > timedelta(0)
         ):
             raise ConfigurationError(f"timeout must be a positive timedelta, not {self.timeout!r}.")
-        if self.retry is not None and not isinstance(self.retry, RetryPolicy):
-            raise ConfigurationError(f"retry must be a Temporal RetryPolicy, not {self.retry!r}.")
+        if self.retry is not None:
+            check_retry("retry", self.retry)
         if not (
             isinstance(self.resources, Sequence)
             and all(isinstance(resource, Resource) for resource in self.resources)
@@ -206,6 +213,15 @@ def tool(function: Callable[P, R] | None = None, /, **options: Unpack[_Options])
     if function is None:
         return lambda function: Tool(function, **options)
     return Tool(function, **options)
+
+
+async def _awaited(result: Awaitable[R]) -> R:
+    try:
+        return await result
+    except (SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"The tool raised {error!r}") from None
 
 
 async def _in_own_thread(call: Callable[[], R], name: str) -> R:

@@ -12,7 +12,7 @@ from temporalio.common import RetryPolicy
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE
-from stepwire_temporal.agent.contracts import ActivityPolicy
+from stepwire_temporal.agent.contracts import ActivityPolicy, check_retry
 from stepwire_temporal.app import App
 from stepwire_temporal.langgraph.activities import GraphActivities
 from stepwire_temporal.langgraph.driver.protocol import Driver
@@ -67,8 +67,7 @@ def graph_app(
     for name, value in times.items():
         if not (isinstance(value, timedelta) and value > timedelta(0)):
             raise ConfigurationError(f"{name} must be a positive timedelta, not {value!r}.")
-    if not isinstance(retry, RetryPolicy):
-        raise ConfigurationError(f"retry must be a Temporal RetryPolicy, not {retry!r}.")
+    check_retry("retry", retry)
     policy = GraphPolicy(
         ActivityPolicy.of(timeout, heartbeat_timeout, retry),
         overlap,
