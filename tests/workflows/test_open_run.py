@@ -171,7 +171,7 @@ async def test_a_bug_in_the_workflow_ends_the_run(bench):
 
     run = await bench.client.wait(handle.id)
 
-    assert (run.status, run.error) == ("error", "'a bug'")
+    assert (run.status, run.error) == ("error", "KeyError: 'a bug'")
     await handle.terminate()
 
 

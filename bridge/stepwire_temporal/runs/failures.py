@@ -9,6 +9,10 @@ from temporalio.exceptions import ApplicationError, FailureError, TimeoutError
 from stepwire.errors import ConfigurationError, InvalidInput, RunCancelled, RunClosed
 from stepwire_temporal.runs.contracts import RUN_CANCELLED
 
+_SILENT_WORKER = (
+    "The worker stopped responding (heartbeat timeout). "
+    "It died, or async code made a blocking call."
+)
 _IN_DOUBT = "Its work may have taken effect."
 
 
@@ -48,9 +52,11 @@ def describe(error: BaseException) -> str:
     cause = root_cause(error)
     if isinstance(cause, TimeoutError):
         if cause.type and cause.type.name == "HEARTBEAT":
-            return f"The worker stopped responding (heartbeat timeout). {_IN_DOUBT}"
+            return f"{_SILENT_WORKER} {_IN_DOUBT}"
         return f"The step timed out. {_IN_DOUBT}"
-    return (cause.message if isinstance(cause, FailureError) else str(cause)) or repr(cause)
+    if isinstance(cause, FailureError):
+        return cause.message or repr(cause)
+    return f"{type(cause).__name__}: {cause}".removesuffix(": ")
 
 
 def workflow_will_retry(error: BaseException) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from uuid import uuid4
 
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
@@ -18,6 +18,8 @@ from stepwire.sessions.agent.invocation import Invocation, Plan, final_answer, p
 from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, RunReason
+from stepwire_temporal.model.redaction import redact
+from stepwire_temporal.runs.failures import describe
 
 Ending = tuple[RunReason, str | None]
 
@@ -27,7 +29,6 @@ _FORGOTTEN_AFTER_MS = 3_600_000
 _EXPIRED = "Nobody answered in time, so the request expired."
 _ENDINGS: dict[WorkflowExecutionStatus | None, Ending] = {
     WorkflowExecutionStatus.COMPLETED: ("error", "The workflow finished and left the run open."),
-    WorkflowExecutionStatus.FAILED: ("error", "The workflow failed."),
     WorkflowExecutionStatus.CANCELED: ("cancelled", None),
     WorkflowExecutionStatus.TERMINATED: ("error", "The workflow was terminated."),
     WorkflowExecutionStatus.TIMED_OUT: ("error", "The workflow timed out."),
@@ -74,7 +75,12 @@ class Upkeep:
         """How an invocation's run should end, if nothing continues its workflow."""
         handle = self.temporal.get_workflow_handle(invocation_id or "none")
         try:
-            return _ENDINGS.get((await handle.describe(rpc_timeout=_RPC_TIMEOUT)).status)
+            status = (await handle.describe(rpc_timeout=_RPC_TIMEOUT)).status
+            if status == WorkflowExecutionStatus.FAILED:
+                await handle.result(follow_runs=False, rpc_timeout=_RPC_TIMEOUT)
+            return _ENDINGS.get(status)
+        except WorkflowFailureError as failure:
+            return "error", f"The workflow failed: {redact(describe(failure.cause))}"
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
