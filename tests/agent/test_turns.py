@@ -164,5 +164,18 @@ async def test_bad_messages_are_refused_before_anything_is_published(stack):
         await client.send(" \n")
     with pytest.raises(InvalidInput, match="65,536"):
         await client.send("x" * 70_000)
+    for misshapen in ({"type": "text", "text": "Hi"}, ["Hi"], [{"text": "Hi"}]):
+        with pytest.raises(InvalidInput, match="part"):
+            await client.send(misshapen)
 
     assert client.messages == []
+
+
+async def test_an_error_with_no_words_is_still_an_error(stack):
+    stack.model.on("Where?", ToolCall("locate"), "Unknown.")
+    client = await stack.client()
+    await client.wait(await client.send("Where?"))
+
+    await client.wait(await client.answer(calls(client)[0]["toolCallId"], error=""))
+
+    assert calls(client)[0]["state"] == "output-error"

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import random
 
 import httpx
@@ -64,6 +65,12 @@ async def test_large_tool_values(stack, stock, journal):
     await turn(client, "Where?")
     await client.wait(await client.answer(calls(client)[0]["toolCallId"], "x" * 100_000))
     assert script.requests[1].tool_results == ["x" * 100_000]
+
+    deep = json.loads("[" * 100 + "]" * 100)
+    script = stack.model.on("Nest", ToolCall("locate"), "Deep.")
+    await turn(client, "Nest")
+    await client.wait(await client.answer(calls(client)[-1]["toolCallId"], deep))
+    assert json.loads(script.requests[1].tool_results[0]) == deep
 
     stack.model.on("Essay", ["word" * 5000 + " "] * 5)
     await turn(client, "Essay")

@@ -247,3 +247,31 @@ async def test_closing_a_client_ends_its_waits_and_its_updates(scene):
     with pytest.raises(InvalidInput, match="not open"):
         await waiting
     assert [update.run.id async for update in updates if update.run] == [run.id]
+
+
+async def test_a_closed_client_has_no_more_updates(scene):
+    await scene.viewer.close()
+
+    assert [update async for update in scene.viewer.updates()] == []
+
+
+async def test_a_client_that_is_closed_while_it_connects_stays_closed(scene):
+    client = ClientSession(scene.agent.name, settings=scene.settings)
+    connecting = asyncio.create_task(client.connect())
+    await asyncio.sleep(0)
+
+    await client.close()
+    await connecting
+
+    assert not client.connected
+
+
+async def test_half_a_character_in_a_chunk_does_not_upset_the_connection(scene):
+    run = await scene.start()
+
+    async with run.create_step("step") as step:
+        await step.send({"type": "data-note", "data": "half \ud83d"})
+        await step.send("Whole.")
+
+    await scene.viewer.until(lambda: texts(scene.viewer) == ["Hi", "Whole."])
+    assert {"type": "data-note", "data": "half \ufffd"} in scene.viewer.messages[1]["parts"]

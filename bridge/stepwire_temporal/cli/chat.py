@@ -79,7 +79,8 @@ class Chat:
         else:
             self._print(f"Type the result of {describe_call(call)}")
             line = await self._read("JSON or text: ")
-            result = line if (value := parse_json(line)) is None else value
+            value = parse_json(line)
+            result = line if value is None and line != "null" else value
             await self._session.answer(call["toolCallId"], result)
 
     async def _decide(self, call: Part) -> None:

@@ -72,7 +72,7 @@ class Message:
         if self.ephemeral:
             raw["extras"]["ephemeral"] = True
         if isinstance(self.data, str):
-            raw["data"] = self.data
+            raw["data"] = self.data if self.data.isascii() else well_formed(self.data)
         elif self.data is not None:
             raw["data"] = json_text(self.data)
             raw["encoding"] = "json"

@@ -13,6 +13,7 @@ MAX_INLINE_BYTES = 48_000
 """A tool's input or result goes by reference when its JSON is longer than this."""
 REFERENCE_KEY = "stepwireFile"
 
+_MAX_INLINE_DEPTH = 60  # the relay takes 64, with the envelope
 _SCHEME = "stepwire-file:"
 _URL = re.compile(_SCHEME + "([0-9a-f]{64})")
 _PREVIEW_LENGTH = 2000
@@ -68,4 +69,10 @@ def file_for(value: Any, json: str) -> File | None:
     one preview, and hand the tool something else.
     """
     content = json.encode()
-    return File(content) if len(content) > MAX_INLINE_BYTES or referenced_id(value) else None
+    fits = len(content) <= MAX_INLINE_BYTES and _nests_within(value, _MAX_INLINE_DEPTH)
+    return None if fits and not referenced_id(value) else File(content)
+
+
+def _nests_within(value: Any, depth: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > 0 and all(_nests_within(item, depth - 1) for item in items)

@@ -46,22 +46,26 @@ class Reader:
         self._resources = AsyncExitStack()
         self._subscriptions: set[ExitStack] = set()
         self._is_open = False
+        self._was_closed = False
 
     async def connect(self) -> None:
         """Read the conversation so far. From then on the session reconnects by itself."""
         if self._is_open:
             return
+        self._was_closed = False
         async with AsyncExitStack() as resources:
             resources.push_async_callback(self._store.close)
             resources.push_async_callback(self._connection.close)
             await self._feed.sync()
+            if self._was_closed:
+                return
             resources.callback(asyncio.create_task(self._feed.follow()).cancel)
             self._resources.push_async_exit(resources.pop_all())
         self._is_open = True
 
     async def close(self) -> None:
         """Stop watching. Runs carry on."""
-        self._is_open = False
+        self._is_open, self._was_closed = False, True
         self._feed.wake()
         for subscription in tuple(self._subscriptions):
             subscription.close()
@@ -100,6 +104,8 @@ class Reader:
         queue = subscription.enter_context(self._feed.queueing())
         self._subscriptions.add(subscription)
         subscription.callback(self._subscriptions.discard, subscription)
+        if self._was_closed:
+            subscription.close()
 
         async def drain() -> AsyncIterator[Update]:
             with subscription:

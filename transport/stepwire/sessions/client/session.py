@@ -1,7 +1,7 @@
 """Taking part in a conversation: sending, stopping and answering."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 from stepwire.errors import InvalidInput, Refused
@@ -92,10 +92,12 @@ class ClientSession(Reader):
 
     async def answer(self, call_id: str, output: Any = None, *, error: str | None = None) -> str:
         """Give the result, or the failure, of a tool that runs on the client."""
-        if not error and (file := file_for(output, json_text(output))):
+        if error is not None:
+            return await self._answer(call_id, "error", well_formed(str(error)) or "It failed.")
+        if file := file_for(output, json_text(output)):
             await self._require_gateway().upload(file)
             output = file.reference
-        return await self._answer(call_id, "error" if error else "result", error or output)
+        return await self._answer(call_id, "result", output)
 
     async def upload(self, content: bytes, media_type: str, filename: str | None = None) -> Part:
         """Store a file in the session. Returns the part with which to `send` it."""
@@ -152,10 +154,22 @@ def _new_id() -> str:
     return str(uuid4())
 
 
+def _checked_part(part: object) -> Part:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": well_formed(text)}
+        case {"type": "file", "url": str(), "mediaType": str()}:
+            return cast(Part, part)
+        case {"type": str(kind), "data": _} if kind.startswith("data-"):
+            return cast(Part, part)
+    raise InvalidInput(f"This is not a text, file or data part: {part!r:.200}")
+
+
 def _user_parts(content: str | Sequence[Part], **placement: Any) -> list[UserPart]:
-    parts: Sequence[Part] = (
-        [{"type": "text", "text": well_formed(content)}] if isinstance(content, str) else content
-    )
+    if not isinstance(content, Sequence):
+        raise InvalidInput(f"A message is text or a list of parts, not {type(content).__name__}.")
+    given = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    parts = [_checked_part(part) for part in given]
     if not any(part["type"] != "text" or part["text"].strip() for part in parts):
         raise InvalidInput("A message cannot be empty.")
     event_id, key = _new_id(), _new_id()
