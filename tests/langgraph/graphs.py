@@ -8,7 +8,7 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
-from langgraph.config import get_stream_writer
+from langgraph.config import get_store, get_stream_writer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
@@ -42,7 +42,14 @@ def refund(order: str) -> str:
     return "refunded" if interrupt({"refund": order}) == "yes" else "kept"
 
 
-assistant = create_agent(model, [lookup, hold, refund])
+@tool
+async def consult(question: str) -> str:
+    """Ask another agent."""
+    answer = await create_agent(model, [hold]).ainvoke({"messages": [question]})
+    return answer["messages"][-1].text
+
+
+assistant = create_agent(model, [lookup, hold, refund, consult])
 
 
 def speaker(prompt):
@@ -140,7 +147,22 @@ def add_up(state, config):
     return {"total": sum(state["numbers"]) * config["configurable"].get("factor", 1)}
 
 
+class Total(TypedDict):
+    total: int
+
+
+def remember(state):
+    """Says what it had stored, and then stores the message."""
+    items = get_store().search(("notes",))
+    get_store().put(("notes",), state["messages"][-1].text, {})
+    Journal().record("remembered", times=[item.created_at.timestamp() for item in items])
+    return {"messages": [AIMessage("".join(item.key for item in items) or "Nothing")]}
+
+
 nested = theatre()
+notes = chain(("remember", remember))
+caller = chain(("model", blocking))
+discreet = StateGraph(Sum, output_schema=Total).add_node(add_up).add_edge(START, "add_up").compile()
 counter = chain(("count", count), state=Counted)
 paused = chain(
     ("first", speaker("first")), ("second", speaker("second")), interrupt_before=["second"]

@@ -240,3 +240,8 @@ async def test_a_graph_keeps_a_store_of_its_own():
     other_thread = await Host(graph).invoke({"messages": [{"role": "user", "content": "Now?"}]})
 
     assert contents(other_thread) == ["Now?", "Hello"]
+
+
+async def test_a_store_of_format_1_still_opens():
+    host = Host(chain(remembers), records=json.loads(FORMAT_1.read_text())["store"])
+    assert "Hello" in contents(await host.invoke({"messages": [("user", "Again")]}))[-1]

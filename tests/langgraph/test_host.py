@@ -26,7 +26,7 @@ async def take_over(records, rank):
     store = Checkpoints(records, "s", rank, keep_history=False)
     await store.claim()
     heads = await read_heads(records, "s")
-    return store, await store.load("run", heads.get("run"), heads)
+    return store, await store.load("run", heads.get("run"), [])
 
 
 @pytest.mark.parametrize("records", ["sqlite", "postgres"], indirect=True)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stepwire.fold.prompt import INTERRUPTED
 from stepwire_temporal.testing.model import ToolCall
 from tests.langgraph.support import (
     assert_screen_matches_state,
@@ -113,6 +114,50 @@ async def test_without_history_a_rewind_is_refused_and_loses_nothing(stack):
     client.select(original)
     await say(client, "Three")
     assert texts(client) == ["One", "Turn 1", "Two", "Turn 2", "Three", "Turn 3"]
+
+    # The first message can always be edited, and the branch that it leaves keeps its state.
+    original = client.messages[-1]["id"]
+    await client.wait(await client.edit(client.messages[0]["id"], "Anew"))
+    await say(client, "More")
+    assert texts(client) == ["Anew", "Turn 1", "More", "Turn 2"]
+    client.select(original)
+    await say(client, "Four")
+    assert texts(client)[-1] == "Turn 4"
+
+
+@pytest.mark.stack("tests.langgraph.graphs:notes")
+async def test_a_threads_store_keeps_its_order_and_times_and_outlasts_a_rewind(stack, journal):
+    client = await stack.client()
+    for letter in "abcdef":
+        await say(client, letter)
+
+    await client.wait(await client.regenerate())
+
+    assert texts(client)[-2:] == ["f", "abcdef"]
+    *_, before, after = (entry["times"] for entry in journal.entries("remembered"))
+    assert after[:5] == before
+
+
+@pytest.mark.stack("tests.langgraph.graphs:assistant")
+async def test_a_stopped_tool_is_interrupted_and_its_own_agent_stays_private(stack, journal):
+    stack.model.on("Go", ToolCall("consult", {"question": "Inner"}))
+    stack.model.on("Inner", ["Private. ", ToolCall("hold", {"gate": "never"})])
+    following = stack.model.on("Next", "Fine.")
+    client = await stack.client()
+    run_id = await client.send("Go")
+    await journal.wait_for("hold")
+
+    await client.cancel()
+    run = await client.wait(run_id)
+    await say(client, "Next")
+
+    assert "consult: model" in steps(run)
+    assert prompt(following.requests[0]) == [
+        ("user", "Go"),
+        ("assistant", None),
+        ("tool", f"Error: {INTERRUPTED}"),
+        ("user", "Next"),
+    ]
 
 
 @pytest.mark.stack("tests.langgraph.apps:rewindable")

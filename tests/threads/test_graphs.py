@@ -149,3 +149,44 @@ async def test_waiting_clients_get_their_answer_through_crashes(stack, connect):
 
     assert said(waiting.result()) == [("human", "Go"), ("ai", "Kept. "), ("ai", "Whole answer.")]
     assert streamed_texts(parts) == ["Kept. ", "Whole answer."]
+
+
+@pytest.mark.stack("tests.langgraph.graphs:caller")
+async def test_a_call_that_the_graph_leaves_to_its_client_gets_only_that_result(stack, connect):
+    sdk = await connect(stack)
+    thread = await new_thread(sdk)
+    stack.model.on("Where?", ToolCall("locate"), "In Oslo.")
+
+    values = await sdk.runs.wait(thread, "caller", input=asking("Where?"))
+    (call,) = values["messages"][-1]["tool_calls"]
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Oslo"}
+    values = await sdk.runs.wait(thread, "caller", input={"messages": [result]})
+
+    assert said(values) == [("human", "Where?"), ("ai", ""), ("tool", "Oslo"), ("ai", "In Oslo.")]
+
+
+@pytest.mark.stack("tests.langgraph.graphs:discreet")
+async def test_a_runs_result_follows_the_output_schema(stack, connect):
+    sdk = await connect(stack)
+    thread = await new_thread(sdk)
+
+    assert await sdk.runs.wait(thread, "discreet", input={"numbers": [1, 2]}) == {"total": 3}
+    assert (await sdk.threads.get_state(thread))["values"] == {"numbers": [1, 2], "total": 3}
+
+
+@pytest.mark.stack("tests.langgraph.apps:assistant")
+async def test_of_runs_that_are_asked_for_at_once_reject_takes_one(stack, connect):
+    sdk = await connect(stack)
+    thread, gate = await new_thread(sdk), Gate()
+    stack.model.on("Pay", [gate, "Paid."])
+
+    def submit(text):
+        return sdk.runs.create(thread, "assistant", input=asking(text), multitask_strategy="reject")
+
+    outcomes = await asyncio.gather(*(submit("Pay") for _ in range(3)), return_exceptions=True)
+    (taken,) = (each for each in outcomes if not isinstance(each, ConflictError))
+    gate.open()
+    await sdk.runs.join(thread, taken["run_id"])
+    values = await sdk.runs.join(thread, (await submit("Next"))["run_id"])
+
+    assert said(values) == [("human", "Pay"), ("ai", "Paid."), ("human", "Next"), ("ai", "OK.")]

@@ -66,6 +66,7 @@ class _Attempt:
         self._run = run
         self._main = main
         self._tenure = tenure
+        self._keep_history = keep_history
         self._feed = tenure.feed
         self._screen = Screen(run, main, rank)
         self._records = tenure.feed.ledger.records
@@ -97,33 +98,43 @@ class _Attempt:
         own = heads.get(thread.key_of(run))
         base = own or thread.base_head(conversation, earlier, heads)
         asked = await thread.request_of(self._feed, run)
+        outdated = [head for head in heads.values() if await self._is_outdated(head, path)]
         return Request(
             thread_id=self._feed.name,
             invocation_id=self._run.invocation_id,
             caller=self._run.caller,
-            records=await self._store.load(thread.key_of(run), base, heads),
+            records=await self._store.load(thread.key_of(run), base, outdated),
             input=None if own else await self._input(earlier, base, heads, asked.get("input")),
             answers=await self._answers(own) if own else [],
             config=_safe_config(asked.get("config")),
             context=asked.get("context"),
         )
 
+    async def _is_outdated(self, head: Head, path: list[Run]) -> bool:
+        """The end of another branch stays if the screen could not bring its state back."""
+        run = self._feed.conversation.runs_by_id.get(head.run)
+        if self._keep_history or run is self._tenure.run:
+            return False
+        return run is None or run in path or await self._is_only_messages(head)
+
+    async def _is_only_messages(self, head: Head) -> bool:
+        state = await read_state(self._records, self._feed.name, head)
+        values = state["values"] if state else None
+        return isinstance(values, dict) and not any(map(values.get, values.keys() - {"messages"}))
+
     async def _input(
         self, earlier: list[Run], base: Head | None, heads: dict[str, Head], given: Any
     ) -> Any:
         feed, session = self._feed, self._feed.name
         state = await read_state(self._records, session, base)
-        if earlier and heads and not base:
-            # The screen can stand in for a state that was pruned only if messages are all of it.
-            latest = await read_state(self._records, session, [*heads.values()][-1])
-            values = latest["values"] if latest else None
-            if not isinstance(values, dict) or any(
-                values[key] for key in values.keys() - {"messages"}
-            ):
-                raise InvalidInput(_CANNOT_REWIND)
+        # The screen can stand in for a state that was pruned only if messages are all of it.
+        is_pruned = earlier and heads and not base
+        if is_pruned and not await self._is_only_messages([*heads.values()][-1]):
+            raise InvalidInput(_CANNOT_REWIND)
         question = await thread.question_of(feed, self._tenure.run)
         if given is None or question or (isinstance(given, dict) and _has_messages(state)):
-            messages = [*await thread.unsaved_messages(feed, earlier, base, state), *question]
+            unsaved = await thread.unsaved_messages(feed, earlier, base, state)
+            messages = thread.with_real_results([*unsaved, *question])
             if given is None or messages:
                 return (given or {}) | {"messages": messages}
         return given

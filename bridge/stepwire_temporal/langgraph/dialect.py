@@ -52,8 +52,17 @@ class GraphDialect(Dialect):
             values = state["values"]
         if isinstance(values, dict) and isinstance(values.get("messages"), list):
             unsaved = await thread.unsaved_messages(feed, runs, state and base, state)
+            if state and last.status == "complete":  # the graph left its calls for the client
+                unsaved = [message for message in unsaved if "tool_call_id" not in message]
             values = values | {"messages": values["messages"] + as_values(feed, unsaved)}
         return values, state["next"] if state and not last.end else []
+
+    async def output(self, feed: SavedFeed, values: Any) -> Any:
+        heads = await read_heads(feed.ledger.records, feed.name)
+        hidden = {key for head in heads.values() for key in head.hidden}
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if key not in hidden}
 
     async def interrupt(self, feed: SavedFeed, call: Part) -> Json:
         card: Json = await whole_value(feed, call["input"])

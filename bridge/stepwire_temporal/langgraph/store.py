@@ -5,7 +5,7 @@ from typing import Any
 
 from stepwire.errors import ConfigurationError, Refused
 from stepwire.ledger.records import Records
-from stepwire_temporal.langgraph.driver.protocol import Changes, Interrupt, State
+from stepwire_temporal.langgraph.driver.protocol import MEMORY_PREFIX, Changes, Interrupt, State
 
 FORMAT = 1
 
@@ -27,6 +27,8 @@ class Head:
     rested_in: str | None = None
     """The invocation in which the graph last came to rest."""
     interrupts: list[Interrupt] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
+    """The keys of its state that are not the graph's output."""
     format: int = FORMAT
 
 
@@ -65,20 +67,25 @@ class Checkpoints:
     async def claim(self) -> None:
         self._check(await self._records.claim(self._session, _CLAIM, self._rank))
 
-    async def load(self, run: str, base: Head | None, heads: dict[str, Head]) -> dict[str, str]:
-        """The records for `run` to start from: those of `base`, which may be its own head."""
+    async def load(self, run: str, base: Head | None, outdated: list[Head]) -> dict[str, str]:
+        """The records for `run` to start from: those of `base`, which may be its own head.
+
+        The first save drops the `outdated` heads, but for the items of their store.
+        """
         is_own = base is not None and base.run == run
         lineage = base.lineage if base else []
         self.head = replace(base) if base and is_own else Head(run, lineage)
-        dropped = [] if self._keep_history else [h for h in heads.values() if h.run != run]
-        abandoned = {other for head in dropped for other in head.lineage} - set(lineage)
-        self._unsaved = {(kind, head.run): None for head in dropped for kind in (_HEAD, _STATE)}
+        abandoned = {other for head in outdated for other in head.lineage} - set(lineage)
+        self._unsaved = {(kind, head.run): None for head in outdated for kind in (_HEAD, _STATE)}
         kinds = [_RECORDS_OF + each for each in (*lineage, *abandoned)]
         stored = await self._records.of_kinds(self._session, kinds)
         loaded = {}
         for record in sorted(stored, key=lambda record: kinds.index(record.kind)):
             if (filed_under := record.kind.removeprefix(_RECORDS_OF)) in abandoned:
                 self._unsaved[record.kind, record.key] = None
+                if record.key.startswith(MEMORY_PREFIX) and record.key not in loaded:
+                    loaded[record.key] = record.value
+                    self.add({record.key: record.value})
             else:
                 loaded[record.key], self._filed_under[record.key] = record.value, filed_under
         return loaded
@@ -94,7 +101,7 @@ class Checkpoints:
                 self._unsaved[_RECORDS_OF + run, key] = value
                 self._filed_under[key] = run
         if state:
-            self._unsaved[_STATE, run] = state
+            self._unsaved[_STATE, run], self.head.hidden = state, state["hidden"]
 
     def add_result(self, values: Any) -> None:
         """What outlives pruning, for whoever asks about this run. The log has its messages."""

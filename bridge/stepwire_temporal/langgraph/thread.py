@@ -13,7 +13,7 @@ from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft, Slot
 from stepwire.sessions.feeds.large import whole_prompt, whole_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
-from stepwire_temporal.langgraph.driver.protocol import State
+from stepwire_temporal.langgraph.driver.protocol import IN_TOOL, State
 from stepwire_temporal.langgraph.store import Head
 
 CARD_PREFIX = "interrupt-"
@@ -68,7 +68,23 @@ async def unsaved_messages(
             feed, _steps(run, base.serial if base and run is base_run else "")
         )
         messages += await _user_messages(feed, [d for d in run.drafts if d.role == "user"])
-    return messages
+    return with_real_results(messages)
+
+
+def with_real_results(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Where a client has sent a call's result as its next input, drop the stand-in before it."""
+    kept: list[ChatMessage] = []
+    answered: set[str] = set()
+    for message in reversed(messages):
+        call_id = message.get("tool_call_id") if isinstance(message, dict) else None
+        if not isinstance(call_id, str):
+            answered.clear()  # another turn may use the same ids
+        elif call_id in answered:
+            continue
+        else:
+            answered.add(call_id)
+        kept.append(message)
+    return kept[::-1]
 
 
 async def _question_again(feed: SavedFeed, runs: Sequence[Run]) -> list[ChatMessage]:
@@ -99,11 +115,12 @@ async def _user_messages(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessa
 def _steps(run: Run, after: str) -> list[Draft]:
     """A draft for each step, since the parts of parallel tasks are mixed in the reply."""
     steps: dict[str | None, Draft] = {}
+    private = {key for key, tries in run.steps.items() if IN_TOOL in (tries[0].start.label or "")}
     for slot in _replies(run):
         is_card = slot.part.get("toolCallId", "").startswith(CARD_PREFIX)
         if slot.source and slot.source.serial > after and not is_card:
             steps.setdefault(slot.source.step_id, Draft("", "", "assistant")).slots.append(slot)
-    return list(steps.values())
+    return [draft for key, draft in steps.items() if key not in private]
 
 
 def _replies(run: Run) -> Iterator[Slot]:

@@ -62,6 +62,7 @@ class _State(_Plain):
     checkpoint_id: _Name
     values: Any
     next: list[_Name]
+    hidden: list[_Name]
 
 
 class _Save(_Plain):

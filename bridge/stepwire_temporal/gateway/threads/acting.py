@@ -8,7 +8,7 @@ from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import Token, caller_token
 from stepwire.errors import Refused
 from stepwire.fold.run import Run
-from stepwire.sessions.agent.invocation import find_input
+from stepwire.sessions.agent.invocation import find_input, plan
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, UserPart
 from stepwire.wire.message import checked_size, json_text
@@ -19,6 +19,10 @@ from stepwire_temporal.gateway.door import require
 from stepwire_temporal.gateway.threads.bodies import NewRun, unprocessable
 from stepwire_temporal.gateway.threads.thread import RUN_RECORD, Thread, ThreadRun
 
+_BUSY = "This thread already has a run in progress."
+_RACE_MS = 30_000
+"""An older question that has no run by now was never asked of a gateway, or is on record."""
+
 
 async def start(backend: Backend, thread: Thread, body: NewRun) -> ThreadRun:
     if unserved := body.command.keys() - {"resume"}:
@@ -28,6 +32,10 @@ async def start(backend: Backend, thread: Thread, body: NewRun) -> ThreadRun:
     is_new = body.whole_input is not None
     events = await (_question(backend, thread, body) if is_new else _answers(thread, body))
     event = await _publish(backend, thread, events)
+    rejects = body.multitask_strategy == "reject"
+    if rejects and isinstance(event, UserPart) and _has_lost_a_race(thread, event):
+        await thread.feed.publish(Cancel(event_id=str(uuid4()), input_id=event.message_id))
+        raise Refused(_BUSY)
     planned = await backend.act(thread.feed, event)
     assert planned is not None
     request = {
@@ -81,10 +89,29 @@ async def _question(backend: Backend, thread: Thread, body: NewRun) -> Sequence[
 async def _make_way(backend: Backend, thread: Thread, body: NewRun) -> None:
     unfinished = [run for run in await thread.invocations() if not run.is_over]
     if unfinished and body.multitask_strategy == "reject":
-        raise Refused("This thread already has a run in progress.")
+        raise Refused(_BUSY)
     if unfinished:
         require(thread.caller, "cancel")
         await _cancel(backend, thread, [run.run.id if run.run else run.id for run in unfinished])
+
+
+def _has_lost_a_race(thread: Thread, own: UserPart) -> bool:
+    """Whether the log has an unfinished question just ahead, which `_make_way` could not see."""
+    conversation = thread.feed.conversation
+    state = conversation.state
+    for event, verdict in reversed(conversation.received.values()):
+        if event.timestamp < own.timestamp - _RACE_MS:
+            break
+        is_ahead = event.serial < own.serial and event.event_id != own.event_id
+        is_ahead &= verdict.kind == "count"
+        if is_ahead and isinstance(event, UserPart) and not event.run_id:
+            run = conversation.runs_by_id.get(state.served.get(event.message_id, ""))
+            is_withdrawn = not state.early_cancels.isdisjoint(
+                (event.message_id, plan(thread.feed, event).run_id)
+            )
+            if run.status == "active" if run else not is_withdrawn:
+                return True
+    return False
 
 
 async def _answers(thread: Thread, body: NewRun) -> Sequence[ClientEvent]:

@@ -40,6 +40,10 @@ class Dialect:
         is_waiting = runs[-1].status == "suspended"
         return {"messages": as_values(feed, messages)}, ["tools"] if is_waiting else []
 
+    async def output(self, feed: SavedFeed, values: Any) -> Any:
+        """The part of a state's values that is a run's result."""
+        return values
+
     async def interrupt(self, feed: SavedFeed, call: Part) -> Json:
         """A call that waits for a client, as an interrupt."""
         needs = "approval" if call["state"] == "approval-requested" else "result"

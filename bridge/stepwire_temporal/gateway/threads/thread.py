@@ -183,7 +183,8 @@ class ThreadRun:
         return int(self.request.get("created_at", opened_at))
 
     async def values(self) -> Any:
-        values = (await self.thread.state(self.run))["values"]
+        state = await self.thread.state(self.run)
+        values = await self.thread.dialect.output(self.thread.feed, state["values"])
         interrupts = await self.thread.interrupts(self.run if self.is_over else None)
         if not (interrupts and self.is_last):
             return values

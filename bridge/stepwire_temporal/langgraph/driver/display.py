@@ -11,7 +11,7 @@ from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Overwrite
 
 from stepwire_temporal.langgraph.driver.plain import plain
-from stepwire_temporal.langgraph.driver.protocol import Output
+from stepwire_temporal.langgraph.driver.protocol import IN_TOOL, Output
 
 MESSAGES = "messages"
 
@@ -40,17 +40,18 @@ class TokenListener(BaseCallbackHandler):
     def __init__(self, on_token: Callable[[Token], None]) -> None:
         self.stopped = False
         self._on_token = on_token
-        self.nodes: dict[str, str] = {}
-        """The name of each task's node."""
+        self.labels: dict[str, str] = {}
+        """The name of each task's node, after that of the tool that it runs inside, if any."""
+        self._tools: dict[str, str] = {}
         self._tasks: dict[UUID, tuple[str, str]] = {}
 
     def on_chain_start(self, *_: Any, **details: Any) -> None:
-        if task := _task_of(details):
-            self.nodes.update([task])
+        if task := self._task_of(details):
+            self.labels.update([task])
 
     def on_chat_model_start(self, *_: Any, run_id: UUID, **details: Any) -> None:
         self._check()
-        if (task := _task_of(details)) and TAG_NOSTREAM not in (details.get("tags") or ()):
+        if (task := self._task_of(details)) and TAG_NOSTREAM not in (details.get("tags") or ()):
             self._tasks[run_id] = task
 
     def on_llm_new_token(self, *_: Any, run_id: UUID, **details: Any) -> None:
@@ -60,8 +61,17 @@ class TokenListener(BaseCallbackHandler):
             for kind, text in _prose(message):
                 self._on_token(Token(*self._tasks[run_id], run_id.hex, kind, text))
 
-    def on_tool_start(self, *_: Any, **__: Any) -> None:
+    def on_tool_start(self, serialized: dict[str, Any], *_: Any, **details: Any) -> None:
         self._check()
+        if task := self._task_of(details):
+            self._tools[task[0]] = serialized.get("name") or "tool"
+
+    def _task_of(self, details: dict[str, Any]) -> tuple[str, str] | None:
+        """The id and the label of the innermost task, from a callback's arguments."""
+        namespace = (details.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
+        *outer, (node, _, task) = (level.rpartition(":") for level in namespace.split("|"))
+        tools = [self._tools[caller] for *_, caller in outer if caller in self._tools]
+        return (task, IN_TOOL.join([*tools[-1:], node])) if node else None
 
     def _check(self) -> None:
         if self.stopped:
@@ -110,13 +120,6 @@ class Display:
             if chunk and "delta" in chunk:
                 chunk["id"] = f"{task}-{number}"
             yield Output(type="output", task=task, node=streamed.node, chunk=chunk)
-
-
-def _task_of(details: dict[str, Any]) -> tuple[str, str] | None:
-    """The id and the node of the innermost task, from a callback's arguments."""
-    namespace = (details.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
-    node, _, task = namespace.rpartition("|")[2].rpartition(":")
-    return (task, node) if node else None
 
 
 def _messages(value: Any) -> list[BaseMessage]:

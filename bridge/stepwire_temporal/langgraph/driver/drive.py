@@ -96,14 +96,14 @@ class _Attempt:
         changes = item.changes | (self._memory.changes() if self._memory else {})
         save = Save(type="save", changes=changes, task=item.task, state=None, hold=False)
         if item.task and not item.is_input:
-            node = item.node or self._listener.nodes.get(item.task, "task")
+            node = self._listener.labels.get(item.task, item.node or "task")
             return [*self._display.finish(item.task, node, item.writes), save]
         self._know(item.writes)
         # Resuming passes a breakpoint, so one that is reached is stored only with the `End`.
         save["hold"] = item.is_input or self._has_breakpoints
         if item.is_root and not item.is_input:
             snapshot = await self._graph.aget_state(self._thread)
-            save["state"] = _state(snapshot)
+            save["state"] = _state(self._graph, snapshot)
         return [save]
 
     def release(self, put: Put) -> None:
@@ -122,7 +122,8 @@ class _Attempt:
             if raised.response_schema is not None:
                 interrupt["response_schema"] = plain(raised.response_schema)
             interrupts[raised.id] = interrupt
-        return End(type="end", state=_state(snapshot), interrupts=list(interrupts.values()))
+        state = _state(self._graph, snapshot)
+        return End(type="end", state=state, interrupts=list(interrupts.values()))
 
     async def stop(self) -> None:
         self._listener.stopped = True
@@ -204,11 +205,14 @@ class _Attempt:
             self._enqueue(None)
 
 
-def _state(snapshot: StateSnapshot) -> State:
+def _state(graph: Graph, snapshot: StateSnapshot) -> State:
+    output = graph.output_channels
+    keys = () if isinstance(output, str) else graph.stream_channels_list
     return State(
         checkpoint_id=snapshot.config["configurable"].get("checkpoint_id", ""),
         values=plain(snapshot.values),
         next=list(snapshot.next),
+        hidden=[key for key in keys if key not in output],
     )
 
 

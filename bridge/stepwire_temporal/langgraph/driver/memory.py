@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from operator import itemgetter
 
-from langgraph.store.base import BaseStore, Op, PutOp, Result
+from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result
 
 from stepwire_temporal.langgraph.driver.plain import plain
-from stepwire_temporal.langgraph.driver.protocol import Changes
-
-_PREFIX = "store-"
+from stepwire_temporal.langgraph.driver.protocol import MEMORY_PREFIX, Changes
 
 
 def is_memory(record_key: str) -> bool:
-    return record_key.startswith(_PREFIX)
+    return record_key.startswith(MEMORY_PREFIX)
 
 
 class ThreadMemory(BaseStore):
@@ -25,9 +26,15 @@ class ThreadMemory(BaseStore):
         self._unsaved: Changes = {}
 
     async def recall(self, records: Mapping[str, str]) -> None:
-        saved = (json.loads(record) for key, record in records.items() if is_memory(key))
-        if puts := [PutOp(tuple(namespace), *rest) for namespace, *rest in saved]:
-            await self._inner.abatch(puts)
+        """Put the saved items back, in their order and with their times."""
+        loaded = (json.loads(record) for key, record in records.items() if is_memory(key))
+        saved = sorted(loaded, key=itemgetter(0))
+        puts = [PutOp(tuple(namespace), *rest) for _, namespace, *rest in saved]
+        await self._inner.abatch(puts)
+        items = await self._inner.abatch([GetOp(put.namespace, put.key) for put in puts])
+        for (written_ns, *_), item in zip(saved, items, strict=True):
+            if isinstance(item, Item):
+                item.created_at = item.updated_at = datetime.fromtimestamp(written_ns / 1e9, UTC)
 
     def changes(self) -> Changes:
         """What was written since the last call."""
@@ -47,4 +54,4 @@ class ThreadMemory(BaseStore):
         # A deletion is a record too, since the module may put the item back at its next import.
         for put in (op for op in ops if isinstance(op, PutOp)):
             digest = hashlib.sha256(json.dumps([put.namespace, put.key]).encode()).hexdigest()
-            self._unsaved[_PREFIX + digest[:32]] = json.dumps(plain(put))
+            self._unsaved[MEMORY_PREFIX + digest[:32]] = json.dumps([time.time_ns(), *plain(put)])

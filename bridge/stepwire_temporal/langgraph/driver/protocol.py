@@ -6,6 +6,11 @@ from typing import Any, Literal, NotRequired, TypedDict
 Changes = dict[str, str | None]
 """Checkpoint records by key, with None for one to delete. Only the driver can read them."""
 
+MEMORY_PREFIX = "store-"
+"""Starts the key of a record that holds an item of the thread's store."""
+IN_TOOL = ": "
+"""Joins a tool's name to that of a node that ran inside it. No node's own name has a colon."""
+
 
 class Interrupt(TypedDict):
     id: str
@@ -37,6 +42,8 @@ class State(TypedDict):
     checkpoint_id: str
     values: Any
     next: list[str]
+    hidden: list[str]
+    """The keys of `values` that the graph's output schema leaves out."""
 
 
 class Output(TypedDict):

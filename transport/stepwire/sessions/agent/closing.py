@@ -34,7 +34,7 @@ async def end_run(tenure: Tenure, reason: RunReason, error: str | None = None) -
 
     def batch(state: RunState) -> list[AgentEvent]:
         end = tenure.event(RunEnd, reason="cancelled" if tenure.cancelled else reason)
-        events: list[AgentEvent] = [*_close_calls(tenure, state)]
+        events: list[AgentEvent] = [*_close_calls(tenure, state, end.reason != "complete")]
         if end.reason == "error":
             end.error_code = _RUN_ERROR_CODE
             end.error_message = well_formed(error or "The run failed.")[:_MAX_ERROR_LENGTH]
@@ -171,8 +171,10 @@ def _stream_lengths(tenure: Tenure, attempts: list[Attempt]) -> dict[str, int] |
     }
 
 
-def _close_calls(tenure: Tenure, state: RunState) -> list[Output]:
+def _close_calls(tenure: Tenure, state: RunState, is_cut_short: bool = True) -> list[Output]:
     begun = {attempts[0].start.call_id for attempts in tenure.run.steps.values()}
+    if is_cut_short and not state.suspension:  # no step says when a delegated call begins
+        begun |= {call_id for call_id, call in state.calls.items() if call.delegated}
     return [
         replace(
             _about_call(tenure, call_id, {"kind": "tool-output-error"}),
