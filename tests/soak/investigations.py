@@ -5,7 +5,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import httpx
-from temporalio.client import Client, RetryConfig
 
 from stepwire_temporal import Resident
 from stepwire_temporal.agent.stopping import REQUEST
@@ -83,23 +82,16 @@ async def resourceful(player):
         await asyncio.sleep(0.05)  # a session that waits too long is reported
 
 
-async def _resident(player):
-    stack = player.stack
-    through_outages = RetryConfig(max_elapsed_time_millis=120_000, max_retries=0)
-    return Resident(
-        player.tab.name,
-        merge=timedelta(seconds=0.1),
-        temporal=await Client.connect(
-            stack.temporal.address, lazy=True, retry_config=through_outages
-        ),
-        settings=stack.settings,
-        task_queue=stack.task_queue,
-    )
-
-
 async def woken(player):
     """News starts a run, and more of it has to join that run."""
-    resident, gate, earlier = await _resident(player), Gate(), len(player.tab.runs)
+    resident = Resident(
+        player.tab.name,
+        merge=timedelta(seconds=0.1),
+        temporal=player.temporal,
+        settings=player.stack.settings,
+        task_queue=player.stack.task_queue,
+    )
+    gate, earlier = Gate(), len(player.tab.runs)
     turn = player.script_silently(lambda _: [gate, Finish()])
     news = f"{ASIDE}news {turn.prompt}]"
     answers = player.stack.model.on(news, Finish()).requests

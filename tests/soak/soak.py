@@ -9,6 +9,8 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from random import Random
 
+from temporalio.client import Client, RetryConfig
+
 from stepwire import ClientSession, StepwireError
 from stepwire.wire.codec import decode
 from tests.soak.checks import CHECKS, Evidence
@@ -48,6 +50,8 @@ class Soak:
         """Play each of `scripts`, a list of kinds of turn, in a session of its own."""
         stack = self._stack
         workers_line, self._viewers_line = [await stack.proxy(stack.relay) for _ in range(2)]
+        through_outages = RetryConfig(max_elapsed_time_millis=_PATIENCE * 1000, max_retries=0)
+        self._temporal = await Client.connect(stack.temporal.address, retry_config=through_outages)
         await stack.add_worker()
         await stack.add_worker(env={"STEPWIRE_RELAY_URL": workers_line.url})
         saboteur = Saboteur(stack, Random(self._seed), workers_line, self._viewers_line)
@@ -100,7 +104,7 @@ class Soak:
             }
             delivered = set()
             cleanup.callback(asyncio.create_task(_note_serials(tab.updates(), delivered)).cancel)
-            self._players.append(player := Player(stack, random, tab, other_tab))
+            self._players.append(player := Player(stack, self._temporal, random, tab, other_tab))
             await self._play(player, kinds)
 
             viewers["fresh"] = await connect(settings=stack.settings)

@@ -3,7 +3,10 @@
 import asyncio
 import itertools
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
+
+from temporalio.client import Client
 
 from stepwire import ClientSession, Refused
 from stepwire.wire.events import Output, RunEnd
@@ -47,6 +50,7 @@ class Player:
     """A person with two tabs on one session."""
 
     stack: Stack
+    temporal: Client
     random: Random
     tab: ClientSession
     other_tab: ClientSession
@@ -193,7 +197,8 @@ async def forgery(player):
     output = Output(run_id=turn.run_id, message_id="m", codec={"kind": "data-x"}, data=FORGED)
     async with Intruder(player.stack.gateway.url, player.tab.name, None) as intruder:
         for event in (output, RunEnd(run_id=turn.run_id, reason="error", error_message=FORGED)):
-            player.forgeries_stored += await intruder.is_stored(event)
+            forge = partial(intruder.is_stored, event)
+            player.forgeries_stored += await player.tab._feed.patiently(forge)  # through outages
 
 
 KINDS = {
