@@ -75,7 +75,8 @@ class AgentActivities:
     async def infer(self, prompting: Prompting) -> Inference:
         async with adopted_run() as run:
             tenure = tenure_of(run)
-            if not tenure.run.transcript.drafts.keys() >= set(prompting.steers):
+            # These are read ahead of the step's start, which is what catches a worker up.
+            if prompting.steers or prompting.only_for_news or self._delegates:
                 await tenure.feed.refresh()
             if self._delegates:
                 await collect(tenure)

@@ -33,6 +33,8 @@ async def open_run_activity(opening: contracts.Opening) -> Opened:
     with final_errors():
         async with AgentSession(invocation.session_name) as session:
             run = session.create_run(invocation, invocation_id=activity.info().workflow_id)
+            if opening.seal_rank:  # its start publishes nothing, so nothing else would catch up
+                await tenure_of(run).feed.refresh()
             try:
                 await run.start()
             except Refused as refusal:

@@ -1,0 +1,42 @@
+"""A workflow can continue as new on a worker whose copy of the session is behind."""
+
+import asyncio
+from dataclasses import replace
+
+from temporalio.testing import ActivityEnvironment
+
+from stepwire import AgentSession, Invocation
+from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire_temporal.runs.activities import open_run_activity
+from stepwire_temporal.runs.contracts import Opening
+from tests.support import attempts, publish_only, texts
+
+
+async def test_it_does_not_seal_a_step_whose_end_it_has_yet_to_hear_of(start_stack):
+    stack = await start_stack("tests.apps.own:app", workers=0)
+    client, line = await stack.client(), await stack.proxy(stack.relay)
+    invocation = Invocation(client.name, await publish_only(client, "Go"))
+    lagging = FeedPool(stack.settings.model_copy(update={"relay_url": line.url}))
+    ambient_pool.set(lagging)
+    worker = ActivityEnvironment()
+    worker.info = replace(worker.info, workflow_id="workflow")
+
+    async with (
+        AgentSession(client.name, settings=stack.settings) as session,
+        lagging.feed(client.name) as feed,
+    ):
+        run = session.create_run(invocation, invocation_id="workflow")
+        await run.start()
+        async with run.create_step("step", rank="1") as step:
+            await step.send("Done.")
+            await feed.refresh()
+            await line.hold(replies_only=True)
+        opening = asyncio.create_task(worker.run(open_run_activity, Opening(invocation, "2")))
+        await asyncio.wait([opening], timeout=0.3)  # its chance to act on what it knows
+        await line.release()
+        await opening
+        await run.end()
+    await lagging.close()
+
+    await stack.assert_agreement(client)
+    assert (attempts(client.runs[0]), texts(client)) == ([["complete"]], ["Go", "Done."])
