@@ -103,6 +103,12 @@ async def test_a_steer_reaches_the_next_model_call(stack, connect):
     assert texts(state) == ["Plan", "Looking", "In French", "Voilà"]
     assert state["messages"][2]["steer"] == "consumed"
 
+    stack.model.on("In French", "Encore", "Enfin")
+    for reply in ("Encore", "Enfin"):
+        await client.regenerate((await client.state())["messages"][-1]["key"])
+        await client.shows("Plan", "Looking", "In French", reply)
+        await client.rests("complete", "complete")
+
 
 async def test_of_two_answers_one_counts_and_the_other_is_told(stack, connect):
     stack.model.on("Refund", ToolCall("refund", {"order": "7"}, id="call"), "Settled.")

@@ -15,12 +15,16 @@ export function checkFileSize(file: Blob | FilePart): void {
   }
 }
 
-/** Gives a file a URL that the agent and other viewers can read. */
-export async function filePart(gateway: Gateway, file: Blob | FilePart): Promise<FilePart> {
+/** Gives a file a URL that the agent and other viewers can read. Its message has `count`. */
+export async function filePart(
+  gateway: Gateway,
+  file: Blob | FilePart,
+  count: number,
+): Promise<FilePart> {
   if (!("size" in file)) return file;
   const mediaType = file.type || "application/octet-stream";
   let url;
-  if (file.size > MAX_INLINE_FILE_BYTES) {
+  if (file.size * count > MAX_INLINE_FILE_BYTES) {
     url = await upload(gateway, file);
   } else {
     const bytes = new Uint8Array(await file.arrayBuffer());

@@ -95,7 +95,8 @@ export class LiveSession implements Session {
     const key = newId();
     const transport = {
       "codec-message-id": key,
-      "msg-regenerate": keys[index] ?? run.id,
+      // A reply that replaced the rest of another has to go on hiding it.
+      "msg-regenerate": (index ? keys[index] : (run.first.regenerates ?? keys[0])) ?? run.id,
       parent: keys[index - 1] ?? run.parent,
     };
     const pieces = () => [input(transport, { kind: "regenerate" })];
@@ -205,7 +206,9 @@ export class LiveSession implements Session {
       kind: runId ? "steer" : "question",
       replaces,
       pieces: async () => {
-        const read = attachments.map((file) => filePart(this.feed.gateway, file));
+        const read = attachments.map((file) =>
+          filePart(this.feed.gateway, file, attachments.length),
+        );
         return show([...(await Promise.all(read)), ...words]);
       },
     };

@@ -46,8 +46,10 @@ class ClientSession(Reader):
         keys = [shown.key for shown in node.drafts] or [f"{node.id}-reply"]
         index = keys.index(draft.key) if draft else 0
         parent = keys[index - 1] if index else node.parent
+        # A reply that replaced the rest of another has to go on hiding it.
+        replaced = keys[index] if index else node.regenerates or keys[0]
         event = Regenerate(
-            event_id=_new_id(), message_id=_new_id(), parent=parent, regenerates=keys[index]
+            event_id=_new_id(), message_id=_new_id(), parent=parent, regenerates=replaced
         )
         return await self._ask([event])
 
