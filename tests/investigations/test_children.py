@@ -124,6 +124,40 @@ async def test_outcomes_that_a_cancelled_run_never_read_reach_the_next_run_once(
     await stack.assert_agreement(client)
 
 
+async def test_a_message_sent_before_the_reply_began_gets_the_cancelled_runs_report(stack):
+    gate = Gate()
+    stack.model.on("Go", [gate, give("start", "Dig")], ["Thinking", Hang()])
+    stack.model.on("Dig", hold("never"))
+    heard = stack.model.on(report("start-1", "It was cancelled."), "Pity.")
+    client = await stack.client()
+    first = await client.send("Go")
+    await gate.reached()
+    second = await client.send("And?")
+    gate.open()
+    await client.until(lambda: "Thinking" in texts(client))
+
+    await client.cancel(first)
+    await client.wait(second)
+
+    assert len(heard.requests) == 1
+
+
+async def test_the_reply_to_a_report_can_be_regenerated_again_and_again(stack, journal):
+    stack.model.on("Go", give("start", "Dig"), "Waiting.")
+    stack.model.on("Dig", hold("dig"), "Gold.")
+    stack.model.on(report("start-1", "Gold."), "First.", "Second.", "Third.")
+    client = await stack.client()
+    run_id = await client.send("Go")
+    await client.until(lambda: "Waiting." in texts(client))
+    journal.open("dig")
+    await client.wait(run_id)
+
+    for _ in range(2):
+        await client.wait(await client.regenerate(client.messages[-1]["id"]))
+
+    assert texts(client) == ["Go", "Waiting.", report("start-1", "Gold."), "Third."]
+
+
 async def test_a_report_counts_as_given_after_a_fork_has_renamed_it(stack, journal):
     stack.model.on("Go", give("start", "Dig"), "Waiting.")
     stack.model.on("Dig", hold("dig"), "Gold.")

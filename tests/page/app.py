@@ -35,8 +35,10 @@ shell = shell_tool(Path(__file__).with_name("sandbox.toml"))
 
 ask_helper = subagent(Agent("openai/page-test"), name="ask_helper", description="Ask for help.")
 
+scout = subagent(Agent("openai/page-test"), name="scout", description="Scout.", background=True)
+
 agent = Agent(
     model="openai/page-test",
-    tools=[wait_for_file, refund, pick_colour, browser_time_zone, shell, ask_helper],
+    tools=[wait_for_file, refund, pick_colour, browser_time_zone, shell, ask_helper, scout],
     retry=RetryPolicy(maximum_attempts=2, initial_interval=timedelta(milliseconds=50)),
 )

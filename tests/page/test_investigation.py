@@ -38,3 +38,14 @@ async def test_watching_a_child_and_stopping_with_findings(tab, model):
     await expect(notice).to_have_text("Told to stop by anonymous: It is <i>fixed</i>")
     await expect(card).to_contain_text("Stopped with findings")
     await expect(tab.page.get_by_text("the reply ended before the model read it")).to_be_visible()
+
+
+async def test_a_childs_report_is_not_shown_as_the_users(tab, model):
+    model.on("Send a scout", ToolCall("scout", {"task": "Look around"}), "Waiting.")
+    model.on("Look around", "All clear.")
+
+    await tab.say("Send a scout")
+    await tab.runs_are("Done")
+
+    report = tab.page.get_by_role("article").filter(has_text="All clear.")
+    await expect(report.get_by_role("heading")).to_have_text("Report")

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from temporalio import workflow
-from temporalio.exceptions import ApplicationError, FailureError, TimeoutError
+from temporalio.exceptions import (
+    ApplicationError,
+    ApplicationErrorCategory,
+    FailureError,
+    TimeoutError,
+)
 
 from stepwire.errors import ConfigurationError, InvalidInput, RunCancelled, RunClosed
 from stepwire_temporal.runs.contracts import RUN_CANCELLED
@@ -28,7 +33,8 @@ def final_errors() -> Iterator[None]:
 
 
 def run_cancelled(message: str) -> ApplicationError:
-    return ApplicationError(message, type=RUN_CANCELLED, non_retryable=True)
+    benign = ApplicationErrorCategory.BENIGN  # or Temporal would log a traceback for each Stop
+    return ApplicationError(message, type=RUN_CANCELLED, non_retryable=True, category=benign)
 
 
 def root_cause(error: BaseException) -> BaseException:

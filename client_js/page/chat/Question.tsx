@@ -19,6 +19,9 @@ const STEERS = {
   unconsumed: "Steer: the reply ended before the model read it",
 };
 
+/** A background child's outcome reaches the model as a steer, but no person said it. */
+const REPORT_ID = /^child-.+-report/;
+
 export const Question = memo(function Question({
   message,
   busy,
@@ -31,6 +34,8 @@ export const Question = memo(function Question({
   const [edited, setEdited] = useState<string>();
   const text = textOf(message);
   const files = message.parts.filter(isFile);
+  const isReport = message.steer && REPORT_ID.test(message.id);
+  const kind = isReport ? "report" : message.steer && "steer";
 
   function save() {
     if (action.pending || (!edited?.trim() && files.length === 0)) return;
@@ -47,8 +52,8 @@ export const Question = memo(function Question({
   }
 
   return (
-    <article class={`question ${message.delivery} ${message.steer ? "steer" : ""}`}>
-      <h2 class="unseen">You</h2>
+    <article class={`question ${message.delivery} ${kind ?? ""}`}>
+      <h2 class="unseen">{isReport ? "Report" : "You"}</h2>
       {files.length > 0 && (
         <div class="files">
           {files.map((file, index) => (
@@ -62,7 +67,7 @@ export const Question = memo(function Question({
         <>
           {text && <p class="bubble">{text}</p>}
           <div class="actions">
-            {message.steer && <span>{STEERS[message.steer]}</span>}
+            {message.steer && !isReport && <span>{STEERS[message.steer]}</span>}
             <span class="quiet">
               <CopyButton label="Copy message" text={() => text} />
               {message.delivery === "sent" && !message.steer && (
@@ -74,7 +79,7 @@ export const Question = memo(function Question({
                 />
               )}
             </span>
-            <Branches of={message.key} branch={message.branch} noun="version" />
+            {!message.steer && <Branches of={message.key} branch={message.branch} noun="version" />}
           </div>
         </>
       )}

@@ -1,9 +1,12 @@
 """A run's children, as its log records them. So they outlast continue-as-new and suspension."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from itertools import dropwhile
 from typing import Literal
 
 from stepwire.fold.run import Run
+from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.feeds.large import whole_prompt
 from stepwire.wire.events import Output
@@ -35,9 +38,13 @@ class Card:
 
 def cards(run: Run) -> dict[str, Card]:
     """Each child, by the id of the call that started it."""
+    return _cards_in(run.transcript.drafts.values())
+
+
+def _cards_in(drafts: Iterable[Draft]) -> dict[str, Card]:
     return {
         slot.part["id"]: Card(**slot.part["data"])
-        for draft in run.transcript.drafts.values()
+        for draft in drafts
         if draft.role == "assistant"
         for slot in draft.slots
         if slot.part["type"] == _KIND
@@ -59,18 +66,19 @@ def unreported(tenure: Tenure) -> dict[str, Card]:
 
 def left_unreported(tenure: Tenure) -> list[Card]:
     """Background children of earlier runs that ended too soon to give the model their outcomes."""
+    path = tenure.feed.conversation.tree.path(through=tenure.run)
     left: list[Card] = []
     shown: list[str] = []
-    for run in tenure.feed.conversation.tree.lineage(tenure.run):
+    for run, drafts in dropwhile(lambda each: each.node is not tenure.run, reversed(path)):
         if not isinstance(run, Run):
             continue
-        if run.status == "complete":  # so it had read every report
-            break
-        shown += (draft.id for draft in run.drafts)
+        if run.status == "complete" and len(drafts) == len(run.drafts):
+            break  # it read every report, and no regeneration has cut one away
+        shown += (draft.id for draft in drafts)
         if run.end:
             left[:0] = (
                 card
-                for card in cards(run).values()
+                for card in _cards_in(drafts).values()
                 if card.background and not any(key.startswith(card.report_id) for key in shown)
             )
     return left
