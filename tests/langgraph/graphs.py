@@ -159,7 +159,18 @@ def remember(state):
     return {"messages": [AIMessage("".join(item.key for item in items) or "Nothing")]}
 
 
+class Flagged(MessagesState):
+    flag: bool
+
+
+def flag(state):
+    """Only some branches of this graph hold more than messages."""
+    reply = {"messages": [AIMessage(f"Flag {state.get('flag')}")]}
+    return reply | ({"flag": False} if state["messages"][-1].text == "Lower" else {})
+
+
 nested = theatre()
+flagged = chain(("flag", flag), state=Flagged)
 notes = chain(("remember", remember))
 caller = chain(("model", blocking))
 discreet = StateGraph(Sum, output_schema=Total).add_node(add_up).add_edge(START, "add_up").compile()

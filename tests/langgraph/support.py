@@ -23,7 +23,10 @@ async def saved_values(stack, client):
 
 async def checkpoint_rows(stack, client):
     rows = await stored(stack, lambda records: records.in_session(client.name))
-    return sum(row.kind.startswith("graph.") and row.kind != "graph.result" for row in rows)
+    return sum(
+        row.kind.startswith("graph.") and row.kind not in ("graph.result", "graph.stateful")
+        for row in rows
+    )
 
 
 async def assert_screen_matches_state(stack, client):

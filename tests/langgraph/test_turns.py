@@ -125,6 +125,26 @@ async def test_without_history_a_rewind_is_refused_and_loses_nothing(stack):
     assert texts(client)[-1] == "Turn 4"
 
 
+@pytest.mark.stack("tests.langgraph.graphs:flagged")
+async def test_whether_a_branch_can_rewind_depends_on_its_own_state(stack):
+    client = await stack.client()
+    await say(client, "Plain")
+    plain = client.messages[-1]["id"]
+    await client.wait(await client.edit(client.messages[0]["id"], "Lower"))
+    await say(client, "Well?")
+    lowered = client.messages[-1]["id"]
+
+    client.select(plain)
+    await say(client, "Still?")
+    assert texts(client) == ["Plain", "Flag None", "Still?", "Flag None"]
+
+    client.select(lowered)
+    assert "keep_history=True" in (await client.wait(await client.regenerate())).error
+    client.select(lowered)
+    await say(client, "And now?")
+    assert texts(client)[-1] == "Flag False"
+
+
 @pytest.mark.stack("tests.langgraph.graphs:notes")
 async def test_a_threads_store_keeps_its_order_and_times_and_outlasts_a_rewind(stack, journal):
     client = await stack.client()

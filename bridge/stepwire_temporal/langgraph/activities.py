@@ -25,7 +25,13 @@ from stepwire_temporal.langgraph.driver.protocol import (
     State,
 )
 from stepwire_temporal.langgraph.screen import Screen
-from stepwire_temporal.langgraph.store import Checkpoints, Head, read_heads, read_state
+from stepwire_temporal.langgraph.store import (
+    Checkpoints,
+    Head,
+    read_heads,
+    read_state,
+    read_stateful,
+)
 from stepwire_temporal.langgraph.workflow import POLICY, RUN, GraphPolicy
 from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.runs.contracts import attempt_rank
@@ -98,39 +104,37 @@ class _Attempt:
         own = heads.get(thread.key_of(run))
         base = own or thread.base_head(conversation, earlier, heads)
         asked = await thread.request_of(self._feed, run)
-        outdated = [head for head in heads.values() if await self._is_outdated(head, path)]
+        outdated = await self._outdated(heads, path)
         return Request(
             thread_id=self._feed.name,
             invocation_id=self._run.invocation_id,
             caller=self._run.caller,
             records=await self._store.load(thread.key_of(run), base, outdated),
-            input=None if own else await self._input(earlier, base, heads, asked.get("input")),
+            input=None if own else await self._input(earlier, base, asked.get("input")),
             answers=await self._answers(own) if own else [],
             config=_safe_config(asked.get("config")),
             context=asked.get("context"),
         )
 
-    async def _is_outdated(self, head: Head, path: list[Run]) -> bool:
+    async def _outdated(self, heads: dict[str, Head], path: list[Run]) -> list[Head]:
         """The end of another branch stays if the screen could not bring its state back."""
-        run = self._feed.conversation.runs_by_id.get(head.run)
-        if self._keep_history or run is self._tenure.run:
-            return False
-        return run is None or run in path or await self._is_only_messages(head)
+        if self._keep_history:
+            return []
+        runs = self._feed.conversation.runs_by_id
+        kept = {key for key in heads if key in runs and runs[key] not in path}
+        if kept:
+            kept &= await read_stateful(self._records, self._feed.name)
+        kept.add(thread.key_of(self._tenure.run))
+        return [head for key, head in heads.items() if key not in kept]
 
-    async def _is_only_messages(self, head: Head) -> bool:
-        state = await read_state(self._records, self._feed.name, head)
-        values = state["values"] if state else None
-        return isinstance(values, dict) and not any(map(values.get, values.keys() - {"messages"}))
-
-    async def _input(
-        self, earlier: list[Run], base: Head | None, heads: dict[str, Head], given: Any
-    ) -> Any:
+    async def _input(self, earlier: list[Run], base: Head | None, given: Any) -> Any:
         feed, session = self._feed, self._feed.name
         state = await read_state(self._records, session, base)
-        # The screen can stand in for a state that was pruned only if messages are all of it.
-        is_pruned = earlier and heads and not base
-        if is_pruned and not await self._is_only_messages([*heads.values()][-1]):
-            raise InvalidInput(_CANNOT_REWIND)
+        if earlier and not base:
+            # The screen can stand in for a state that was pruned only if messages are all of it.
+            stateful = await read_stateful(self._records, session)
+            if not stateful.isdisjoint(map(thread.key_of, earlier)):
+                raise InvalidInput(_CANNOT_REWIND)
         question = await thread.question_of(feed, self._tenure.run)
         if given is None or question or (isinstance(given, dict) and _has_messages(state)):
             unsaved = await thread.unsaved_messages(feed, earlier, base, state)

@@ -10,7 +10,10 @@ from stepwire_temporal.langgraph.driver.protocol import MEMORY_PREFIX, Changes, 
 FORMAT = 1
 
 _CLAIM, _HEAD, _STATE, _RESULT = "graph.claim", "graph.head", "graph.state", "graph.result"
+_STATEFUL = "graph.stateful"
 _RECORDS_OF = "graph.records."
+_THREAD = "thread"
+"""In place of a run, for the items of a store that does not branch."""
 
 
 @dataclass
@@ -53,6 +56,17 @@ async def read_result(records: Records, session: str, run: str) -> dict[str, Any
     return record.value if record else None
 
 
+async def read_stateful(records: Records, session: str) -> set[str]:
+    """The runs whose state ever held more than messages, so that the screen cannot rebuild it."""
+    return {record.key for record in await records.in_session(session, _STATEFUL)}
+
+
+def _is_only_messages(values: Any) -> bool:
+    return isinstance(values, dict) and all(
+        key == "messages" or value in (None, "", [], {}) for key, value in values.items()
+    )
+
+
 class Checkpoints:
     """One attempt's hold on a thread. Once a higher `rank` has claimed it, nothing is stored."""
 
@@ -70,22 +84,19 @@ class Checkpoints:
     async def load(self, run: str, base: Head | None, outdated: list[Head]) -> dict[str, str]:
         """The records for `run` to start from: those of `base`, which may be its own head.
 
-        The first save drops the `outdated` heads, but for the items of their store.
+        The first save drops the `outdated` heads.
         """
         is_own = base is not None and base.run == run
         lineage = base.lineage if base else []
         self.head = replace(base) if base and is_own else Head(run, lineage)
         abandoned = {other for head in outdated for other in head.lineage} - set(lineage)
         self._unsaved = {(kind, head.run): None for head in outdated for kind in (_HEAD, _STATE)}
-        kinds = [_RECORDS_OF + each for each in (*lineage, *abandoned)]
+        kinds = [_RECORDS_OF + each for each in (_THREAD, *lineage, *abandoned)]
         stored = await self._records.of_kinds(self._session, kinds)
         loaded = {}
         for record in sorted(stored, key=lambda record: kinds.index(record.kind)):
             if (filed_under := record.kind.removeprefix(_RECORDS_OF)) in abandoned:
                 self._unsaved[record.kind, record.key] = None
-                if record.key.startswith(MEMORY_PREFIX) and record.key not in loaded:
-                    loaded[record.key] = record.value
-                    self.add({record.key: record.value})
             else:
                 loaded[record.key], self._filed_under[record.key] = record.value, filed_under
         return loaded
@@ -98,10 +109,13 @@ class Checkpoints:
             if old == run or (old and not self._keep_history):
                 self._unsaved[_RECORDS_OF + old, key] = None
             if value is not None:
-                self._unsaved[_RECORDS_OF + run, key] = value
-                self._filed_under[key] = run
+                home = _THREAD if key.startswith(MEMORY_PREFIX) and not self._keep_history else run
+                self._unsaved[_RECORDS_OF + home, key] = value
+                self._filed_under[key] = home
         if state:
             self._unsaved[_STATE, run], self.head.hidden = state, state["hidden"]
+            if not _is_only_messages(state["values"]):
+                self._unsaved[_STATEFUL, run] = True
 
     def add_result(self, values: Any) -> None:
         """What outlives pruning, for whoever asks about this run. The log has its messages."""
