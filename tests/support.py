@@ -31,24 +31,29 @@ def attempts(run):
     return [[attempt.status for attempt in step] for step in run.steps.values()]
 
 
-async def assert_all_agree(stack, client, *stock_clients):
-    """Our viewers agree with each other, and these stock ones with them."""
+async def assert_all_agree(stack, client, *stock_clients, ignoring=None):
+    """Our viewers agree with each other, and these stock ones with them but for a type of part."""
     await stack.assert_agreement(client)
     statuses = {run.id: run.status for run in client.runs}
     for stock in stock_clients:
         await stock.until(
             lambda stock=stock: (
-                _comparable(stock.messages) == _comparable(client.messages)
+                _comparable(stock.messages, ignoring) == _comparable(client.messages, ignoring)
                 and {run_id: run["status"] for run_id, run in stock.runs.items()} == statuses
             ),
             timeout=10,
         )
 
 
-def _comparable(messages):
+def _comparable(messages, ignoring):
     """The stock client forgets which request was denied, and why."""
     return [
-        message | {"parts": [_without_denial(part) for part in message["parts"]]}
+        message
+        | {
+            "parts": [
+                _without_denial(part) for part in message["parts"] if part["type"] != ignoring
+            ]
+        }
         for message in messages
     ]
 

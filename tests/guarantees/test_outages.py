@@ -20,7 +20,7 @@ from tests.guarantees.support import (
     until,
     worker_behind_proxy,
 )
-from tests.support import attempts, calls, texts
+from tests.support import assert_all_agree, attempts, calls, texts
 
 NUMBERS = [f"{number} " for number in range(150)]
 SCRIPTS = "Zoë e\u0301 Ελλάς עברית العربية हिन्दी ไทย 漢字 𠮷 👩🏽‍🚀🇳🇴 \u2028\x00\r\n<b>\\u0041"
@@ -57,7 +57,9 @@ async def test_a_viewer_may_join_at_any_event(stack, stock, hosted, aftermath):
     for joiner in await asyncio.gather(*joiners):
         await until(joiner, lambda joiner=joiner: joiner.messages == client.messages)
         await joiner.close()
-    await aftermath(client, *stock_joiners)
+    # The stock client makes up a second step-start if a token reaches it ahead of its history.
+    await assert_all_agree(stack, client, *stock_joiners, ignoring="step-start")
+    await aftermath(client)
 
 
 @pytest.mark.needs_relay
