@@ -10,7 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import select
 
-from stepwire import ConfigurationError, LedgerUnavailable
+from stepwire import ConfigurationError
 from stepwire.ledger import Ledger, schema
 from stepwire.wire.history import Entry
 from stepwire.wire.message import Message
@@ -174,14 +174,19 @@ async def test_errors_name_the_cause_and_no_password(postgres):
     for url, cause in [
         (right.replace(postgres.PASSWORD, "hunter2"), "password authentication failed"),
         (f"{place}/missing?password={postgres.PASSWORD}", "does not exist"),
+        (f"{right}?schema=public", "invalid connection option"),
     ]:
         async with closing_ledger(url) as ledger:
-            with pytest.raises(LedgerUnavailable, match=cause) as raised:
+            with pytest.raises(ConfigurationError, match=cause) as raised:
                 await ledger.check()
         assert "hunter2" not in str(raised.value) and postgres.PASSWORD not in str(raised.value)
         assert raised.value.__context__ is None
-    async with closing_ledger(f" {place.replace('postgresql', 'postgres')}/{database}\n") as ledger:
+    async with closing_ledger(
+        f" {place.replace('postgresql', 'postgres')}/{database}/\n"
+    ) as ledger:
         await ledger.check()
+    with pytest.raises(ConfigurationError, match="write a password's @ as %40"):
+        Ledger(right.replace(postgres.PASSWORD, "hunter@2"))
 
 
 @pytest.mark.parametrize("url", ["ledger.db", "sqlite://", "mysql://a:hunter2@b/c", "x://a:b@c:d"])

@@ -110,7 +110,7 @@ async def test_turns_go_on_through_an_outage_and_are_saved_after_it(start_stack,
         run = await joiner.wait(await joiner.send("Two"))
         await (await stack.temporal_client()).get_workflow_handle(run.id).result()
         assert said(script.requests[0]) == ["One", "OK.", "Two"]
-        assert "Could not save yet" in stack.worker.log
+        assert f"Could not save session {client.name} yet" in stack.worker.log
     finally:
         await asyncio.to_thread(postgres.start)
 

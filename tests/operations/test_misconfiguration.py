@@ -94,3 +94,23 @@ async def test_a_new_default_ledger_is_announced(tmp_path, monkeypatch, caplog):
         await ledger.close()
 
     assert caplog.text.count(str(tmp_path / "stepwire-ledger.db")) == 1
+
+
+async def test_authorize_may_read_the_body_and_its_bugs_are_named(start_stack, caplog):
+    stack = await start_stack("tests.apps.own:app", workers=0, gateways=0)
+
+    async def authorize(request, session):
+        return {"none": None, "true": True}[(await request.json())["inputEventId"]]
+
+    gateway = Gateway(own.app, authorize=authorize, settings=stack.settings)
+    transport = httpx.ASGITransport(gateway)
+    async with httpx.AsyncClient(transport=transport, base_url="http://gateway") as http:
+        refused, mistyped, raised = [
+            await http.post("/api/chat", json={"sessionName": "s", "inputEventId": key})
+            for key in ("none", "true", "other")
+        ]
+    await gateway.aclose()
+
+    assert [each.status_code for each in (refused, mistyped, raised)] == [403, 500, 500]
+    assert "authorize failed" in raised.json()["error"]
+    assert "must return a Caller" in caplog.text and "KeyError" in caplog.text

@@ -25,6 +25,7 @@ from tests.relay.support import KEY, Relay, eventually, free_port, play_turn, st
         ({"store": "sqlite:///{tmp}/other.db"}, "some other database"),
         ({"store": "redis://:hunter2@127.0.0.1:port"}, "HOST:PORT"),
         ({"store": "redis://:hunter2@127.0.0.1:{closed}"}, "Cannot use the Redis store"),
+        ({"store": "redis://127.0.0.1:{closed}?colour=red"}, "Redis store: .*colour"),
         ({"retention": timedelta(0)}, "retention"),
     ],
 )

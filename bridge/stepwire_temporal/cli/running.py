@@ -6,8 +6,9 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Coroutine
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import uvloop
@@ -16,6 +17,7 @@ from stepwire.errors import ConfigurationError
 from stepwire_temporal.cli.terminal import inert
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_EXIT_SECONDS = 15
 _OBJECTS_PER_COLLECTION = 10_000
 
 
@@ -68,8 +70,13 @@ def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
 
         for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, drain)
-        with suppress(asyncio.CancelledError):
+        try:
             await task
+        except asyncio.CancelledError:
+            # Python joins its threads at exit, and one may be stuck on a frozen database.
+            last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+            last_resort.daemon = True
+            last_resort.start()
 
     uvloop.run(supervise())
 

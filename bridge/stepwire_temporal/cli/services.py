@@ -60,8 +60,18 @@ async def gateway_service(
     gateway: Gateway, listener: socket.socket, monitoring: socket.socket | None
 ) -> AsyncIterator[None]:
     await _check_ledger()
-    async with _monitored(gateway._backend.check, monitoring), web_service(gateway, listener):
-        yield
+    draining = False
+
+    async def check() -> None:
+        if draining:
+            raise StepwireError("The gateway is draining.")
+        await gateway._backend.check()
+
+    async with _monitored(check, monitoring), web_service(gateway, listener):
+        try:
+            yield
+        finally:
+            draining = True
 
 
 def _monitored(

@@ -1,6 +1,7 @@
 """Every route asks here who its caller is."""
 
 import inspect
+import logging
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +10,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from stepwire.errors import InvalidInput
+from stepwire.errors import InvalidInput, StepwireError
 from stepwire.ledger.records import Records
 from stepwire.wire.identity import Caller, Right, check_session_name
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.children.names import root_session
+
+log = logging.getLogger(__name__)
 
 THREAD_RECORD = "thread"
 """The kind of the record that a session has if it was created as a thread. Its creator owns it."""
@@ -50,16 +53,26 @@ class Door:
         check_session_name(session_name)
         if self.authorize is None:
             return _ANONYMOUS
-        ask = partial(self.authorize, request, session_name)
-        is_async = inspect.iscoroutinefunction(self.authorize)
-        answer = ask() if is_async else await run_in_threadpool(ask)
-        caller = await answer if inspect.isawaitable(answer) else answer
-        if not caller:
+        try:
+            caller = await _ask(self.authorize, request, session_name)
+        except (HTTPException, StepwireError):
+            raise
+        except Exception:
+            log.exception("authorize failed")
+            raise HTTPException(500, "authorize failed: see the gateway's log.") from None
+        if caller is None:
             raise HTTPException(403, "You have no access to this session.")
-        if not isinstance(caller, Caller):
-            raise TypeError(f"authorize must return a Caller or None, not {type(caller).__name__}.")
         require(caller, "read")
         return caller
+
+
+async def _ask(authorize: Authorize, request: Request, session_name: str) -> Caller | None:
+    ask = partial(authorize, request, session_name)
+    answer = ask() if inspect.iscoroutinefunction(authorize) else await run_in_threadpool(ask)
+    caller = await answer if inspect.isawaitable(answer) else answer
+    if caller and not isinstance(caller, Caller):
+        raise TypeError(f"authorize must return a Caller or None, not {type(caller).__name__}.")
+    return caller or None
 
 
 def require(caller: Caller, right: Right) -> None:

@@ -1,5 +1,6 @@
 """Requests in and errors out. Every error is `{"error": "<a sentence>"}`."""
 
+import logging
 from typing import Any
 
 import orjson
@@ -8,8 +9,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from temporalio.service import RPCError
 
-from stepwire.errors import InvalidInput, Refused, StepwireError
+from stepwire.errors import InvalidInput, LedgerUnavailable, Refused, StepwireError
 from stepwire.sessions.agent.invocation import UnknownInput
+
+log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1024 * 1024
 
@@ -26,7 +29,8 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
         body += piece
         if len(body) > limit:
             raise too_large
-    return bytes(body)
+    request._body = bytes(body)  # Starlette's own cache, for an `authorize` that reads it too
+    return request._body
 
 
 async def read_json(request: Request) -> Any:
@@ -41,6 +45,9 @@ async def error_response(_: Request, error: Exception) -> Response:
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, RPCError):
         return JSONResponse({"error": f"Temporal is unavailable ({error.status.name})."}, 503)
+    if isinstance(error, LedgerUnavailable):
+        log.warning("%s", error)  # its address is not for callers
+        return JSONResponse({"error": "The ledger is unavailable."}, 503)
     status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
     return JSONResponse({"error": str(error)}, status)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import sqlite3
 import threading
 import time
@@ -25,6 +26,11 @@ DEFAULT_FILE = "stepwire-ledger.db"
 _TIMEOUT_SECONDS = 15
 _THREADS = 4
 _MIGRATION_LOCK = int.from_bytes(b"stpw")
+# By its words, since a failure to connect to PostgreSQL has no code.
+_WRONG_SETTING = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|does not exist|permission denied"
+    r"|invalid connection option|invalid sslmode|does not support SSL|read-only transaction"
+)
 _migrating = threading.Lock()  # Alembic keeps its context in a global
 
 
@@ -66,6 +72,8 @@ class Database:
                     f"The ledger at {self._place} cannot be written: {cause}. "
                     "Set STEPWIRE_LEDGER to a file in a writable directory, or to PostgreSQL."
                 ) from None
+        if not self._is_migrated and _WRONG_SETTING.search(cause):
+            raise ConfigurationError(f"The ledger at {self._place} cannot be used: {cause}")
         raise LedgerUnavailable(f"The ledger at {self._place} is unavailable: {cause}")
 
     async def close(self) -> None:
@@ -129,7 +137,10 @@ def _parse(text: str) -> URL:
     except (exc.ArgumentError, ValueError):
         url = URL.create("")
     if url.get_backend_name() in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg")
+        if "@" in f"{url.host}{url.database}":  # so the rest of the password would be shown
+            raise ConfigurationError("In STEPWIRE_LEDGER, write a password's @ as %40.")
+        database = url.database and url.database.rstrip("/")
+        return url.set(drivername="postgresql+psycopg", database=database)
     if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
         return url.set(database=str(Path(url.database or "").expanduser().absolute()))
     raise ConfigurationError(

@@ -28,6 +28,9 @@ class Caller:
     rights: Collection[Right] = ALL_RIGHTS
 
     def __post_init__(self) -> None:
+        if not isinstance(self.id, str) or isinstance(self.rights, str):
+            raise TypeError("A Caller takes its id as text, and its rights as a list.")
+        object.__setattr__(self, "rights", frozenset(self.rights))
         if not (0 < len(self.id) <= MAX_NAME_LENGTH and self.id.isprintable()):
             raise InvalidInput(f"A caller's id is 1 to {MAX_NAME_LENGTH} printable characters.")
         if unknown := set(self.rights) - ALL_RIGHTS:
@@ -36,7 +39,7 @@ class Caller:
     @property
     def client_id(self) -> str:
         """The id for this caller's token: `alice~acrs`, with one letter for each right."""
-        return self.id + _RIGHTS_MARK + "".join(sorted(right[0] for right in set(self.rights)))
+        return self.id + _RIGHTS_MARK + "".join(sorted(right[0] for right in self.rights))
 
 
 def may(client_id: str | None, right: Right) -> bool:

@@ -146,7 +146,7 @@ class RedisStore:
         try:
             await self._redis.hsetnx(_META, "format", FORMAT_VERSION)
             version = int(await self._redis.hget(_META, "format"))
-        except (RedisError, OSError) as error:
+        except (RedisError, OSError, TypeError) as error:  # the last, for an option in the URL
             raise ConfigurationError(f"Cannot use the Redis store: {error}") from error
         if version > FORMAT_VERSION:
             raise ConfigurationError(

@@ -26,7 +26,7 @@ class SavedFeed(Feed):
 
     async def save(self) -> bool:
         """Copy what has settled to the ledger. False if that has to wait for an outage to end."""
-        return not self._mirror.backlog or await self._saver.save(self.write_settled)
+        return not self._mirror.backlog or await self._saver.save(self.name, self.write_settled)
 
     async def keep(self, file: File) -> None:
         """Store a file, or else go on trying in the background."""
@@ -36,7 +36,7 @@ class SavedFeed(Feed):
             if self.conversation is conversation or self._mirror.first_serial:  # not deleted
                 await self.ledger.files.put(self.name, file)
 
-        await self._saver.save(write)
+        await self._saver.save(self.name, write)
 
     async def write_settled(self) -> None:
         """One attempt at `save`."""
@@ -72,4 +72,4 @@ class SavedFeed(Feed):
         backlog = self._mirror.backlog
         if backlog >= self._next_save_at and update and isinstance(update.event, Closing):
             self._next_save_at = backlog + _MAX_BACKLOG
-            self._saver.start(self.write_settled)
+            self._saver.start(self.name, self.write_settled)

@@ -21,17 +21,17 @@ class Saver:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failing: set[object] = set()
 
-    def start(self, write: Write) -> asyncio.Future[bool]:
+    def start(self, session: str, write: Write) -> asyncio.Future[bool]:
         """Gives whether the first try worked. `write` must be safe to repeat."""
         first_try: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        task = asyncio.create_task(self._insist(write, first_try))
+        task = asyncio.create_task(self._insist(session, write, first_try))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return first_try
 
-    async def save(self, write: Write) -> bool:
+    async def save(self, session: str, write: Write) -> bool:
         """Whether `write` has worked by now. If not, it goes on in the background."""
-        first_try = self.start(write)
+        first_try = self.start(session, write)
         await asyncio.wait([first_try], timeout=_WAIT)
         return first_try.done() and first_try.result()
 
@@ -39,11 +39,12 @@ class Saver:
         for task in self._tasks:
             task.cancel()
 
-    async def _insist(self, write: Write, first_try: asyncio.Future[bool]) -> None:
+    async def _insist(self, session: str, write: Write, first_try: asyncio.Future[bool]) -> None:
         try:
             await write()
         except StepwireError as error:
-            log.error("Could not save yet, and will keep trying. %s", error)
+            message = "Could not save session %s yet, and will keep trying. %s"
+            log.error(message, session, error, extra={"session": session})
             first_try.set_result(False)
         else:
             first_try.set_result(True)
