@@ -1,5 +1,7 @@
 """The contract of the store seam, on every store."""
 
+import asyncio
+
 import pytest
 
 from stepwire.relay.records import END, spell
@@ -36,6 +38,20 @@ async def numbers(reading):
 async def test_the_tip_names_the_head_and_the_settled_position(store):
     assert (await store.tip("a"))[:2] == (BASE + 5, BASE + 3)
     assert (await store.tip("b"))[:2] == (0, 0)
+
+
+async def test_a_cancel_ends_its_caller_whenever_it_comes(store):
+    async def keep_reading():
+        for _ in range(100):
+            await store.begun_before(END)
+
+    for turns_of_the_loop in range(20):
+        reading = asyncio.create_task(keep_reading())
+        for _ in range(turns_of_the_loop):
+            await asyncio.sleep(0)
+        reading.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await reading
 
 
 async def test_ranges_leave_out_both_ends(store):

@@ -98,7 +98,8 @@ class _Attendant:
     async def _pause(self) -> None:
         await self._child.until(lambda: self._run and self._run.end, _PROGRESS_INTERVAL)
         try:
-            await asyncio.wait_for(self._changed.wait(), _TENDING_INTERVAL)
+            async with asyncio.timeout(_TENDING_INTERVAL):
+                await self._changed.wait()
         except TimeoutError:
             if self._run:
                 await self._upkeep.tend(self._child, self._child_id)

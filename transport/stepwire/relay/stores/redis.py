@@ -162,10 +162,16 @@ class RedisStore:
         return await self._ask(self._scripts[script](_keys(channel), [channel, *arguments]))
 
     async def _ask(self, command: Any) -> Any:
+        task = asyncio.current_task()
+        assert task is not None
+        earlier_cancels = task.cancelling()
         try:
             return await command
         except (RedisError, OSError) as error:
             raise StoreUnavailable(str(error)) from error
+        finally:
+            if task.cancelling() > earlier_cancels:  # which the client library can swallow
+                raise asyncio.CancelledError
 
     async def _listen(self) -> None:
         """Notices only wake a channel, which then reads the log: a lost one loses nothing."""
