@@ -135,6 +135,26 @@ async def test_a_store_outlasts_its_guest_and_stays_in_its_thread(start_stack, p
     assert texts(stranger) == ["pry", "built in"]
 
 
+async def test_only_a_guest_loads_what_a_guest_wrote(start_stack, project):
+    shutil.copy(ASSISTANT.with_name("notes.py"), project)
+    (project / "policy.toml").touch()
+    stack = await start_stack("notes:graph")
+    client = await stack.client()
+
+    async def send_to_a_new_worker(text, *options):
+        await stack.workers[-1].stop()
+        await stack.add_worker(*options)
+        return await client.wait(await client.send(text))
+
+    await client.wait(await client.send("outside"))
+    await send_to_a_new_worker("inside", "--sandbox=policy.toml")
+    refused = await send_to_a_new_worker("outside again")
+
+    assert refused.status == "error"
+    assert "needs a worker with --sandbox" in refused.error
+    assert texts(client) == ["outside", "built in", "inside", "built in", "outside again"]
+
+
 async def test_the_example_under_dev(forked, tmp_path):  # noqa: F811
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     with ScriptedModel() as model, reserve_port() as port:

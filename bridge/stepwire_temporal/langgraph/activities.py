@@ -46,13 +46,17 @@ _CANNOT_REWIND = (
     "This graph keeps only its latest state, so it cannot go back to this point. Return to the "
     "version that you came from, or run the graph with keep_history=True."
 )
+_NEEDS_SANDBOX = "This thread was written in the sandbox, so it needs a worker with --sandbox."
 
 
 class GraphActivities:
-    def __init__(self, driver: Driver, policy: GraphPolicy, keep_history: bool) -> None:
+    def __init__(
+        self, driver: Driver, policy: GraphPolicy, keep_history: bool, is_guest: bool
+    ) -> None:
         self._driver = driver
         self._policy = policy
         self._keep_history = keep_history
+        self._is_guest = is_guest
 
     @activity.defn(name=POLICY)
     async def policy(self, _: None) -> GraphPolicy:
@@ -62,17 +66,18 @@ class GraphActivities:
     async def run(self) -> None:
         async with adopted_run() as run, attempt(run, label="graph") as step:
             if not step.finished:
-                await _Attempt(run, step, self._keep_history).drive(self._driver)
+                await _Attempt(run, step, self._keep_history, self._is_guest).drive(self._driver)
 
 
 class _Attempt:
-    def __init__(self, run: AgentRun, main: Step, keep_history: bool) -> None:
+    def __init__(self, run: AgentRun, main: Step, keep_history: bool, is_guest: bool) -> None:
         info, tenure = activity.info(), tenure_of(run)
         rank = attempt_rank(info.current_attempt_scheduled_time, info.attempt)
         self._run = run
         self._main = main
         self._tenure = tenure
         self._keep_history = keep_history
+        self._is_guest = is_guest
         self._feed = tenure.feed
         self._screen = Screen(run, main, rank)
         self._records = tenure.feed.ledger.records
@@ -84,6 +89,7 @@ class _Attempt:
         await self._store.claim()
         request = await self._request()
         head = self._store.head
+        head.by_guest = self._is_guest
         try:
             await self._screen.tidy(head.last_step)
             if head.rested_in != self._run.invocation_id:
@@ -101,6 +107,8 @@ class _Attempt:
         path = [s.node for s in conversation.tree.path(through=run) if isinstance(s.node, Run)]
         earlier = path[: path.index(run)]
         heads = await read_heads(self._records, self._feed.name)
+        if not self._is_guest and any(head.by_guest for head in heads.values()):
+            raise ApplicationError(_NEEDS_SANDBOX, type="Sandbox", non_retryable=True)
         own = heads.get(thread.key_of(run))
         base = own or thread.base_head(conversation, earlier, heads)
         asked = await thread.request_of(self._feed, run)

@@ -35,11 +35,13 @@ def durable(graph: object, **options: Any) -> App:
     if not isinstance(graph, Pregel):
         hint = " Call its compile()." if hasattr(graph, "compile") else ""
         raise ConfigurationError(f"A {type(graph).__name__} is not a compiled graph.{hint}")
-    return graph_app(partial(drive, graph), **options)
+    return graph_app(partial(drive, graph), False, **options)
 
 
 def graph_app(
     driver: Driver,
+    is_guest: bool,
+    /,
     *,
     keep_history: bool = False,
     retry: RetryPolicy = _THREE_ATTEMPTS,
@@ -50,7 +52,7 @@ def graph_app(
     task_queue: str = DEFAULT_TASK_QUEUE,
     authorize: Authorize | None = None,
 ) -> App:
-    """The app for a graph that `driver` runs, wherever that may be.
+    """The app for a graph that `driver` runs, in this process or in a guest.
 
     Args:
         keep_history: Keep the state after each run, so that any edit or regeneration can rewind.
@@ -73,7 +75,7 @@ def graph_app(
         overlap,
         approval_expiry.total_seconds() if approval_expiry else None,
     )
-    activities = GraphActivities(driver, policy, keep_history)
+    activities = GraphActivities(driver, policy, keep_history, is_guest)
     return App(
         workflow=GraphWorkflow,
         activities=[activities.policy, activities.run],

@@ -32,6 +32,8 @@ class Head:
     interrupts: list[Interrupt] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
     """The keys of its state that are not the graph's output."""
+    by_guest: bool = False
+    """LangGraph revives objects from records, so only a guest may load those that one wrote."""
     format: int = FORMAT
 
 

@@ -35,7 +35,7 @@ def sandboxed_graph(graph: str, policy: str | os.PathLike[str], **options: Any) 
         options: Those of `stepwire_temporal.langgraph.durable`.
     """
     guests = _Guests(graph, load_policy(policy))
-    return replace(graph_app(guests.drive, **options), prepare=guests.prepare)
+    return replace(graph_app(guests.drive, True, **options), prepare=guests.prepare)
 
 
 class _Guests:
