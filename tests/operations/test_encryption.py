@@ -3,12 +3,14 @@
 import base64
 import json
 import os
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
 
 from stepwire import ClientSession, ConfigurationError, StepwireError
 from stepwire.encryption import Keyring
+from stepwire.ledger.ledger import Ledger
 from stepwire_temporal.testing.model import ToolCall
 from tests.support import calls, history_events, texts
 
@@ -89,6 +91,22 @@ async def test_keys_rotate_and_a_wrong_one_destroys_nothing(start_stack):
     async with ClientSession(client.name, settings=stack.settings) as subscriber:
         assert texts(subscriber) == texts(await stack.client(client.name)) == texts(client)
     assert not any(key in log for key in (OLD, NEW) for log in stack.logs().values())
+
+
+@pytest.mark.parametrize("keys", [None, NEW], ids=["none", "another"])
+async def test_a_ledger_takes_no_write_from_a_process_that_lacks_its_key(tmp_path, keys):
+    url = f"sqlite:///{tmp_path / 'ledger.db'}"
+    keyed, lacking = Ledger(url, Keyring(OLD)), Ledger(url, Keyring(keys))
+    async with AsyncExitStack() as cleanup:
+        cleanup.push_async_callback(keyed.close)
+        cleanup.push_async_callback(lacking.close)
+        await keyed.check_keys()
+
+        for _ in range(2):
+            with pytest.raises(ConfigurationError, match=f"Add that key to {VARIABLE}"):
+                await lacking.records.put("chat", "title", "", "aardvark")
+
+        assert await keyed.records.in_session("chat") == []
 
 
 def test_a_record_opens_only_whole_and_in_its_place():

@@ -17,7 +17,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError, LedgerUnavailable
-from stepwire.ledger.schema import FORMAT, VERSION_TABLE
+from stepwire.ledger.schema import FORMAT, KEY_MARK, VERSION_TABLE, records
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -93,9 +93,17 @@ class Database:
     def _transact(self, work: Callable[[Connection], T]) -> T:
         if not self._is_migrated:
             self._migrate()
+            self._check_key()
             self._is_migrated = True
         with self._engine.begin() as connection:
             return work(connection)
+
+    def _check_key(self) -> None:
+        """Without this, a process that lacks the key would write plaintext among sealed records."""
+        session, kind, key = KEY_MARK
+        mark = sql.select(records.c.body).filter_by(session=session, kind=kind, key=key)
+        with self._engine.connect() as connection:
+            self.unseal(connection.scalar(mark) or b"", session)
 
     def _migrate(self) -> None:
         with self._engine.connect() as connection:

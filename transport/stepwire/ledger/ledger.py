@@ -9,8 +9,6 @@ from stepwire.ledger.files import Files
 from stepwire.ledger.records import Records
 from stepwire.ledger.turns import Turns
 
-_KEY_MARK = ("stepwire:ledger", "key", "mark")
-
 
 class Ledger:
     """Connects and migrates on first use. With no `url`, it is a file in the working directory.
@@ -30,8 +28,8 @@ class Ledger:
 
     async def check_keys(self) -> None:
         """Raise unless we hold the key of whoever last checked. Then leave a mark with ours."""
-        await self.records.get(*_KEY_MARK)
-        await self.records.put(*_KEY_MARK, True)
+        await self.records.get(*schema.KEY_MARK)
+        await self.records.put(*schema.KEY_MARK, True)
 
     async def erase(self, session: str, *, through: str = "") -> None:
         """Delete all that the ledger holds of a session, and never take in older messages again."""

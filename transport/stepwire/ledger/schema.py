@@ -5,6 +5,8 @@ from sqlalchemy import BigInteger, Boolean, Column, Index, LargeBinary, MetaData
 FORMAT = "1"
 """The newest revision in `migrations/versions`."""
 VERSION_TABLE = "stepwire_format"
+KEY_MARK = ("stepwire:ledger", "key", "mark")
+"""The session, kind and key of a record that is sealed with the key in use."""
 
 # Serials and keys sort by their bytes, whatever the database's locale.
 _Ordered = Text().with_variant(Text(collation="C"), "postgresql")
