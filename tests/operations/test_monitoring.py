@@ -137,3 +137,15 @@ async def test_one_trace_runs_from_the_post_through_each_attempt(stack, collecto
 
     expected = [("complete", "POST /api/chat"), ("failed", "POST /api/chat")]
     await eventually(lambda: lineages() == expected)
+
+
+async def test_a_library_s_warning_does_not_show_a_secret(stack, collector):
+    url, _ = collector
+    mistyped = "x-api-key: fake-collector-password"
+
+    gateway = await stack.add_gateway(
+        env={"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_EXPORTER_OTLP_HEADERS": mistyped}
+    )
+
+    assert "[redacted]" in gateway.log
+    assert "fake-collector-password" not in gateway.log

@@ -24,7 +24,7 @@ from stepwire_temporal.cli.options import (
     parse_headers,
     parse_origin,
 )
-from stepwire_temporal.cli.running import announce, prepare, run_until_stopped
+from stepwire_temporal.cli.running import announce, prepare, run_until_stopped, set_up_logging
 from stepwire_temporal.machine.ports import LOOPBACK, http_url, listen
 
 commands = Typer(
@@ -124,6 +124,7 @@ def worker(
 
     loaded = load_app(app, task_queue=task_queue, model=model, sandbox=sandbox)
     Settings().require_channel()
+    set_up_logging()  # the exporter's warnings can quote its headers
     export_traces("stepwire-worker")
     build_id = (build_id or "").strip() or default_build_id(app.rpartition(":")[0])
     service = worker_service(
@@ -162,6 +163,7 @@ def serve(
     loaded = load_app(app, task_queue=task_queue, authorize=authorize, sandbox=sandbox)
     Settings().require_channel()
     gateway = Gateway(loaded, allow_anonymous=allow_anonymous, assistant_id=name_of(app))
+    set_up_logging()
     export_traces("stepwire-gateway")
     monitoring = listen(host, monitor_port) if monitor_port else None
     service = gateway_service(gateway, listen(host, port), monitoring)

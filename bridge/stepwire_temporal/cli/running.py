@@ -14,22 +14,10 @@ from typing import Any
 import uvloop
 
 from stepwire.errors import ConfigurationError
-from stepwire_temporal.cli.terminal import inert
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _EXIT_SECONDS = 15
 _OBJECTS_PER_COLLECTION = 10_000
-
-
-class _LogFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return inert(super().format(record))  # errors quote what users and models wrote
-
-    def formatException(self, exc_info: Any) -> str:
-        # A provider's failure is no bug, and our frames would only bury its message.
-        if getattr(exc_info[1], "type", None) == "ModelError":
-            return str(exc_info[1])
-        return super().formatException(exc_info)
 
 
 def prepare() -> None:
@@ -38,17 +26,17 @@ def prepare() -> None:
         signal.signal(number, lambda *_: sys.exit(0))
 
 
-def _set_up_logging() -> None:
+def set_up_logging() -> None:
     style = os.environ.get("STEPWIRE_LOG_FORMAT", "").strip().lower() or "text"
     level = os.environ.get("STEPWIRE_LOG_LEVEL", "").strip().upper() or "WARNING"
     if style not in ("text", "json"):
         raise ConfigurationError("STEPWIRE_LOG_FORMAT must be text or json.")
     if level not in logging.getLevelNamesMapping():
         raise ConfigurationError("STEPWIRE_LOG_LEVEL must be debug, info, warning or error.")
-    from stepwire_temporal.operations.logs import JsonFormatter  # too slow for --help
+    from stepwire_temporal.cli.logs import JsonFormatter, TextFormatter  # too slow for --help
 
     handler = logging.StreamHandler()
-    text = _LogFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+    text = TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
     handler.setFormatter(JsonFormatter() if style == "json" else text)
     logging.basicConfig(handlers=[handler])  # does nothing if the app has set up its own logging
     # Ours only: libraries' debug logs hold tokens and prompts.
@@ -58,7 +46,7 @@ def _set_up_logging() -> None:
 
 def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
     """The first signal cancels `server`, which drains. A second one exits at once."""
-    _set_up_logging()
+    set_up_logging()
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(server)

@@ -10,7 +10,8 @@ _MASK = "[redacted]"
 _SHORTEST_SECRET = 8
 _LISTED_KEY = re.compile(r"[^,\s]{20,}")  # longer than a word of a passphrase
 _SECRET_NAME = re.compile(
-    r"(key|token|secret|password|passwd|credential|authorization)s?($|[_-])", re.IGNORECASE
+    r"(key|token|secret|password|passwd|credential|authorization|otlp\w*_header)s?($|[_-])",
+    re.IGNORECASE,
 )
 _SECRET_SHAPE = re.compile(
     r"""

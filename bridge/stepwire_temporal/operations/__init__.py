@@ -1,1 +1,1 @@
-"""What an operator sees of a worker or a gateway: metrics, logs, traces and build ids."""
+"""What an operator sees of a worker or a gateway: metrics, traces and build ids."""
