@@ -5,14 +5,14 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PAGE := bridge/stepwire_temporal/page/static
 
-.PHONY: client lint-client page lint-page browser demo test lint lint-python
+.PHONY: client lint-client page lint-page browser system-browser demo test lint lint-python
 
 demo: .venv/installed page
 	stepwire dev
 
 # The tests mostly wait on other processes, so they take more workers than there are cores.
 test:
-	$(MAKE) --no-print-directory --jobs=3 lint client page browser tests/stock/node_modules/.installed
+	$(MAKE) --no-print-directory --jobs=4 browser lint client page tests/stock/node_modules/.installed
 	pytest -q -n 4 --dist loadfile
 
 lint: lint-python lint-client lint-page
@@ -58,11 +58,15 @@ test-ably: .venv/installed tests/stock/node_modules/.installed
 		"Ably app whose 'test' namespace has the mutableMessages rule." >&2; exit 2; }
 	pytest -q -m "not needs_relay" tests/guarantees
 
-# Installing builds the page, so npm must be done with client_js by then.
-.venv/installed: pyproject.toml constraints.txt | client_js/node_modules/.installed
+.venv/dependencies: pyproject.toml constraints.txt
 	test -x $(BIN)/uv || ($(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv)
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv --constraints constraints.txt \
-		--editable . --all-extras -r pyproject.toml --group dev
+		--all-extras -r pyproject.toml --group dev
+	touch $@
+
+# Installing builds the page, so npm must be done with client_js by then.
+.venv/installed: .venv/dependencies | client_js/node_modules/.installed
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --editable .
 	touch $@
 
 .PHONY: upgrade
@@ -93,11 +97,12 @@ lint-page: .venv/installed
 	cd client_js && npm run --silent lint:page
 
 # The tests use the chromium on PATH, or else Playwright's own.
-browser: .venv/installed
-	command -v chromium \
-		|| { test "$$(id -u)" = 0 && apt-get update -qq \
-			&& DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; } \
-		|| playwright install chromium
+browser: system-browser .venv/dependencies
+	command -v chromium || playwright install chromium
+
+system-browser:
+	-command -v chromium || test "$$(id -u)" != 0 || { apt-get update -qq \
+		&& DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; }
 
 client_js/node_modules/.installed: client_js/package-lock.json
 	cd client_js && npm ci --no-audit --no-fund --loglevel=error

@@ -50,7 +50,7 @@ def preload() -> ModuleType:
         if collecting:
             gc.enable()
     _litellm = litellm
-    return litellm
+    return _litellm
 
 
 async def _rehearse(litellm: ModuleType) -> None:
