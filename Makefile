@@ -13,7 +13,7 @@ demo: .venv/installed page
 # The tests mostly wait on other processes, so they take more workers than there are cores.
 test:
 	$(MAKE) --no-print-directory --jobs=4 browser lint client page tests/stock/node_modules/.installed
-	pytest -q -n 4 --dist loadfile
+	pytest -q -n 4 --dist loadgroup
 
 lint: lint-python lint-client lint-page
 
@@ -96,13 +96,16 @@ $(PAGE)/main.js: .venv/installed $(shell find client_js/src client_js/page -type
 lint-page: .venv/installed
 	cd client_js && npm run --silent lint:page
 
-# The tests use the chromium on PATH, or else Playwright's own.
+# The tests use a Chromium on PATH, or else Playwright's own. The headless shell is the lighter.
+HAS_BROWSER := command -v chromium-headless-shell || command -v chromium
+
 browser: system-browser .venv/dependencies
-	command -v chromium || playwright install chromium
+	$(HAS_BROWSER) || playwright install chromium
 
 system-browser:
-	-command -v chromium || test "$$(id -u)" != 0 || { apt-get update -qq \
-		&& DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; }
+	-$(HAS_BROWSER) || test "$$(id -u)" != 0 || { apt-get update -qq \
+		&& DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+			chromium-headless-shell fonts-dejavu-core; }
 
 client_js/node_modules/.installed: client_js/package-lock.json
 	cd client_js && npm ci --no-audit --no-fund --loglevel=error

@@ -9,6 +9,14 @@ from tests.stock.driver import StockChat, StockClient
 pytest_plugins = ["stepwire_temporal.testing", "tests.servers"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share servers go to one worker: those of a file, and all those of the page."""
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("page" if file.startswith("tests/page/") else file))
+
+
 @pytest.fixture
 async def stock():
     """`await stock(stack, session=None, use_chat=False)` gives a connected stock client."""

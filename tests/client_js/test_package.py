@@ -35,6 +35,7 @@ def project(tmp_path_factory):
 
 def test_it_type_checks_with_nothing_else_installed(project):
     options = {"strict": True, "module": "nodenext", "target": "es2022", "noEmit": True}
+    options["skipDefaultLibCheck"] = True  # TypeScript's own declarations; ours are checked
     (project / "tsconfig.json").write_text(
         json.dumps({"compilerOptions": options, "files": ["main.ts"]})
     )

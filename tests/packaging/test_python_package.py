@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -48,25 +49,20 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.fixture
-def wheel(tmp_path):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
     """Built from the sdist, which is therefore shown to be complete."""
-    run(UV, "build", f"--python={sys.executable}", f"--out-dir={tmp_path}", cwd=ROOT)
-    [built] = tmp_path.glob("*.whl")
+    directory = tmp_path_factory.mktemp("dist")
+    run(UV, "build", f"--python={sys.executable}", f"--out-dir={directory}", cwd=ROOT)
+    [built] = directory.glob("*.whl")
     return built
 
 
-@pytest.fixture
-def git_url(repository):
-    return f"git+{repository.as_uri()}"
-
-
 @pytest.mark.timeout(600)  # with empty caches, it downloads every dependency
-@pytest.mark.parametrize("source", ["wheel", "git_url"])
-async def test_an_installed_stepwire_dev_serves_the_page_and_answers(source, request, tmp_path):
+async def test_an_installed_stepwire_dev_serves_the_page_and_answers(wheel, request, tmp_path):
     venv = tmp_path / "venv"
     run(UV, "venv", f"--python={sys.executable}", venv, cwd=tmp_path)
-    run(UV, "pip", "install", f"--python={venv}", request.getfixturevalue(source), cwd=tmp_path)
+    run(UV, "pip", "install", f"--python={venv}", wheel, cwd=tmp_path)
     borrow_bytecode(venv)
 
     log, env = tmp_path / "dev.log", neutral_environment() | {"PYTHONDONTWRITEBYTECODE": "1"}
@@ -85,6 +81,16 @@ async def test_an_installed_stepwire_dev_serves_the_page_and_answers(source, req
             await expect(tab.replies).to_contain_text("Your browser answered: Europe/Oslo")
             await tab.runs_are("Done")
     assert tab.faults == []
+
+
+def test_a_git_url_installs_the_same_files_as_the_wheel(repository, wheel, tmp_path):
+    options = [f"--python={sys.executable}", "--no-deps", f"--target={tmp_path}"]
+    run(UV, "pip", "install", *options, f"git+{repository.as_uri()}", cwd=tmp_path)
+
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name: archive.read(name) for name in archive.namelist() if "/RECORD" not in name}
+    assert "stepwire_temporal/page/static/main.js" in files
+    assert [name for name in files if (tmp_path / name).read_bytes() != files[name]] == []
 
 
 def test_building_without_npm_says_what_to_install(repository, tmp_path):

@@ -12,10 +12,10 @@ expect.set_options(timeout=PATIENCE_MS)
 
 @asynccontextmanager
 async def chromium():
-    """The chromium on PATH or else Playwright's own. `make browser` gets one of them."""
+    """A Chromium on PATH or else Playwright's own. `make browser` gets one of them."""
     async with async_playwright() as playwright:
         yield await playwright.chromium.launch(
-            executable_path=shutil.which("chromium"),
+            executable_path=shutil.which("chromium-headless-shell") or shutil.which("chromium"),
             args=[
                 "--disable-background-networking",
                 "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
