@@ -1,4 +1,4 @@
-"""Ably's REST routes, and those for operators."""
+"""The public port's HTTP routes: Ably's REST API, and the probes."""
 
 import asyncio
 import base64
@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlencode
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
@@ -19,9 +19,9 @@ from stepwire.relay.channel import unavailable
 from stepwire.relay.hub import Hub
 from stepwire.relay.inbound import channel_name, is_name, read_batch
 from stepwire.relay.limits import MAX_FRAME_BYTES, MAX_PAGE
+from stepwire.relay.monitoring import probe_routes
 from stepwire.relay.protocol import Format, Rejection
 from stepwire.relay.records import END, Outcome, Publish, parse_position, spell
-from stepwire.relay.stores.base import StoreUnavailable
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -32,8 +32,7 @@ _LAST_MS = END // 1000 - 1
 def rest_app(hub: Hub) -> ASGIApp:
     api = _Api(hub)
     routes = [
-        Route("/healthz", PlainTextResponse("ok")),
-        Route("/readyz", api.ready),
+        *probe_routes(hub),
         Route("/metrics", api.metrics),
         Route("/time", api.guard(api.time)),
         Route("/keys/{name}/requestToken", api.guard(api.request_token), methods=["POST"]),
@@ -70,15 +69,6 @@ class _Api:
             return response
 
         return guarded
-
-    async def ready(self, request: Request) -> Response:
-        if self._hub.draining:
-            return PlainTextResponse("draining", 503)
-        try:
-            await self._hub.store.ping()
-        except StoreUnavailable:
-            return PlainTextResponse("the store cannot be reached", 503)
-        return PlainTextResponse("ok")
 
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._hub.metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -2,18 +2,20 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError
 from stepwire.relay.auth import Authority
 from stepwire.relay.hub import Hub
 from stepwire.relay.limits import MAX_HEADER_BYTES
+from stepwire.relay.monitoring import monitor_app
 from stepwire.relay.origins import Origins
 from stepwire.relay.rest import rest_app
 from stepwire.relay.stores import open_store
@@ -34,6 +36,7 @@ async def serve(
     retention: timedelta | None = None,
     origins: Sequence[str] | None = None,
     encryption_keys: str | None = None,
+    monitor_port: int | None = None,
 ) -> None:
     """Run a relay until cancelled; then answer the publishes in flight, and close.
 
@@ -44,15 +47,17 @@ async def serve(
         retention: How long finished turns are kept. None keeps them for ever.
         origins: The only browser origins to let in. Host names must then be loopback ones.
         encryption_keys: Encrypt what is stored, as `STEPWIRE_ENCRYPTION_KEYS` says.
+        monitor_port: Where to serve `/metrics` and the probes, on `host`, with no log-in.
 
     Raises:
-        ConfigurationError: A setting is malformed, or the port or the store cannot be had.
+        ConfigurationError: A setting is malformed, or a port or the store cannot be had.
     """
     authority, keyring = Authority(key), Keyring(encryption_keys)
     if retention is not None and retention <= timedelta(0):
         raise ConfigurationError("The retention must be longer than zero.")
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
+        monitor = None if monitor_port is None else stack.enter_context(_listen(host, monitor_port))
         opened = await open_store(store)
         stack.push_async_callback(opened.close)
         hub = Hub(authority, await sealed(opened, keyring), imitates_hosted=hosted)
@@ -60,18 +65,34 @@ async def serve(
         stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_tidy()))
         if retention:
             stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_expiring(retention)))
-        await _serve_clients(hub, Origins(origins), listener)
+        allowed = Origins(origins)
+        if monitor:
+            await stack.enter_async_context(_serving(allowed.guard(monitor_app(hub)), monitor))
+        await _serve_clients(hub, allowed, listener)
 
 
 async def _serve_clients(hub: Hub, origins: Origins, listener: socket.socket) -> None:
     sockets = Sockets()
     hub.metrics.connections.set_function(lambda: len(sockets))
+    app = origins.guard(rest_app(hub))
+    async with _serving(app, listener, lambda **_: Socket(hub, origins, sockets)) as (server, task):
+        try:
+            await asyncio.shield(task)
+        finally:
+            hub.draining = server.should_exit = True
+            await sockets.drain(_DRAIN_S)
+
+
+@asynccontextmanager
+async def _serving(
+    app: ASGIApp, listener: socket.socket, websocket_protocol: Any = "none"
+) -> AsyncIterator[tuple[uvicorn.Server, asyncio.Task[None]]]:
     server = _Server(
         uvicorn.Config(
-            origins.guard(rest_app(hub)),
+            app,
             http="h11",  # httptools would buffer headers of any size
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
-            ws=cast(Any, lambda **_: Socket(hub, origins, sockets)),
+            ws=websocket_protocol,
             lifespan="off",
             log_config=None,
             access_log=False,
@@ -82,13 +103,12 @@ async def _serve_clients(hub: Hub, origins: Origins, listener: socket.socket) ->
             timeout_graceful_shutdown=_DRAIN_S,
         )
     )
-    serving = asyncio.create_task(server.serve([listener]))
+    task = asyncio.create_task(server.serve([listener]))
     try:
-        await asyncio.shield(serving)
+        yield server, task
     finally:
-        hub.draining = server.should_exit = True
-        await sockets.drain(_DRAIN_S)
-        await serving
+        server.should_exit = True
+        await task
 
 
 class _Server(uvicorn.Server):
