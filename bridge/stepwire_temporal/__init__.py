@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from stepwire.errors import ToolError
 from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ __all__ = [
     "Resource",
     "StepwirePlugin",
     "ToolContext",
+    "ToolError",
     "WorkflowRun",
     "open_run",
     "open_step",

@@ -12,7 +12,9 @@ from stepwire.errors import (
     RunCancelled,
     RunClosed,
     StepwireError,
+    ToolError,
 )
+from stepwire.failures import report_failure
 from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
@@ -69,6 +71,8 @@ __all__ = [
     "Step",
     "StepwireError",
     "ToolCall",
+    "ToolError",
     "UIMessage",
     "Update",
+    "report_failure",
 ]

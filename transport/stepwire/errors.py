@@ -6,6 +6,8 @@ StepwireError
 ├── ChannelUnavailable    the channel cannot be reached; trying again may work
 ├── LedgerUnavailable     the ledger cannot be reached; trying again may work
 ├── GatewayError          the gateway cannot be reached, or turned the request down
+├── ShownError            its text is meant for viewers and the model
+│   └── ToolError         a tool could not do what was asked; it is not tried again
 └── Refused               the rules or the channel turned an event down; trying again will not work
     ├── RunCancelled      the run was told to stop, so nothing new may start
     └── RunClosed         the run has ended, or belongs to another invocation
@@ -38,6 +40,14 @@ class GatewayError(StepwireError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class ShownError(StepwireError):
+    """A failure whose text is meant for viewers and the model."""
+
+
+class ToolError(ShownError):
+    """Raise it to tell the model and viewers why a tool failed. The call is not tried again."""
 
 
 class Refused(StepwireError):

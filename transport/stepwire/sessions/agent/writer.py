@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stepwire.errors import InvalidInput, StepwireError
+from stepwire.errors import InvalidInput, ShownError
 from stepwire.sessions.agent.outbox import MAX_APPEND_LENGTH, Outbox, Stream
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Output
@@ -100,7 +100,7 @@ class ChunkWriter:
                 if "messageMetadata" in chunk:
                     self._publish(_codec("message-metadata", chunk, ("messageMetadata",)))
             case "error":
-                raise StepwireError(chunk["errorText"])
+                raise ShownError(chunk["errorText"])
             case _:
                 self._write_one_shot(kind, chunk)
         return None

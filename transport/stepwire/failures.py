@@ -1,0 +1,101 @@
+"""What viewers, the model and workflow history may read of an exception. The log gets the rest."""
+
+import logging
+import secrets
+import traceback
+
+from stepwire.errors import InvalidInput, Refused, ShownError
+from stepwire.redaction import redact
+
+log = logging.getLogger(__name__)
+
+_LONGEST_TEXT = 2000
+
+
+class RemoteError(Exception):
+    """An exception that came as data, such as from another process.
+
+    Args:
+        kind: The name of its type.
+        trace: The whole of it, for the log.
+        shown: Its text, if that was raised to be shown.
+        final: Whether another attempt would be of no use.
+    """
+
+    def __init__(
+        self, kind: str, trace: str, *, shown: str | None = None, final: bool = False
+    ) -> None:
+        super().__init__(kind)
+        self.kind = kind
+        self.trace = trace
+        self.shown = shown
+        self.final = final
+
+
+def report_failure(
+    error: BaseException,
+    *,
+    session: str | None = None,
+    run_id: str | None = None,
+    what: str = "A step",
+    reference: str | None = None,
+    text: str | None = None,
+) -> str:
+    """Log the whole of `error`, and return a text about it that anyone may read.
+
+    That is its own text if it was raised to be shown, and otherwise its kind and a reference to
+    the log's record.
+
+    Args:
+        what: What the log says has failed.
+        reference: The default is a new one.
+        text: What to return, from a caller that knows more kinds of error.
+    """
+    reference = reference or new_reference()
+    facts = {"reference": reference, "session": session, "run_id": run_id}
+    facts = {name: value for name, value in facts.items() if value}
+    listed = ", ".join(f"{name} {value}" for name, value in facts.items())
+    # As text and not as `exc_info`, so that it is masked whichever handler writes it.
+    log.warning("%s failed (%s):\n%s", what, listed, _masked(_trace_of(error)), extra=facts)
+    if text := text or shown_text(error):
+        return _masked(text)[:_LONGEST_TEXT]
+    return hidden_text(kind_of(error), reference)
+
+
+def shown_text(error: BaseException) -> str | None:
+    """The error's text, if it was raised to be shown."""
+    error = first_error(error)
+    if isinstance(error, RemoteError):
+        return error.shown
+    return str(error) if isinstance(error, ShownError | InvalidInput | Refused) else None
+
+
+def hidden_text(kind: str, reference: str) -> str:
+    """What is said of an error whose own text is for the log alone."""
+    return f"An unexpected error occurred ({kind}). Reference: {reference}."
+
+
+def new_reference() -> str:
+    return secrets.token_hex(4)
+
+
+def kind_of(error: BaseException) -> str:
+    error = first_error(error)
+    return error.kind if isinstance(error, RemoteError) else type(error).__name__
+
+
+def first_error(error: BaseException) -> BaseException:
+    """The error itself, or the first of a group, such as a `TaskGroup` raises."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _trace_of(error: BaseException) -> str:
+    if isinstance(error, RemoteError):
+        return error.trace.rstrip()
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _masked(text: str) -> str:
+    return redact(text).encode(errors="replace").decode()  # a lone surrogate cannot be stored
