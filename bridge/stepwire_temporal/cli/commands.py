@@ -78,6 +78,7 @@ def relay(
     origin: Annotated[
         list[str] | None, Option(metavar="URL", help="Let in only these pages. May be repeated.")
     ] = None,
+    monitor_port: MonitorPort = None,
 ) -> None:
     """Run the channel server. Needs STEPWIRE_KEY."""
     prepare()
@@ -91,6 +92,7 @@ def relay(
         hosted=imitate_hosted,
         retention=retention,
         origins=origin,
+        monitor_port=monitor_port,
     )
     run_until_stopped(announce(service, f"Relay ready at {http_url(host, port)}"))
 

@@ -29,6 +29,8 @@ class Server(Process):
     """A process that listens at `url`."""
 
     url: str
+    monitor_url: str
+    """Where a relay serves `/metrics`."""
 
 
 class Stack:
@@ -137,7 +139,7 @@ class Stack:
     async def add_relay(self) -> Server:
         """Another relay on the stack's Redis store. Pass its `url` to the processes that use it."""
         name = f"relay-{len(self._processes)}"
-        relay = self._new_server(name, ["relay", f"--store={self._store}"], None)
+        relay = self._relay_server(name, f"--store={self._store}")
         await relay.start()
         return relay
 
@@ -220,9 +222,15 @@ class Stack:
     def _new_relay(self) -> Server:
         store = self._store or f"sqlite:///{self.directory / 'relay.db'}"
         mode = ["--imitate-hosted"] if self._hosted else []
-        relay = self._new_server("relay", ["relay", f"--store={store}", *mode], None)
+        relay = self._relay_server("relay", f"--store={store}", *mode)
         self.env["STEPWIRE_RELAY_URL"] = relay.url
         self.env["STEPWIRE_KEY"] = f"test.key:{secrets.token_hex(32)}"
+        return relay
+
+    def _relay_server(self, name: str, *options: str) -> Server:
+        port = self._cleanup.enter_context(reserve_port())
+        relay = self._new_server(name, ["relay", *options, f"--monitor-port={port}"], None)
+        relay.monitor_url = http_url(LOOPBACK, port)
         return relay
 
     def _new_worker(self, *options: str, env: Mapping[str, str] | None = None) -> Process:
