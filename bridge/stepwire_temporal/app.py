@@ -11,6 +11,7 @@ from temporalio.client import Client
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from stepwire.errors import ConfigurationError
+from stepwire.options import Name, checked
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE, Agent
 from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of
@@ -23,6 +24,7 @@ from stepwire_temporal.runs.plugin import StepwirePlugin
 _CONCURRENT_ACTIVITIES = 1000  # they mostly wait on a model
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class App:
     """Your own workflow. Its run method takes one `Invocation`.
@@ -37,12 +39,12 @@ class App:
     workflow: type
     activities: Sequence[Callable[..., Any]] = ()
     workflows: Sequence[type] = ()
-    task_queue: str = DEFAULT_TASK_QUEUE
+    task_queue: Name = DEFAULT_TASK_QUEUE
     authorize: Authorize | None = None
     prepare: Callable[[], Awaitable[None]] | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.workflow, type) and workflow_name(self.workflow)):
+        if not workflow_name(self.workflow):
             raise ConfigurationError(f"{self.workflow!r} is not a class with @workflow.defn.")
 
     async def worker(self, client: Client, **options: Any) -> Worker:

@@ -10,6 +10,7 @@ from typing import Any
 from temporalio.common import RetryPolicy
 
 from stepwire.errors import ConfigurationError
+from stepwire.options import Duration, Name, checked
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE
 from stepwire_temporal.agent.contracts import ActivityPolicy, check_retry
@@ -18,7 +19,6 @@ from stepwire_temporal.langgraph.activities import GraphActivities
 from stepwire_temporal.langgraph.driver.protocol import Driver
 from stepwire_temporal.langgraph.workflow import GraphPolicy, GraphWorkflow
 from stepwire_temporal.runs.contracts import Overlap
-from stepwire_temporal.runs.scope import check_overlap
 
 _THREE_ATTEMPTS = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_attempts=3)
 _NODE_THREADS = 1000
@@ -38,6 +38,7 @@ def durable(graph: object, **options: Any) -> App:
     return graph_app(partial(drive, graph), False, **options)
 
 
+@partial(checked, label="durable")
 def graph_app(
     driver: Driver,
     is_guest: bool,
@@ -45,11 +46,11 @@ def graph_app(
     *,
     keep_history: bool = False,
     retry: RetryPolicy = _THREE_ATTEMPTS,
-    timeout: timedelta = timedelta(hours=1),
-    heartbeat_timeout: timedelta = timedelta(seconds=10),
+    timeout: Duration = timedelta(hours=1),
+    heartbeat_timeout: Duration = timedelta(seconds=10),
     overlap: Overlap = "queue",
-    approval_expiry: timedelta | None = None,
-    task_queue: str = DEFAULT_TASK_QUEUE,
+    approval_expiry: Duration | None = None,
+    task_queue: Name = DEFAULT_TASK_QUEUE,
     authorize: Authorize | None = None,
 ) -> App:
     """The app for a graph that `driver` runs, in this process or in a guest.
@@ -62,13 +63,6 @@ def graph_app(
         overlap: What a message does when it arrives during a run: `queue`, `interrupt`, `reject`.
         approval_expiry: How long an interrupt waits for its answer. By default, for ever.
     """
-    check_overlap(overlap)
-    times = {"timeout": timeout, "heartbeat_timeout": heartbeat_timeout}
-    if approval_expiry is not None:
-        times["approval_expiry"] = approval_expiry
-    for name, value in times.items():
-        if not (isinstance(value, timedelta) and value > timedelta(0)):
-            raise ConfigurationError(f"{name} must be a positive timedelta, not {value!r}.")
     check_retry("retry", retry)
     policy = GraphPolicy(
         ActivityPolicy.of(timeout, heartbeat_timeout, retry),

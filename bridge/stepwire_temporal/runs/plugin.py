@@ -14,6 +14,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from stepwire.encryption import Keyring
 from stepwire.errors import StepwireError
+from stepwire.options import checked
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
 from stepwire_temporal.runs.activities import ACTIVITIES
@@ -28,6 +29,7 @@ _OUR_PACKAGES = ("stepwire", "stepwire_temporal")
 _ACTIVITY_LIBRARIES = ("anthropic", "httpx", "litellm", "openai", "pydantic", "pydantic_core")
 
 
+@checked
 class StepwirePlugin(SimplePlugin):
     """Give it to `Client.connect(plugins=[...])`. It sets no payload converter.
 

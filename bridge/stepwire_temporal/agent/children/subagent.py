@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from stepwire.errors import ConfigurationError
+from stepwire.options import Count, Duration, Name, checked
 from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.agent.contracts import Delegate
 from stepwire_temporal.agent.control.posting import MAX_TEXT_LENGTH
@@ -16,6 +16,7 @@ from stepwire_temporal.agent.tools import Tool
 MAX_DEPTH = 3
 
 
+@checked
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """What one delegation may spend. When any part runs out, the child stops with its findings.
@@ -25,18 +26,9 @@ class Budget:
         tokens: Input and output together, as the provider counts them.
     """
 
-    steps: int | None = None
-    tokens: int | None = None
-    time: timedelta | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("steps", "tokens"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int) and value > 0):
-                raise ConfigurationError(f"A budget's {name} must be 1 or more, not {value!r}.")
-        time = self.time
-        if time is not None and not (isinstance(time, timedelta) and time > timedelta(0)):
-            raise ConfigurationError(f"A budget's time must be a positive timedelta, not {time!r}.")
+    steps: Count | None = None
+    tokens: Count | None = None
+    time: Duration | None = None
 
 
 class SubAgent(Tool[..., Any]):
@@ -44,6 +36,7 @@ class SubAgent(Tool[..., Any]):
     budget: Budget
 
 
+@checked
 def subagent(
     agent: Agent,
     *,
@@ -52,7 +45,7 @@ def subagent(
     budget: Budget | None = None,
     background: bool = False,
     approval: bool = False,
-    task_queue: str | None = None,
+    task_queue: Name | None = None,
 ) -> Tool[..., Any]:
     """A tool that gives `agent` a task, in a workflow and a channel of its own.
 
@@ -62,10 +55,7 @@ def subagent(
         approval: A person must approve each delegation.
         task_queue: Run the sub-agent on the workers of another task queue.
     """
-    if not isinstance(agent, Agent):
-        raise ConfigurationError(f"subagent takes an Agent, not {agent!r}.")
-    if not isinstance(budget := budget or Budget(), Budget):
-        raise ConfigurationError(f"budget must be a Budget, not {budget!r}.")
+    budget = budget or Budget()
     if _depth(agent) >= MAX_DEPTH:
         raise ConfigurationError(f"Sub-agent {name!r}: children nest at most {MAX_DEPTH} deep.")
     for tool in agent.tools:

@@ -1,10 +1,12 @@
 """`Controls`: steer and stop from Python, such as a script or another agent's tool."""
 
+from stepwire.options import checked, checked_call
 from stepwire_temporal.agent.contracts import Findings
 from stepwire_temporal.agent.control import requests
 from stepwire_temporal.agent.control.reach import Reach
 
 
+@checked
 class Controls(Reach):
     """Acts on a session's run in progress, with the server's own credentials.
 
@@ -14,6 +16,7 @@ class Controls(Reach):
         task_queue: The agent's. It is only needed once Temporal has forgotten a suspended run.
     """
 
+    @checked_call
     async def steer(
         self, text: str, *, run_id: str | None = None, message_id: str | None = None
     ) -> None:
@@ -26,6 +29,7 @@ class Controls(Reach):
             await feed.refresh()
             await requests.steer(temporal, feed, text, run_id=run_id, message_id=message_id)
 
+    @checked_call
     async def stop(self, reason: str, *, run_id: str | None = None) -> Findings | None:
         """Stop the run, and wait for what it had established. None if a cancel cut that short."""
         temporal = await self._client()

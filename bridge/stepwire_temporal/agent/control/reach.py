@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from temporalio import activity
 from temporalio.client import Client
 
+from stepwire.options import Name
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.settings import Settings
 from stepwire.wire.identity import check_session_name
@@ -22,7 +23,7 @@ class Reach:
         *,
         temporal: Client | None = None,
         settings: Settings | None = None,
-        task_queue: str | None = None,
+        task_queue: Name | None = None,
     ) -> None:
         self.name = check_session_name(session_name, allow_reserved=True)
         self._temporal = temporal and with_plugin(temporal, settings)

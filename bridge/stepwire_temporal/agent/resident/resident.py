@@ -1,8 +1,10 @@
 """`Resident`: wake the agent in a session, now, later or on a schedule."""
 
 from datetime import timedelta
+from typing import Annotated
 from uuid import uuid4
 
+from pydantic import Field
 from temporalio.client import (
     Client,
     Schedule,
@@ -12,7 +14,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from stepwire.errors import InvalidInput
+from stepwire.options import Name, checked, checked_call
 from stepwire.settings import Settings
 from stepwire.wire.identity import check_session_name
 from stepwire_temporal.agent.control.posting import checked_text
@@ -26,9 +28,13 @@ from stepwire_temporal.agent.resident.workflows import (
     Room,
 )
 
-_SHORTEST_PERIOD = timedelta(seconds=1)
+_Delay = Annotated[timedelta, Field(ge=timedelta(0), description="a timedelta of 0 s or more")]
+_Period = Annotated[
+    timedelta, Field(ge=timedelta(seconds=1), description="a timedelta of 1 s or more")
+]
 
 
+@checked
 class Resident(Reach):
     """The agent of a task queue, living in one session. The first news moves it in.
 
@@ -43,17 +49,18 @@ class Resident(Reach):
         self,
         session_name: str,
         *,
-        merge: timedelta = timedelta(seconds=2),
+        merge: _Delay = timedelta(seconds=2),
         temporal: Client | None = None,
         settings: Settings | None = None,
-        task_queue: str | None = None,
+        task_queue: Name | None = None,
     ) -> None:
         check_session_name(session_name)
         super().__init__(session_name, temporal=temporal, settings=settings, task_queue=task_queue)
-        self._room = Room(self.name, _seconds("merge", merge))
+        self._room = Room(self.name, merge.total_seconds())
 
+    @checked_call
     async def notify(
-        self, text: str, *, after: timedelta = timedelta(0), every: timedelta | None = None
+        self, text: str, *, after: _Delay = timedelta(0), every: _Period | None = None
     ) -> None:
         """Start a run with `text`, or steer the one in flight. Returns once that is durable.
 
@@ -61,12 +68,12 @@ class Resident(Reach):
             after: Wait this long first.
             every: Then repeat it, until `dismiss`.
         """
-        delay = _seconds("after", after)
-        period = None if every is None else _seconds("every", every, _SHORTEST_PERIOD)
-        news = News(*await self._keep(text), after=delay, every=period)
+        period = every.total_seconds() if every else None
+        news = News(*await self._keep(text), after=after.total_seconds(), every=period)
         await wake(await self._client(), self._task_queue, self._room, news)
 
-    async def schedule(self, schedule_id: str, spec: ScheduleSpec, text: str) -> ScheduleHandle:
+    @checked_call
+    async def schedule(self, schedule_id: Name, spec: ScheduleSpec, text: str) -> ScheduleHandle:
         """Create a Temporal Schedule that brings `text`. It lasts until you delete it."""
         temporal = await self._client()
         action = ScheduleActionStartWorkflow(
@@ -91,10 +98,3 @@ class Resident(Reach):
         async with self._pool() as pool:
             await pool.ledger.records.put(self.name, KIND, news_id, text)
         return news_id, len(text.encode()) + len("\n\n")
-
-
-def _seconds(name: str, value: object, least: timedelta = timedelta(0)) -> float:
-    if not (isinstance(value, timedelta) and value >= least):
-        seconds = least.total_seconds()
-        raise InvalidInput(f"{name} must be a timedelta of {seconds:g} s or more, not {value!r}.")
-    return value.total_seconds()

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Generic, TypeVar
 
 from stepwire.errors import ConfigurationError
+from stepwire.options import Duration, checked
 
 H = TypeVar("H")
 
@@ -24,6 +25,7 @@ class Lease:
     caller: str | None
 
 
+@checked
 @dataclass(frozen=True, eq=False)
 class Resource(Generic[H]):
     """Something that a run's tools share, such as a shell. List it in `@tool(resources=...)`.
@@ -40,14 +42,10 @@ class Resource(Generic[H]):
     _: KW_ONLY
     acquire: Callable[[Lease], Awaitable[H] | H]
     release: Callable[[Lease, H | None], object]
-    timeout: timedelta = timedelta(minutes=2)
+    timeout: Duration = timedelta(minutes=2)
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
+        if not _NAME.fullmatch(self.name):
             raise ConfigurationError(
                 f"A resource's name is 1 to 64 letters, digits, '_' and '-', not {self.name!r}."
             )
-        if not (callable(self.acquire) and callable(self.release)):
-            raise ConfigurationError(f"Resource {self.name!r}: acquire and release are functions.")
-        if not (isinstance(self.timeout, timedelta) and self.timeout > timedelta(0)):
-            raise ConfigurationError(f"timeout must be a positive timedelta, not {self.timeout!r}.")

@@ -1,0 +1,111 @@
+"""An option of the wrong type is an error that says what was given and what is expected."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Literal
+
+import pytest
+from langgraph.graph import START, MessagesState, StateGraph
+
+from stepwire import ConfigurationError, InvalidInput, Settings
+from stepwire.options import Count, Duration, checked
+from stepwire_temporal import (
+    Agent,
+    App,
+    Budget,
+    Controls,
+    Resident,
+    Resource,
+    StepwirePlugin,
+    subagent,
+)
+from stepwire_temporal.agent.workflow import AgentWorkflow
+from stepwire_temporal.langgraph import durable
+from stepwire_temporal.langgraph.app import graph_app
+
+AGENT = Agent("openai/scripted")
+GRAPH = (
+    StateGraph(MessagesState).add_node("reply", lambda state: {}).add_edge(START, "reply").compile()
+)
+
+# What takes options, and the least that it must be given.
+TAKERS = [
+    (Agent, {"model": "m"}),
+    (App, {"workflow": AgentWorkflow}),
+    (Budget, {}),
+    (Controls, {"session_name": "room"}),
+    (Resident, {"session_name": "room"}),
+    (Resource, {"name": "shell", "acquire": print, "release": print}),
+    (StepwirePlugin, {}),
+    (subagent, {"agent": AGENT, "name": "ask", "description": "Ask."}),
+]
+
+
+@checked
+def sample(
+    approval: bool = False,
+    steps: Count = 1,
+    timeout: Duration | None = None,
+    overlap: Literal["queue", "reject"] = "queue",
+    origins: Sequence[str] = (),
+    headers: Mapping[str, str] | None = None,
+    settings: Settings | None = None,
+    trim: Callable[[], None] = print,
+):
+    return origins
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "message"),
+    [
+        ("approval", lambda amount: amount > 100, "True or False, not the function <lambda>"),
+        ("approval", "false", "True or False, not 'false'"),
+        ("approval", 1, "True or False, not 1"),
+        ("steps", True, "a whole number, 1 or more, not True"),
+        ("steps", 0, "a whole number, 1 or more, not 0"),
+        ("timeout", 30, "a positive timedelta, or None, not 30"),
+        ("timeout", timedelta(0), "a positive timedelta, or None, not datetime.timedelta(0)"),
+        ("overlap", "queued", "one of 'queue', 'reject', not 'queued'"),
+        ("origins", "localhost", "a list (each item text), not 'localhost'"),
+        ("origins", ["localhost", 80], "a list (each item text), not a list with 80"),
+        ("trim", None, "a function, not None"),
+        # These could hold a secret, so they are not quoted.
+        ("settings", {"key": "app.key:hunter2"}, "a Settings, or None, not a dict"),
+        ("headers", "Cookie: hunter2", "a dict (each item text), or None, not the text given"),
+    ],
+)
+def test_the_error_names_the_option_what_is_expected_and_what_was_given(option, value, message):
+    with pytest.raises(ConfigurationError) as refusal:
+        sample(**{option: value})
+    assert str(refusal.value) == f"sample: {option} must be {message}."
+
+
+def test_a_right_value_is_passed_on_untouched():
+    origins = ["localhost"]
+    assert sample(True, 2, timedelta(1), origins=origins, settings=Settings()) is origins
+
+
+@pytest.mark.parametrize(("taker", "required"), TAKERS)
+def test_every_option_is_checked(taker, required):
+    taker(**required)
+    for option in inspect.signature(taker).parameters:
+        with pytest.raises(ConfigurationError, match=f"{option} must be .*, not an object"):
+            taker(**required | {option: object()})
+
+
+def test_every_option_of_a_graph_is_checked():
+    make = partial(durable, GRAPH)
+    for option in list(inspect.signature(graph_app).parameters)[2:]:
+        with pytest.raises(ConfigurationError, match=f"durable: {option} must be"):
+            make(**{option: object()})
+    with pytest.raises(TypeError, match=r"durable: .*'keep_histroy'"):
+        make(keep_histroy=True)
+
+
+async def test_a_call_with_a_wrong_argument_is_invalid_input():
+    with pytest.raises(InvalidInput, match="after must be a timedelta of 0 s or more, not 60"):
+        await Resident("room").notify("Patrol", after=60)
+    with pytest.raises(InvalidInput, match="run_id must be text, or None, not 7"):
+        await Controls("room").stop("Enough.", run_id=7)
