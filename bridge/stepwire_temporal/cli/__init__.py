@@ -1,6 +1,8 @@
 """The `stepwire` command."""
 
+import os
 import sys
+from pathlib import Path
 
 
 def main() -> None:
@@ -9,6 +11,28 @@ def main() -> None:
     from stepwire_temporal.cli.terminal import one_line
 
     try:
+        _load_env_file()
         commands(prog_name="stepwire")
     except StepwireError as error:
-        sys.exit(f"Error: {one_line(str(error))}")
+        text = " ".join([str(error), *getattr(error, "__notes__", ())])
+        sys.exit(f"Error: {one_line(text)}")
+
+
+def _load_env_file() -> None:
+    """Add the variables of `.env`, or of the file that is named, to those that are set."""
+    from dotenv import load_dotenv
+
+    from stepwire.errors import ConfigurationError
+
+    named = os.environ.get("STEPWIRE_ENV_FILE", "").strip()
+    path = Path(named or ".env").expanduser()
+    if named and (path.is_dir() or not path.exists()):
+        raise ConfigurationError(f"STEPWIRE_ENV_FILE names {path}, which is not a file.")
+    try:
+        load_dotenv(path, encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise ConfigurationError(f"Cannot read {path}: save it as UTF-8 text.") from None
+    # An app may import litellm itself, which would look for a second file, in other folders.
+    os.environ.setdefault("LITELLM_MODE", "PRODUCTION")

@@ -27,13 +27,16 @@ def is_connection_setting(name: str) -> bool:
         "ABLY_API_KEY",
         "STEPWIRE_KEY",
         "STEPWIRE_LEDGER",
+        "STEPWIRE_LEDGER_NAME",
         "STEPWIRE_PUBLIC_RELAY_URL",
         "STEPWIRE_RELAY_URL",
     }
 
 
 def neutral_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not is_connection_setting(name)}
+    """For a child that must find no real service, in the environment or in a `.env` file."""
+    kept = {name: value for name, value in os.environ.items() if not is_connection_setting(name)}
+    return kept | {"STEPWIRE_ENV_FILE": os.devnull}
 
 
 class TemporalServer(Process):

@@ -32,6 +32,7 @@ def preload() -> ModuleType:
     # Each of these is otherwise downloaded.
     os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     os.environ.setdefault("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
+    os.environ.setdefault("LITELLM_MODE", "PRODUCTION")  # or it would load a .env file
     # litellm's own types set this off, many times, as each provider's adapter loads.
     warnings.filterwarnings("ignore", "Items? .* using the `ReadOnly` qualifier", UserWarning)
     collecting = gc.isenabled()
