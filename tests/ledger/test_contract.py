@@ -12,6 +12,7 @@ from sqlalchemy import select
 
 from stepwire import ConfigurationError
 from stepwire.ledger import Ledger, schema
+from stepwire.ledger.sqlite import PADDING
 from stepwire.wire.history import Entry
 from stepwire.wire.message import Message
 from stepwire.wire.references import File
@@ -138,7 +139,10 @@ async def test_processes_that_open_a_new_ledger_at_once_all_get_the_schema(ledge
     await asyncio.gather(*(opener.communicate(b"\n") for opener in openers))
 
     def differences(connection):
-        options = {"version_table": schema.VERSION_TABLE}
+        options = {
+            "version_table": schema.VERSION_TABLE,
+            "include_name": lambda name, *_: name != PADDING,
+        }
         return compare_metadata(
             MigrationContext.configure(connection, opts=options), schema.metadata
         )

@@ -76,7 +76,8 @@ async def test_a_lost_turn_is_reported(start_stack, tmp_path):
     await until_saved(stack, client)
     # A turn that goes to a ledger nobody else has, and then expires.
     await stack.worker.kill()
-    stray = await stack.add_worker(env={"STEPWIRE_LEDGER": f"sqlite:///{tmp_path}/stray.db"})
+    apart = {"STEPWIRE_LEDGER": f"sqlite:///{tmp_path}/stray.db", "STEPWIRE_LEDGER_NAME": "stray"}
+    stray = await stack.add_worker(env=apart)
     script = stack.model.on("Lost", "Gone.")
     await client.wait(await client.send("Lost"))
     assert said(script.requests[0]) == ["Saved", "OK.", "Lost"]
@@ -166,7 +167,7 @@ async def test_a_long_conversation(start_stack, stock, monkeypatch):
         async with cold.feed("short"), cold.feed("long") as feed:
             assert texts(feed.conversation) == expected
         await cold.close()
-    assert read == ["short", "long"]
+    assert [name for name in read if not name.startswith("stepwire:")] == ["short", "long"]
 
     async with httpx.AsyncClient(base_url=stack.gateway.url) as http:
         newest = (await http.get("/api/history?sessionName=long")).json()

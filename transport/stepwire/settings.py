@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from stepwire.errors import ConfigurationError
 
 _KEY = re.compile(r"[^\s.:]+\.[^\s:]+:\S+")
+_LEDGER_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 
 
 class ChannelAccess(NamedTuple):
@@ -35,11 +36,17 @@ class Settings(BaseSettings):
     key: SecretStr | None = None
     ably_api_key: SecretStr | None = Field(default=None, validation_alias="ABLY_API_KEY")
     ledger: str | None = Field(default=None, repr=False)
+    ledger_name: str = "default"
+    """Sets apart apps that share a channel service and have a ledger each."""
     encryption_keys: SecretStr | None = None
     """Keys in base64, separated by commas. The first encrypts, and all of them decrypt."""
 
     def require_channel(self) -> ChannelAccess:
         """The channel to use. Half a relay setting is an error, never a reason to call Ably."""
+        if not _LEDGER_NAME.fullmatch(self.ledger_name):
+            raise ConfigurationError(
+                "STEPWIRE_LEDGER_NAME is 1 to 64 letters, digits, dots, dashes and underscores."
+            )
         if self.relay_url and self.key:
             return ChannelAccess(_checked("STEPWIRE_KEY", self.key), relay_origin(self.relay_url))
         if self.relay_url or self.key:

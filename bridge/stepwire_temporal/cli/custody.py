@@ -1,4 +1,4 @@
-"""`stepwire export` and `stepwire delete`: through a gateway, or else with the key."""
+"""`stepwire export` and `delete`, through a gateway or else with the key, and `use-ledger`."""
 
 import asyncio
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 from stepwire import AgentSession, ConfigurationError, Settings
 from stepwire.ledger.database import DEFAULT_FILE
 from stepwire.sessions.client.gateway import GatewayClient
+from stepwire.sessions.feeds.pool import FeedPool
+from stepwire_temporal.cli.terminal import one_line
 
 
 def run_export(name: str, gateway: str | None, headers: Mapping[str, str]) -> None:
@@ -28,12 +30,28 @@ def run_delete(name: str, gateway: str | None, headers: Mapping[str, str]) -> No
     asyncio.run(delete())
 
 
+def run_use_ledger() -> None:
+    _require_ledger("Set STEPWIRE_LEDGER to the ledger to use.")
+    print(asyncio.run(use_ledger()))
+
+
+async def use_ledger() -> str:
+    """Make the ledger in the environment the one in use, and say what came of it."""
+    pool = FeedPool()
+    try:
+        replaced = await pool.ownership.replace()
+    finally:
+        await pool.close()
+    line = f"The ledger in use is {pool.ledger.database.description}."
+    return f"{line} It replaces {one_line(replaced)}." if replaced else line
+
+
 @asynccontextmanager
 async def _session(
     name: str, gateway: str | None, headers: Mapping[str, str]
 ) -> AsyncIterator[AgentSession | GatewayClient]:
     if gateway is None:
-        _require_ledger()
+        _require_ledger("Set STEPWIRE_LEDGER to the workers' ledger, or name a gateway with --url.")
         async with AgentSession(name) as session:
             yield session
         return
@@ -44,10 +62,6 @@ async def _session(
         await client.close()
 
 
-def _require_ledger() -> None:
-    """With a new, empty ledger, a deletion would succeed and leave the session in the real one."""
+def _require_ledger(advice: str) -> None:
     if not (Settings().ledger or Path(DEFAULT_FILE).exists()):
-        raise ConfigurationError(
-            f"There is no {DEFAULT_FILE} here. Set STEPWIRE_LEDGER to the workers' ledger, "
-            "or name a gateway with --url."
-        )
+        raise ConfigurationError(f"There is no {DEFAULT_FILE} here. {advice}")

@@ -124,6 +124,7 @@ class _Dev:
     async def serve(self, other_origins: Sequence[str]) -> None:
         from stepwire_temporal import Agent, Gateway
         from stepwire_temporal.agent.assembly import other_task_queues
+        from stepwire_temporal.cli.custody import use_ledger
         from stepwire_temporal.cli.dev_web import local_app, local_origins
         from stepwire_temporal.cli.loading import name_of
         from stepwire_temporal.cli.relaying import relay_service
@@ -152,6 +153,7 @@ class _Dev:
         )
         async with AsyncExitStack() as services:
             await services.enter_async_context(relay)
+            await use_ledger()  # the relay is its own, so a new ledger here was meant
             await self.temporal.start()
             await services.enter_async_context(worker_service(self.app))
             for queue in other_task_queues(self.app) if isinstance(self.app, Agent) else ():

@@ -10,7 +10,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 from temporalio.client import Client
 
-from stepwire.errors import ConfigurationError
+from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.settings import Settings
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.agent import Agent
@@ -20,7 +20,7 @@ from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
 from stepwire_temporal.gateway.control import control_routes
 from stepwire_temporal.gateway.door import Door
-from stepwire_temporal.gateway.http import ERROR_HANDLERS
+from stepwire_temporal.gateway.http import ERROR_HANDLERS, error_response
 from stepwire_temporal.gateway.threads.routes import protocol_routes
 from stepwire_temporal.operations.observers import observing_requests
 
@@ -54,6 +54,7 @@ class Gateway:
                 "pass --allow-anonymous (allow_anonymous=True in code)."
             )
         self._backend = Backend(app, temporal, settings)
+        self._backend.pool.ownership.serves = True
         door = Door(authorize, self._backend.pool.ledger.records)
         self._asgi = Starlette(
             routes=[
@@ -69,7 +70,16 @@ class Gateway:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await observing_requests(self._asgi)(scope, receive, send)
+        await observing_requests(self._serve)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and not scope["path"].endswith(("/healthz", "/readyz")):
+            try:
+                await self._backend.pool.ownership.require()
+            except StepwireError as error:
+                refusal = await error_response(Request(scope), error)
+                return await refusal(scope, receive, send)
+        return await self._asgi(scope, receive, send)
 
     async def aclose(self) -> None:
         """Close its connections. Only an app that mounts the gateway needs to call this."""

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import re
+import socket
 import sqlite3
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +18,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError, LedgerUnavailable
 from stepwire.ledger.schema import FORMAT, KEY_MARK, VERSION_TABLE, records
+from stepwire.ledger.sqlite import BUSY_SECONDS, empty_log, pad, prepare, unpadded_tables
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -40,10 +41,21 @@ class Database:
     def __init__(self, url: str | None, keyring: Keyring | None = None) -> None:
         self._keyring = keyring or Keyring()
         self.url = _parse(url or f"sqlite:///{DEFAULT_FILE}")
-        self._is_default = not url
+        self.is_default = not url
         self._engine = _create_engine(self.url)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="stepwire-ledger")
         self._is_migrated = False
+        self._file = self.url.database if self._engine.name == "sqlite" else None
+
+    @property
+    def description(self) -> str:
+        """Where it is, for someone on another machine."""
+        return f"{self._place} on {socket.gethostname()}" if self._file else self._place
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether it is a file that the first use would create."""
+        return self._file is not None and not (self._is_migrated or Path(self._file).exists())
 
     def seal(self, body: bytes, session: str) -> bytes:
         """What is stored for `body`. Every body passes through here, off the event loop."""
@@ -65,9 +77,10 @@ class Database:
                 return await loop.run_in_executor(self._threads, self._transact, work)
         except (TimeoutError, exc.TimeoutError):
             cause = f"no answer in {_TIMEOUT_SECONDS} s"
-        except exc.DBAPIError as error:
-            cause = str(error.orig).partition("\n")[0]
-            if self._is_misplaced(error.orig):
+        except (exc.DBAPIError, sqlite3.Error) as error:
+            original = getattr(error, "orig", error)
+            cause = str(original).partition("\n")[0]
+            if self._is_misplaced(original):
                 raise ConfigurationError(
                     f"The ledger at {self._place} cannot be written: {cause}. "
                     "Set STEPWIRE_LEDGER to a file in a writable directory, or to PostgreSQL."
@@ -75,6 +88,15 @@ class Database:
         if not self._is_migrated and _WRONG_SETTING.search(cause):
             raise ConfigurationError(f"The ledger at {self._place} cannot be used: {cause}")
         raise LedgerUnavailable(f"The ledger at {self._place} is unavailable: {cause}")
+
+    async def purge(self) -> None:
+        """Take what was deleted out of SQLite's write-ahead log too."""
+        file = self._file or ""
+        if file and not await self.run(lambda _: empty_log(file)):
+            raise LedgerUnavailable(
+                f"A long read of the ledger at {self._place}, such as a backup, keeps deleted "
+                "text in its write-ahead log. Delete again when that is over."
+            )
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -93,6 +115,8 @@ class Database:
     def _transact(self, work: Callable[[Connection], T]) -> T:
         if not self._is_migrated:
             self._migrate()
+            if self._file:
+                self._pad()
             self._check_key()
             self._is_migrated = True
         with self._engine.begin() as connection:
@@ -104,6 +128,13 @@ class Database:
         mark = sql.select(records.c.body).filter_by(session=session, kind=kind, key=key)
         with self._engine.connect() as connection:
             self.unseal(connection.scalar(mark) or b"", session)
+
+    def _pad(self) -> None:
+        with self._engine.begin() as connection:
+            if unpadded_tables(connection):
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+                for table in unpadded_tables(connection):
+                    pad(connection, table)
 
     def _migrate(self) -> None:
         with self._engine.connect() as connection:
@@ -122,7 +153,7 @@ class Database:
                     f"The ledger at {self._place} has format {found}, and this stepwire reads "
                     f"up to format {FORMAT}. Upgrade stepwire."
                 )
-            if found == "0" and self._is_default:
+            if found == "0" and self.is_default:
                 log.warning(
                     "STEPWIRE_LEDGER is not set, so a new ledger begins at %s. "
                     "Every worker and gateway needs the same one.",
@@ -159,8 +190,8 @@ def _parse(text: str) -> URL:
 def _create_engine(url: URL) -> Engine:
     options: dict[str, Any] = {"hide_parameters": True, "pool_size": _THREADS}
     if url.drivername == "sqlite":
-        engine = sql.create_engine(url, connect_args={"timeout": _TIMEOUT_SECONDS}, **options)
-        sql.event.listen(engine, "connect", _use_write_ahead_log)
+        engine = sql.create_engine(url, connect_args={"timeout": BUSY_SECONDS}, **options)
+        sql.event.listen(engine, "connect", prepare)
         return engine
     patience = {"connect_timeout": "5", "tcp_user_timeout": str(_TIMEOUT_SECONDS * 1000)}
     try:
@@ -169,17 +200,3 @@ def _create_engine(url: URL) -> Engine:
         raise ConfigurationError(
             "A PostgreSQL ledger needs its driver: pip install 'stepwire[postgres]'"
         ) from None
-
-
-def _use_write_ahead_log(connection: sqlite3.Connection, _: object) -> None:
-    # When two processes switch a new file at once, SQLite fails one without waiting.
-    give_up_at = time.monotonic() + _TIMEOUT_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
-                raise
-            time.sleep(0.01)
-    connection.execute("PRAGMA secure_delete = ON")

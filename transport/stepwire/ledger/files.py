@@ -6,15 +6,21 @@ from sqlalchemy import Connection, select
 
 from stepwire.ledger.database import Database
 from stepwire.ledger.schema import files
+from stepwire.ledger.turns import Turns
 from stepwire.wire.references import File
 
 
 class Files:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, turns: Turns) -> None:
         self._database = database
+        self._turns = turns
 
-    async def put(self, session: str, file: File) -> None:
+    async def put(self, session: str, file: File, *, as_of: str = "") -> None:
+        """Store a file, unless the session was erased after the message with serial `as_of`."""
+
         def write(connection: Connection) -> None:
+            if as_of and self._turns.was_erased(connection, session, as_of):
+                return
             body = self._database.seal(file.media_type.encode() + b"\n" + file.content, session)
             row = self._database.insert(files).values(session=session, id=file.id, body=body)
             connection.execute(row.on_conflict_do_nothing())

@@ -5,7 +5,9 @@ from sqlalchemy import BigInteger, Boolean, Column, Index, LargeBinary, MetaData
 FORMAT = "1"
 """The newest revision in `migrations/versions`."""
 VERSION_TABLE = "stepwire_format"
-KEY_MARK = ("stepwire:ledger", "key", "mark")
+OWN_SESSION = "stepwire:ledger"
+"""In place of a session, for the records that are about the ledger itself."""
+KEY_MARK = (OWN_SESSION, "key", "mark")
 """The session, kind and key of a record that is sealed with the key in use."""
 
 # Serials and keys sort by their bytes, whatever the database's locale.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import orjson
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from stepwire.ledger.database import Database
 from stepwire.ledger.schema import segments, sessions
@@ -55,7 +55,30 @@ class Turns:
             older = select(segments.c.serial).where(*within, segments.c.serial < start).limit(1)
             return Page(messages, bool(start and connection.scalar(older)), through)
 
+        if self._database.is_default and self._database.is_absent:
+            return Page()  # a job that only looks must not begin a ledger
         return await self._database.run(read)
+
+    async def sessions_named(self, prefix: str, suffix: str) -> list[str]:
+        """The sessions with any turn whose names begin and end so."""
+        name = segments.c.session
+        within = name.between(prefix, prefix + "\U0010ffff")
+        query = select(name).where(within, name.endswith(suffix, autoescape=True)).distinct()
+        found = await self._database.run(lambda connection: connection.scalars(query).all())
+        return [each for each in found if each.endswith(suffix)]  # SQLite's LIKE ignores case
+
+    def drop(self, connection: Connection, session: str, through: str) -> int:
+        """Delete and count the segments up to a serial, and never take them in again."""
+        self.advance(connection, session, max(through, self.lock(connection, session)))
+        doomed = segments.c.session == session, segments.c.serial <= through
+        return connection.execute(delete(segments).where(*doomed)).rowcount
+
+    def was_erased(self, connection: Connection, session: str, serial: str) -> bool:
+        """Whether the session was erased after a message. Shuts out its other writers."""
+        kept = select(segments.c.serial).filter_by(session=session)
+        return self.lock(connection, session) >= serial and not connection.scalar(
+            kept.where(segments.c.serial <= serial).limit(1)
+        )
 
     def lock(self, connection: Connection, session: str) -> str:
         """Shut out the session's other writers, and give the serial that it is complete through."""

@@ -47,9 +47,9 @@ class AgentSession:
             raise InvalidInput(
                 f"This invocation is for {invocation.session_name}, not {self.name}."
             )
-        return self._keep(
-            AgentRun(Tenure(self._connected(), "", invocation_id), invocation, signal)
-        )
+        tenure = Tenure(self._connected(), "", invocation_id)
+        self._pool.ownership.serves = True
+        return self._keep(AgentRun(tenure, invocation, signal))
 
     def adopt_run(
         self, run_id: str, invocation_id: str, *, signal: OutsideSignal | None = None

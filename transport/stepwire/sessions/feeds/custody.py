@@ -4,6 +4,7 @@ import base64
 from typing import Any
 
 from stepwire.errors import Refused
+from stepwire.sessions.feeds.deletions import announce_deletion
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Output
 from stepwire.wire.history import ERASURE
@@ -36,23 +37,34 @@ async def export_session(feed: SavedFeed) -> dict[str, Any]:
 
 async def check_deletable(feed: SavedFeed) -> None:
     await feed.refresh()
-    await feed.ledger.check()
     if any(not run.suspension for run in feed.conversation.state.runs.values()):
         raise Refused("A run is in progress. Stop it before deleting the session.")
 
 
 async def delete_session(feed: SavedFeed) -> None:
     """Erase a session from the ledger, the relay and every fold. Safe to repeat."""
+    # The turns go first: if this breaks off, none that viewers saw go may be left to come back.
+    await feed.ledger.erase_turns(feed.name, through=feed.conversation.state.last_serial)
     # Folds drop all that came before this, and the ledger takes none of it in again.
     (serial,) = await feed.send([Message(name=ERASURE, data="")])
-    await feed.reach(serial)
-    await feed.ledger.erase(feed.name, through=serial)
+
+    async def announce() -> None:
+        await announce_deletion(await feed.sync(), feed.name, serial)
 
     async def erase_channel() -> None:
         await (await feed.sync()).erase(feed.name)
 
+    await feed.patiently(announce)
+    await feed.reach(serial)
+    await feed.ledger.erase(feed.name, through=serial)
     if feed.guarded:  # hosted Ably has no way to erase a channel
         await feed.patiently(erase_channel)
+
+
+async def saved_descendants(feed: SavedFeed) -> list[str]:
+    """The sub-agents' sessions in the ledger, among them any whose parent's turn was lost."""
+    names = await feed.ledger.turns.sessions_named(_CHILD_PREFIX, f":{feed.name}")
+    return [name for name in names if _root_of(name) == feed.name]
 
 
 def child_sessions(feed: SavedFeed) -> list[str]:

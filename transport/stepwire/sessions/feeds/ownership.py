@@ -1,0 +1,216 @@
+"""Making sure that all the processes of a deployment have one ledger.
+
+The channel service is the one thing that they are sure to share, so a channel there holds marks
+that name the ledger in use. No client's token opens that channel.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import NamedTuple
+
+from stepwire.channel.link import Link
+from stepwire.errors import ChannelUnavailable, ConfigurationError, Refused, StepwireError
+from stepwire.ledger import Ledger
+from stepwire.sessions.feeds.deletions import repeat_deletions
+from stepwire.wire.identity import AGENT_ID
+from stepwire.wire.message import Message
+
+log = logging.getLogger(__name__)
+
+CHANNEL_PREFIX = "stepwire:ledger:"
+_MARK = "stepwire-ledger"
+_WAIT = 2.0
+_INTERVAL, _RETRY_INTERVAL = 30.0, 1.0
+# Hosted Ably keeps a message for a day or more, but for two minutes if it gives it no serial.
+_RENEWAL, _RENEWAL_WITHOUT_SERIAL = 6 * 3600, 45
+# A replacement's rank is the time at which it was made, so it beats both.
+_FIRST_RANK, _RENEWED_RANK = 0, 1
+
+
+class WrongLedger(ConfigurationError):
+    """Where the two ledgers are is in a note, since a gateway's callers may see the message."""
+
+
+class _Mark(NamedTuple):
+    id: str
+    place: str
+    rank: int
+    message: Message
+
+    @property
+    def is_aging(self) -> bool:
+        age = time.time() - self.message.timestamp / 1000
+        return age > (_RENEWAL if self.message.serial else _RENEWAL_WITHOUT_SERIAL)
+
+
+class Ownership:
+    """The mark of the highest rank holds and, among equals, the first."""
+
+    def __init__(self, ledger: Ledger, name: str, link: Callable[[], Awaitable[Link]]) -> None:
+        self.serves = False
+        """Whether this process runs turns. Only such a one marks its ledger as the one in use."""
+        self.is_confirmed = False
+        self.refusal: WrongLedger | None = None
+        self._refused = asyncio.Event()
+        self._ledger = ledger
+        self._channel = f"{CHANNEL_PREFIX}name:{name}"
+        self._link = link
+        self._rank = _FIRST_RANK
+        self._marks: list[_Mark] = []
+        self._has_waited = False
+        self._verifying = asyncio.Lock()
+        self._looking: asyncio.Task[StepwireError | None] | None = None
+        self._watching: asyncio.Task[None] | None = None
+
+    async def verify(self) -> None:
+        """Raise if another ledger is in use, or if an outage hides which one is."""
+        async with self._verifying:
+            try:
+                await self._compare()
+            except Refused as error:
+                raise ConfigurationError(
+                    f"The key must allow publish and history on {CHANNEL_PREFIX}*: {error}"
+                ) from None
+        if self.is_confirmed and self.serves:
+            await repeat_deletions(await self._link(), self._ledger)
+
+    async def require(self, *, afresh: bool = False) -> None:
+        """Raise if another ledger is known to be in use. An outage delays this little, and once."""
+        self.watch()
+        if afresh or not (self._has_waited or self.is_confirmed):
+            await asyncio.wait([looking := self._look()], timeout=_WAIT)
+            failure = looking.result() if looking.done() and not looking.cancelled() else None
+            self._has_waited = not isinstance(failure, ChannelUnavailable)
+        if self.refusal:
+            raise self.refusal.with_traceback(None)
+
+    def watch(self) -> None:
+        """From now on, verify at intervals."""
+        self._watching = self._watching or asyncio.create_task(self._watch())
+
+    @asynccontextmanager
+    async def enforced(self, stop: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        """On a refusal, call `stop`, which must end the block. The block then raises it."""
+        refusal = None
+
+        async def stop_when_refused() -> None:
+            nonlocal refusal
+            while not (refusal := self.refusal):
+                await self._refused.wait()
+            await stop()
+
+        stopping = asyncio.create_task(stop_when_refused())
+        try:
+            yield
+        finally:
+            stopping.cancel()
+        if refusal:
+            raise refusal.with_traceback(None)
+
+    async def replace(self) -> str | None:
+        """Make ours the ledger in use. Returns where the one that it replaces is, if any."""
+        own_id = await self._ledger.marks.make_id()
+        holder = await self._holder()
+        replaced = holder if holder and holder.id != own_id else None
+        if replaced or not holder:
+            await self._mark(own_id, max(int(time.time()), replaced.rank + 1 if replaced else 0))
+        await self.verify()
+        await repeat_deletions(await self._link(), self._ledger)
+        return replaced.place if replaced else None
+
+    async def close(self) -> None:
+        if self._watching and self.serves and not (self.is_confirmed or self.refusal):
+            await asyncio.wait([self._look()], timeout=_WAIT)  # a short program leaves its mark too
+        for task in (self._watching, self._looking):
+            if task:
+                task.cancel()
+
+    async def _compare(self) -> None:
+        holder = await self._holder()
+        own_id = await self._ledger.marks.id()
+        if self.serves and self._is_due(holder, own_id):
+            own_id = await self._ledger.marks.make_id()
+            is_renewal = holder is not None and holder.id == own_id
+            rank = max(holder.rank, _RENEWED_RANK) if holder and is_renewal else self._rank
+            holder = await self._mark(own_id, rank)
+        self.is_confirmed = holder is not None and holder.id == own_id
+        if holder and not self.is_confirmed:
+            self.refusal = self._wrong_ledger(holder)
+            self._refused.set()
+            raise self.refusal
+        self.refusal = None
+        self._refused.clear()
+        if holder:
+            self._rank = max(holder.rank, _RENEWED_RANK)
+
+    def _is_due(self, holder: _Mark | None, own_id: str | None) -> bool:
+        if holder is None:
+            return True
+        if holder.id == own_id:
+            return max(
+                (mark for mark in self._marks if mark.id == own_id),
+                key=lambda mark: mark.message.timestamp,
+            ).is_aging
+        # The channel lost our mark while we ran, and a newcomer took it for free.
+        return self._rank > holder.rank
+
+    async def _holder(self) -> _Mark | None:
+        link = await self._link()
+        if self._marks:
+            async with aclosing(link.history(self._channel, page_size=1)) as newest_first:
+                if await anext(newest_first, None) != self._marks[-1].message:
+                    self._marks = []
+        if not self._marks:
+            found = [_read(message) async for message in link.history(self._channel)]
+            self._marks = [mark for mark in reversed(found) if mark]
+        return max(self._marks, key=lambda mark: mark.rank, default=None)
+
+    async def _mark(self, ledger_id: str, rank: int) -> _Mark | None:
+        """Publish a mark, and give the one that holds after it."""
+        data = {"id": ledger_id, "place": self._ledger.database.description, "rank": rank}
+        await (await self._link()).publish(self._channel, [Message(name=_MARK, data=data)])
+        return await self._holder()
+
+    def _look(self) -> asyncio.Task[StepwireError | None]:
+        async def look() -> StepwireError | None:
+            was_refused = self.refusal
+            try:
+                await self.verify()
+            except StepwireError as error:
+                if error is self.refusal and self.serves and not was_refused:
+                    log.error("%s", " ".join([str(error), *error.__notes__]))
+                return error
+            return None
+
+        if self._looking is None or self._looking.done():
+            self._looking = asyncio.create_task(look())
+        return self._looking
+
+    async def _watch(self) -> None:
+        while True:
+            is_known = self.is_confirmed or self.refusal or (self._has_waited and not self.serves)
+            await asyncio.sleep(_INTERVAL if is_known else _RETRY_INTERVAL)
+            await asyncio.wait([self._look()])
+
+    def _wrong_ledger(self, holder: _Mark) -> WrongLedger:
+        error = WrongLedger(
+            "This process does not have the ledger that the workers and gateways on its channel "
+            "service use. Set STEPWIRE_LEDGER to theirs."
+        )
+        error.add_note(
+            f"Theirs is {holder.place}, and this one is {self._ledger.database.description}. "
+            "To replace theirs, run `stepwire use-ledger`. "
+            "For a separate app, set STEPWIRE_LEDGER_NAME."
+        )
+        return error
+
+
+def _read(message: Message) -> _Mark | None:
+    match message:
+        case Message(data={"id": str(ledger_id), "place": str(place), "rank": int(rank)}):
+            if (message.name, message.client_id) == (_MARK, AGENT_ID):
+                return _Mark(ledger_id, place, rank, message)
+    return None
