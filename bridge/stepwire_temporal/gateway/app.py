@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 from temporalio.client import Client
 
 from stepwire.errors import ConfigurationError, StepwireError
+from stepwire.options import checked
 from stepwire.settings import Settings
 from stepwire_temporal.access import Authorize
-from stepwire_temporal.agent.agent import Agent
-from stepwire_temporal.app import App, as_app
+from stepwire_temporal.app import as_app
 from stepwire_temporal.gateway.archive import archive_routes
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
@@ -25,6 +25,7 @@ from stepwire_temporal.gateway.threads.routes import protocol_routes
 from stepwire_temporal.operations.observers import observing_requests
 
 
+@checked
 class Gateway:
     """An ASGI app. Serve it alone, or mount it in Starlette or FastAPI.
 
@@ -38,7 +39,7 @@ class Gateway:
 
     def __init__(
         self,
-        app: Agent | App,
+        app: object,
         *,
         authorize: Authorize | None = None,
         allow_anonymous: bool = False,

@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 from typing import Any, Self
 
 from stepwire.errors import InvalidInput
+from stepwire.options import checked
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.run import AgentRun, OutsideSignal
 from stepwire.sessions.agent.tenure import Tenure
@@ -12,6 +13,7 @@ from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 
 
+@checked
 class AgentSession:
     """As a context manager it connects and then detaches, which leaves its runs open."""
 
