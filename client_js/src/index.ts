@@ -1,4 +1,5 @@
 export { type ErrorKind, StepwireError } from "./errors.ts";
+export { formatInput } from "./json.ts";
 export { connect } from "./session/session.ts";
 export { stopRun } from "./stop.ts";
 export { deleteSession, download, exportSession, load } from "./stored.ts";

@@ -1,11 +1,11 @@
 /** What the ledger stores of a session. These are functions, so a bundle has only those it uses. */
 
 import { invalid } from "./errors.ts";
+import { parseExact } from "./json.ts";
 import { SLOW_MS } from "./session/gateway.ts";
 import { retrying } from "./session/retry.ts";
 import { gatewayOf } from "./session/session.ts";
 import type { Session } from "./types.ts";
-import { parseJson } from "./wire/message.ts";
 import { isReference } from "./wire/ui.ts";
 
 /** The content of a file part whose URL begins with `stepwire-file:`. */
@@ -20,7 +20,7 @@ export async function download(session: Session, url: string): Promise<Blob> {
 /** The whole of a tool's input or output, which a part may hold only a `Reference` to. */
 export async function load(session: Session, value: unknown): Promise<unknown> {
   if (!isReference(value)) return value;
-  return parseJson(await (await download(session, value.stepwireFile)).text());
+  return parseExact(await (await download(session, value.stepwireFile)).text());
 }
 
 /** The session's messages, events and files, as one JSON value. */
