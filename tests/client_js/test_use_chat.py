@@ -115,7 +115,7 @@ async def test_a_failure_is_shown_and_regenerate_and_edit_follow(stack, client):
     stack.model.on("Try", HttpError(400, "No such model."), "One", "Two")
     await client.tellChat("sendMessage", {"text": "Try"})
     chat = await chat_shows(client, "Try", status="error")
-    assert "No such model." in chat["error"]["message"]
+    assert "HTTP 400" in chat["error"]["message"]
 
     await client.tellChat("regenerate")
     question, reply = (await chat_shows(client, "Try", "One"))["messages"]

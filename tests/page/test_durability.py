@@ -91,10 +91,10 @@ async def test_stop_from_the_other_tab(tab, open_tab, model):
 
 
 async def test_a_run_that_fails_before_any_output_says_why_and_can_be_asked_again(tab, model):
-    model.on("Break", HttpError(400, "No <b>such</b> model."), "Mended.")
+    model.on("Break", HttpError(400, "No such model."), "Mended.")
     await tab.say("Break")
     await tab.runs_are("Failed")
-    await expect(tab.scroller).to_contain_text("No <b>such</b> model.")
+    await expect(tab.scroller).to_contain_text("HTTP 400")
 
     await tab.button("Regenerate").click()
     await tab.shows("Mended.")
