@@ -2,7 +2,7 @@
 
 const TOKEN = /\\.|"|-?\d[\d.eE+-]*/g;
 /** What draws nothing, passes for a space, or reorders its neighbours. */
-const HIDDEN = /(?![ \n])[\p{C}\p{Z}\p{DI}\u2800]/gu;
+const HIDDEN = /(?![ \n\t])[\p{C}\p{Z}\p{DI}\u2800]/gu;
 
 /**
  * The value that `text` spells, or undefined if it spells none. An integer that a `number` would
@@ -27,8 +27,11 @@ export function parseExact(text: string): unknown {
 
 /** A tool's input as indented JSON for a person to approve, with hidden characters escaped. */
 export function formatInput(input: unknown): string {
+  return revealed(JSON.stringify(input ?? null, null, 2));
+}
+
+/** `text`, with each hidden character spelt out as JSON would escape it. */
+export function revealed(text: string): string {
   const escape = (unit: string) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return JSON.stringify(input ?? null, null, 2).replace(HIDDEN, (hidden) =>
-    hidden.split("").map(escape).join(""),
-  );
+  return text.replace(HIDDEN, (hidden) => hidden.split("").map(escape).join(""));
 }
