@@ -53,11 +53,11 @@ async def test_exhausted_retries_end_the_run_with_an_error(stack, stock):
     run = await client.wait(await client.send("Hi"))
 
     assert run.status == "error"
-    assert "Out of cheese." in run.error
+    assert "The model provider failed (HTTP 500)" in run.error
     assert len(script.requests) == 3
     assert (await history_events(stack, run.id))[-1] == "WORKFLOW_EXECUTION_FAILED"
     await assert_all_agree(stack, client, watcher)
-    assert "Out of cheese." in watcher.errors[0]
+    assert run.error in watcher.errors[0]
 
 
 async def test_a_tool_keeps_its_idempotency_key_across_retries(stack, journal):
@@ -79,6 +79,6 @@ async def test_a_tool_that_fails_for_good_is_reported_to_the_model(stack, stock,
 
     assert run.status == "complete"
     assert len(journal.entries("flaky")) == 3
-    assert calls(client)[0]["errorText"] == "RuntimeError: the printer is on fire"
-    assert script.requests[1].tool_results == ["Error: RuntimeError: the printer is on fire"]
+    assert "(RuntimeError)" in calls(client)[0]["errorText"]
+    assert script.requests[1].tool_results == [f"Error: {calls(client)[0]['errorText']}"]
     await assert_all_agree(stack, client, await stock(stack, client.name))

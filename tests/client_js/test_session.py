@@ -177,7 +177,7 @@ async def test_a_run_that_failed_with_no_output_can_be_regenerated(stack, connec
     client = await connect()
     await client.send("Fail")
     (run,) = (await client.rests("error"))["runs"]
-    assert "No such model." in run["error"]
+    assert "HTTP 400" in run["error"]
 
     await client.regenerate(run["id"])
 

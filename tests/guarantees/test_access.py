@@ -282,8 +282,9 @@ async def test_secrets_reach_no_log_channel_history_or_error(stack, intruder):
         "channel": repr([message async for message in link.history(client.name)]),
         "prompts": repr([request.messages for request in stack.model.requests]),
     }
-    for place in ("worker-1", "history", "channel", "prompts"):
-        assert "Could not log in" in places[place]
+    assert "Could not log in" in places["worker-1"]
+    for place in ("history", "channel", "prompts"):
+        assert "(RuntimeError)" in places[place]
     for place, text in places.items():
         assert not [word for word in (provider_key, channel_key, "eyJhbGci") if word in text], place
 

@@ -46,14 +46,14 @@ async def guarded(stack, run_id):
 @pytest.mark.parametrize(
     ("move", "requests", "cause"),
     [
-        (HttpError(500, "Out of cheese."), 3, "Out of cheese."),
-        (HttpError(401, "Incorrect API key: scripted-model-key"), 1, "Incorrect API key"),
+        (HttpError(500, "Out of cheese."), 3, "failed (HTTP 500)"),
+        (HttpError(401, "Incorrect API key: scripted-model-key"), 1, "rejected the API key"),
         (
             HttpError(400, "maximum context length is 8", code="context_length_exceeded"),
             1,
             "context",
         ),
-        (["A start", ToolCall("lookup", {"key": "k"}), EndEarly()], 3, "finish"),
+        (["A start", ToolCall("lookup", {"key": "k"}), EndEarly()], 3, "broke off"),
     ],
     ids=["500", "401", "too-long", "no-finish-reason"],
 )

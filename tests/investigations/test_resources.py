@@ -86,7 +86,8 @@ async def test_a_failed_acquisition_is_the_tools_error_and_is_still_released(sta
 
     await client.wait(await client.send("Go"))
 
-    assert calls(client)[0]["errorText"] == "Could not acquire bench: OSError: no bench is free"
+    assert calls(client)[0]["errorText"].startswith("Could not acquire bench: ")
+    assert "OSError" in calls(client)[0]["errorText"]
     assert (await journal.wait_for("release"))["handle"] is None
     assert not journal.entries("measure")
 

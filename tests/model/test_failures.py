@@ -4,7 +4,6 @@ from email.utils import format_datetime
 
 import pytest
 
-from stepwire_temporal.model import redact
 from stepwire_temporal.testing.model import (
     Cut,
     EndEarly,
@@ -22,10 +21,10 @@ from tests.model.support import OPENAI, both_formats, delta, failure, of, text_o
 @pytest.mark.parametrize(
     ("move", "retryable", "cause"),
     [
-        (HttpError(500, "Oops"), True, "failed (HTTP 500): Oops"),
-        (HttpError(503, "Busy"), True, "failed (HTTP 503): Busy"),
+        (HttpError(500, "Oops"), True, "failed (HTTP 500)"),
+        (HttpError(503, "Busy"), True, "failed (HTTP 503)"),
         (HttpError(429, "Slow down"), True, "rate limit"),
-        (HttpError(400, "Bad field"), False, "refused the request (HTTP 400): Bad field"),
+        (HttpError(400, "Bad field"), False, "refused the request (HTTP 400)"),
         (HttpError(401), False, "rejected the API key"),
         (HttpError(403), False, "denied access"),
         (HttpError(404), False, "not found"),
@@ -39,7 +38,15 @@ async def test_a_refused_request_is_made_once_and_explained(scripted, name, move
     error, chunks = await failure(name)
     assert (error.retryable, chunks, len(scripted.requests)) == (retryable, [], 1)
     assert cause in str(error)
-    assert len(str(error)) < 400
+    assert len(str(error)) < 100
+
+
+@both_formats
+async def test_what_the_provider_said_is_kept_apart(scripted, name):
+    scripted.on("hi", HttpError(429, "org-42 has spent its $500"))
+    error, _ = await failure(name)
+    assert "org-42 has spent its $500" in error.detail
+    assert "org-42" not in "".join(traceback.format_exception(error))
 
 
 @both_formats
@@ -111,7 +118,7 @@ async def test_a_provider_that_is_down_can_be_retried(scripted):
 async def test_an_unknown_model_is_not_retried(scripted):
     error, _ = await failure("no-such-model")
     assert not error.retryable
-    assert "no-such-model" in str(error)
+    assert "no-such-model" in error.detail
 
 
 @both_formats
@@ -120,7 +127,7 @@ async def test_a_missing_key_is_named(scripted, name, monkeypatch):
     monkeypatch.delenv(variable)
     error, _ = await failure(name)
     assert not error.retryable
-    assert variable in str(error)
+    assert variable in error.detail
 
 
 @both_formats
@@ -129,27 +136,9 @@ async def test_an_echoed_key_reaches_no_traceback(scripted, name, capfd, caplog)
     scripted.on("hi", HttpError(401, f"Neither of {secrets} works"))
     options = {"api_key": secrets[1], "extra_headers": {"X-Auth-Token": f"Bearer {secrets[2]}"}}
     error, _ = await failure(name, options=options)
-    shown = "".join([*traceback.format_exception(error), *capfd.readouterr(), caplog.text])
+    shown = "".join(
+        [*traceback.format_exception(error), error.detail, *capfd.readouterr(), caplog.text]
+    )
     assert "Neither of" in shown
     assert not [secret for secret in secrets if secret in shown]
     assert error.__context__ is None
-
-
-@pytest.mark.parametrize(
-    ("text", "redacted"),
-    [
-        ("key sk-proj-abc123DEF456 is bad", "key [redacted] is bad"),
-        ("API key provided: hunt***r2. See", "API key provided: [redacted]. See"),
-        ("GET /v1?key=abc123&alt=sse", "GET /v1?key=[redacted]&alt=sse"),
-        ("Authorization: Bearer abcdefghijkl.mn", "Authorization: Bearer [redacted]"),
-        ("postgres://app:hunter2@db/shop", "postgres://app:[redacted]@db/shop"),
-        ("wrong password correct-horse", "wrong password [redacted]"),
-        ("a task-oriented sk-learn-style Bearer token", None),
-        ("true: /home/someone/project", None),
-    ],
-)
-def test_redact(text, redacted, monkeypatch):
-    monkeypatch.setenv("SHOP_PASSWORD", "correct-horse")
-    monkeypatch.setenv("USE_TOKEN", "true")
-    monkeypatch.setenv("KEYBOARD_DIR", "/home/someone/project")
-    assert redact(text) == (redacted or text)

@@ -61,7 +61,8 @@ async def test_metrics_and_json_logs_tell_of_each_attempt(stack, http, ports):
 
     lines = [json.loads(line) for line in worker.log.splitlines() if "Worker ready" not in line]
     ours = [line for line in lines if line.get("run_id") == run.id]
-    assert [line["status"] for line in ours] == ["failed", "complete", "complete"]
+    assert [line.get("status") for line in ours] == ["failed", None, "complete", "complete"]
+    assert ours[1]["reference"] in ours[1]["message"]
     assert {line["session"] for line in ours} == {client.name}
 
 
@@ -119,7 +120,7 @@ async def test_one_trace_runs_from_the_post_through_each_attempt(stack, collecto
     tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
     await stack.add_worker(env=tracing)
     await stack.add_gateway(env=tracing)
-    stack.model.on("Hi", HttpError(500), "Hello.")
+    stack.model.on("Hi", HttpError(500, "Over org-42's limit"), "Hello.")
     trace_id = "ab" * 16
     client = await stack.client(headers={"traceparent": f"00-{trace_id}-{'cd' * 8}-01"})
 
@@ -137,6 +138,8 @@ async def test_one_trace_runs_from_the_post_through_each_attempt(stack, collecto
 
     expected = [("complete", "POST /api/chat"), ("failed", "POST /api/chat")]
     await eventually(lambda: lineages() == expected)
+    assert "ModelError" in str(spans)
+    assert "org-42" not in str(spans)
 
 
 async def test_a_library_s_warning_does_not_show_a_secret(stack, collector):

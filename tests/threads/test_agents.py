@@ -1,11 +1,14 @@
 """Both spellings of the routes against a plain Agent, with tenants."""
 
+import asyncio
+
 import httpx
 import pytest
 from langgraph_sdk import errors
 
+from stepwire import AgentSession, Invocation
 from stepwire_temporal.testing.model import Hang, ToolCall
-from tests.support import texts
+from tests.support import publish_only, texts
 from tests.threads.support import asking, new_thread, said, streamed_texts
 
 pytestmark = pytest.mark.stack(
@@ -106,6 +109,10 @@ async def test_agent_protocols_spelling_and_its_refusals(stack):
         await page.until(lambda: texts(page)[-1] == "Once")
         assert (await api.get(run)).json()["status"] == "pending"
         assert (await api.delete(f"/threads/{thread}")).status_code == 409
+        oversize = await api.post("/runs", json=body("x" * 70_000, multitask_strategy="interrupt"))
+        assert oversize.status_code == 400
+        assert (await api.get(run)).json()["status"] == "pending"
+        assert not page.runs[-1].cancel_requested
         await api.post("/runs/wait", json=body("Hi", multitask_strategy="interrupt"))
         assert (await api.get(f"{run}/wait")).json()["run"]["status"] == "interrupted"
         assert "event: end" in (await api.get(f"{run}/stream")).text
@@ -145,3 +152,46 @@ async def test_agent_protocols_spelling_and_its_refusals(stack):
         await stack.assert_agreement(page)
         assert texts(page) == before
         assert len((await api.post("/threads/search")).json()) == 1
+
+
+@pytest.mark.stack(workers=0)
+async def test_a_post_needs_no_body_and_no_length(stack):
+    url = httpx.URL(stack.gateway.url)
+    reader, writer = await asyncio.open_connection(url.host, url.port)
+
+    writer.write(b"POST /threads HTTP/1.1\r\nHost: gateway\r\nX-User: alice\r\n\r\n")  # as curl
+
+    assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+    writer.close()
+    await writer.wait_closed()
+
+
+@pytest.mark.stack(workers=0)
+async def test_text_parts_that_grow_in_turn_are_streamed_in_order(stack, connect):
+    sdk, page = await connect(stack, user="alice"), await stack.client(headers={"x-user": "alice"})
+    invocation, parts = Invocation(page.name, await publish_only(page, "Pets?")), []
+
+    async with AgentSession(page.name, settings=stack.settings) as session:
+        run = session.create_run(invocation)
+        await run.start()
+        stream = sdk.runs.join_stream(page.name, run.id, stream_mode="messages-tuple")
+
+        async def read_until(text):
+            async for part in stream:
+                parts.append(part)
+                if text and text in "".join(streamed_texts(parts)):
+                    return
+
+        async with run.create_step() as step:
+            for key, delta in [("a", "Cats "), ("b", "Dogs ")]:
+                await step.send({"type": "text-start", "id": key})
+                await step.send({"type": "text-delta", "id": key, "delta": delta})
+            await read_until("Cats ")
+            await step.send({"type": "text-delta", "id": "a", "delta": "purr. "})
+            await step.send({"type": "text-end", "id": "a"})
+            await read_until("Dogs ")
+            await step.send({"type": "text-delta", "id": "b", "delta": "bark."})
+        await run.end()
+        await read_until(None)
+
+    assert streamed_texts(parts) == ["Cats purr. Dogs bark."]

@@ -47,7 +47,9 @@ async def test_no_output_is_taken_for_a_retrys(bench):
     assert texts(bench.client) == ["Go", "One. Two. "]
     assert list(run.steps) == [f"{handle.id}-answer{use}" for use in ("", "~2", "~3")]
 
-    assert "has one step" in await failure_of(await bench.start(Move("Once. ", twice=True)))
+    twice = await bench.start(Move("Once. ", twice=True))
+    assert "ConfigurationError" in await failure_of(twice)
+    assert "has one step" in bench.stack.worker.log
 
 
 @pytest.mark.parametrize("local", [False, True], ids=["remote", "local, past its threshold"])
@@ -171,7 +173,8 @@ async def test_a_bug_in_the_workflow_ends_the_run(bench):
 
     run = await bench.client.wait(handle.id)
 
-    assert (run.status, run.error) == ("error", "KeyError: 'a bug'")
+    assert run.status == "error"
+    assert "(KeyError)" in run.error
     await handle.terminate()
 
 

@@ -39,7 +39,6 @@ def report_failure(
     run_id: str | None = None,
     what: str = "A step",
     reference: str | None = None,
-    text: str | None = None,
 ) -> str:
     """Log the whole of `error`, and return a text about it that anyone may read.
 
@@ -49,17 +48,25 @@ def report_failure(
     Args:
         what: What the log says has failed.
         reference: The default is a new one.
-        text: What to return, from a caller that knows more kinds of error.
     """
     reference = reference or new_reference()
+    log_failure(error, what, reference, session, run_id)
+    return publishable(shown_text(error) or hidden_text(kind_of(error), reference))
+
+
+def log_failure(
+    error: BaseException, what: str, reference: str, session: str | None, run_id: str | None
+) -> None:
     facts = {"reference": reference, "session": session, "run_id": run_id}
     facts = {name: value for name, value in facts.items() if value}
     listed = ", ".join(f"{name} {value}" for name, value in facts.items())
     # As text and not as `exc_info`, so that it is masked whichever handler writes it.
     log.warning("%s failed (%s):\n%s", what, listed, _masked(_trace_of(error)), extra=facts)
-    if text := text or shown_text(error):
-        return _masked(text)[:_LONGEST_TEXT]
-    return hidden_text(kind_of(error), reference)
+
+
+def publishable(text: str) -> str:
+    """An error's text, made fit for the channel."""
+    return _masked(text)[:_LONGEST_TEXT]
 
 
 def shown_text(error: BaseException) -> str | None:

@@ -27,7 +27,7 @@ from stepwire_temporal.agent.contracts import (
 )
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import fit, token_limit
-from stepwire_temporal.model import ModelError, stream_reply
+from stepwire_temporal.model import stream_reply
 from stepwire_temporal.runs.context import step_id_for
 from stepwire_temporal.runs.steps import adopted_run, attempt
 
@@ -107,7 +107,9 @@ class AgentActivities:
 
     def _check_max_steps(self, run: AgentRun) -> None:
         steps, limit = tenure_of(run).run.steps.values(), self._agent.max_steps
-        if sum(attempts[0].start.label == _MODEL_LABEL for attempts in steps) > limit:
+        starts = (attempts[0].start for attempts in steps)
+        # A tool's step bears the tool's name, which may be the same word.
+        if sum(start.label == _MODEL_LABEL and not start.call_id for start in starts) > limit:
             message = f"The agent reached its limit of {limit} model calls (max_steps)."
             raise ApplicationError(message, type="MaxSteps", non_retryable=True)
 
@@ -126,15 +128,7 @@ class AgentActivities:
         chunks = stream_reply(
             agent.model, messages, agent.tools, taken_ids=taken_ids, options=options
         )
-        try:
-            return await step.pipe(chunks)
-        except ModelError as error:
-            raise ApplicationError(
-                str(error),
-                type="ModelError",
-                non_retryable=not error.retryable,
-                next_retry_delay=error.retry_after,
-            ) from None
+        return await step.pipe(chunks)
 
     @activity.defn(name=contracts.TOOL)
     async def call_tool(self, call: ToolCall) -> None:

@@ -1,26 +1,22 @@
 """One attempt at one tool call."""
 
 import asyncio
-import logging
-import traceback
 from contextlib import suppress
 from typing import Any
 
 from temporalio.exceptions import ApplicationError
 
-from stepwire.errors import InvalidInput
+from stepwire.errors import InvalidInput, ToolError
+from stepwire.failures import kind_of
 from stepwire.sessions.agent.run import AgentRun, tenure_of
 from stepwire.sessions.agent.step import Step
-from stepwire.wire.message import well_formed
 from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources.activities import handle_of
 from stepwire_temporal.agent.tools import UNDELIVERABLE, Tool, ToolContext
-from stepwire_temporal.model import redact
-
-log = logging.getLogger(__name__)
+from stepwire_temporal.runs.contracts import RUN_CANCELLED
+from stepwire_temporal.runs.failures import as_failure, is_run_cancelled, shown_text
 
 _PROGRESS_INTERVAL = 0.1
-_MAX_ERROR_LENGTH = 2000
 
 
 async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step) -> None:
@@ -44,8 +40,9 @@ async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step
     try:
         output = await tool.invoke(arguments, context)
     except Exception as error:
-        log.warning("Tool %s failed:\n%s", tool.name, redact(traceback.format_exc()))
-        raise _as_failure(error) from None
+        if step.abort_signal.aborted and _reads_as_a_stop(error):
+            raise
+        raise _tool_failure(tool, error) from None
     finally:
         progress.close()
     try:
@@ -54,19 +51,16 @@ async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step
         raise InvalidInput(f"{UNDELIVERABLE}{error}") from None
 
 
-def _as_failure(error: Exception) -> ApplicationError:
-    """The model, viewers and workflow history will all hold this, so it must hold no secret."""
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    is_ours = isinstance(error, ApplicationError)
-    text = error.message if isinstance(error, ApplicationError) else str(error)
-    text = text if is_ours else f"{type(error).__name__}: {text}".removesuffix(": ")
-    return ApplicationError(
-        well_formed(redact(text))[:_MAX_ERROR_LENGTH],
-        type=getattr(error, "type", None) if is_ours else type(error).__name__,
-        non_retryable=is_ours and getattr(error, "non_retryable", False),
-        next_retry_delay=getattr(error, "next_retry_delay", None) if is_ours else None,
-    )
+def _tool_failure(tool: Tool[..., Any], error: Exception) -> ApplicationError:
+    """Settled here, since further out it could be taken for news about the tool's own run."""
+    if _reads_as_a_stop(error):
+        cause, error = error, ToolError(shown_text(error) or "")
+        error.__cause__ = cause
+    return as_failure(error, what=f"Tool {tool.name}")
+
+
+def _reads_as_a_stop(error: Exception) -> bool:
+    return kind_of(error) == RUN_CANCELLED or is_run_cancelled(error)
 
 
 class _Progress:

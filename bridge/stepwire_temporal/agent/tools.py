@@ -160,7 +160,8 @@ class Tool(Generic[P, R]):
         try:
             return _jsonable(result)
         except Exception as error:
-            raise ApplicationError(f"{UNDELIVERABLE}{error}", non_retryable=True) from None
+            problem = f"{UNDELIVERABLE}it has no JSON form ({type(error).__name__})."
+            raise ApplicationError(problem, non_retryable=True) from error
 
     def _check_options(self) -> None:
         if not _PORTABLE_NAME.fullmatch(self.name):

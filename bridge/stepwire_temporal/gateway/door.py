@@ -1,7 +1,6 @@
 """Every route asks here who its caller is."""
 
 import inspect
-import logging
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +10,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from stepwire.errors import InvalidInput, StepwireError
+from stepwire.failures import report_failure
 from stepwire.ledger.records import Records
 from stepwire.wire.identity import Caller, Right, check_session_name
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.agent.children.names import root_session
-
-log = logging.getLogger(__name__)
 
 THREAD_RECORD = "thread"
 """The kind of the record that a session has if it was created as a thread. Its creator owns it."""
@@ -51,15 +49,16 @@ class Door:
     async def identify(self, request: Request, session_name: str) -> Caller:
         """The caller, if `authorize` lets them read the session."""
         check_session_name(session_name)
+        request.state.stepwire_session = session_name  # for the log, should the request fail
         if self.authorize is None:
             return _ANONYMOUS
         try:
             caller = await _ask(self.authorize, request, session_name)
         except (HTTPException, StepwireError):
             raise
-        except Exception:
-            log.exception("authorize failed")
-            raise HTTPException(500, "authorize failed: see the gateway's log.") from None
+        except Exception as error:
+            text = report_failure(error, what="authorize", session=session_name)
+            raise HTTPException(500, f"authorize failed. {text}") from None
         if caller is None:
             raise HTTPException(403, "You have no access to this session.")
         require(caller, "read")

@@ -6,12 +6,9 @@ from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-import httpx
-
 from stepwire.errors import StepwireError
-from stepwire_temporal.model.redaction import redact
+from stepwire.redaction import redact
 
-_LONGEST_DETAIL = 300
 _TRANSIENT_STATUSES = {408, 409, 425, 429}
 _CAUSE_BY_STATUS = {
     401: "The model provider rejected the API key",
@@ -33,18 +30,22 @@ _LASTING_CAUSES = {
     ),
 }
 _NO_CONNECTION = re.compile(r"Connection error|Cannot connect|Server disconnected")
-_LITELLM_LABELS = re.compile(r"^(?:(?:litellm\.)?\w*(?:Error|Exception|Timeout)[\s:-]+)+")
-_LITELLM_ADVICE = re.compile(r"Traceback \(most recent|Handle with `|Pass model as|Error_str:")
-_MESSAGE_IN_JSON = re.compile(r'"message":\s*"((?:[^"\\]|\\.)*)"')
 
 
 class ModelError(StepwireError):
-    """A model call failed. The message holds no secret, so it can be shown to users."""
+    """A model call failed. The message names the kind of failure, and can be shown to users.
 
-    def __init__(self, message: str, retryable: bool, retry_after: timedelta | None = None) -> None:
+    `detail` is what the provider said, less any key. It can name an account or quote a prompt,
+    so it is for the log alone.
+    """
+
+    def __init__(
+        self, message: str, retryable: bool, retry_after: timedelta | None = None, detail: str = ""
+    ) -> None:
         super().__init__(message)
         self.retryable = retryable
         self.retry_after = retry_after
+        self.detail = detail
 
 
 class StreamFailure(Exception):
@@ -58,11 +59,8 @@ class StreamFailure(Exception):
 def explain(error: Exception, options: Mapping[str, Any], *, streaming: bool) -> ModelError:
     """Turn whatever litellm or the connection raised into a `ModelError`."""
     cause, retryable = _diagnose(error, streaming)
-    detail = _shorten(redact(str(getattr(error, "message", None) or error), options))
-    if streaming and isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
-        detail = "the connection was lost"
-    message = f"{cause}: {detail}" if detail else cause
-    return ModelError(message, retryable, _retry_after(error) if retryable else None)
+    detail = redact(f"{type(error).__name__}: {error}", options)
+    return ModelError(cause, retryable, _retry_after(error) if retryable else None, detail)
 
 
 def _diagnose(error: Exception, streaming: bool) -> tuple[str, bool]:
@@ -83,14 +81,6 @@ def _diagnose(error: Exception, streaming: bool) -> tuple[str, bool]:
     if _NO_CONNECTION.search(str(error)):
         return "The model provider could not be reached", True
     return f"The model provider failed (HTTP {status})", True
-
-
-def _shorten(detail: str) -> str:
-    if in_json := _MESSAGE_IN_JSON.search(detail):
-        detail = in_json[1]
-    detail = _LITELLM_ADVICE.split(_LITELLM_LABELS.sub("", detail))[0]
-    detail = " ".join(detail.split()).encode(errors="replace").decode()
-    return detail if len(detail) <= _LONGEST_DETAIL else detail[:_LONGEST_DETAIL] + "…"
 
 
 def _retry_after(error: Exception) -> timedelta | None:

@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from stepwire.errors import ConfigurationError, InvalidInput
+from stepwire.failures import report_failure
 
 _MOST_PROBLEMS_LISTED = 10
 
@@ -62,7 +63,8 @@ class ToolSignature:
             ]
             raise InvalidInput(f"Invalid arguments. {'; '.join(problems)}") from None
         except Exception as error:  # a validator of the tool's own tripped over these arguments
-            raise InvalidInput(f"Invalid arguments. Checking them raised {error!r}") from None
+            text = report_failure(error, what="A check of a tool's arguments")
+            raise InvalidInput(f"Invalid arguments. {text}") from None
         bound = self._signature.bind_partial()
         bound.arguments.update(dict.fromkeys(self._injected, injected))
         bound.arguments.update({self._name_of_field[field]: value for field, value in checked})

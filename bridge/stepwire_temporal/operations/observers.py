@@ -13,7 +13,7 @@ from temporalio import activity
 
 from stepwire.sessions.agent.run import AgentRun, tenure_of
 from stepwire.sessions.agent.step import Step
-from stepwire_temporal.operations.tracing import tracer
+from stepwire_temporal.operations.tracing import private_span
 
 log = logging.getLogger("stepwire.runs")
 
@@ -36,10 +36,7 @@ async def observing_attempt(run: AgentRun, step: Step) -> AsyncIterator[None]:
     facts = {"session": tenure.feed.name, "run_id": run.id, "step_id": step.id}
     attributes = {f"stepwire.{name}": value for name, value in facts.items()}
     status = "failed"
-    with (
-        tracer.start_as_current_span("stepwire.step", attributes=attributes) as span,
-        _active.track_inprogress(),
-    ):
+    with private_span("stepwire.step", attributes=attributes) as span, _active.track_inprogress():
         try:
             yield
             status = "replayed" if step.finished else "complete"
@@ -78,7 +75,7 @@ def observing_requests(app: ASGIApp) -> ASGIApp:
         # A host application's own instrumentation may have begun the trace already.
         is_traced = trace.get_current_span().get_span_context().is_valid
         parent = None if is_traced else propagate.extract(Headers(scope=scope))
-        with tracer.start_as_current_span("request", parent, trace.SpanKind.SERVER) as span:
+        with private_span("request", context=parent, kind=trace.SpanKind.SERVER) as span:
             try:
                 return await app(scope, receive, note_status)
             finally:

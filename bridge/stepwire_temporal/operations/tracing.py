@@ -1,15 +1,32 @@
 """OpenTelemetry. Spans cost nothing until something installs a tracer provider."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from opentelemetry import trace
 from temporalio.client import Interceptor
 
 from stepwire.errors import ConfigurationError
 
-tracer = trace.get_tracer("stepwire")
+_tracer = trace.get_tracer("stepwire")
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+
+@contextmanager
+def private_span(name: str, **options: Any) -> Iterator[trace.Span]:
+    """A current span that records the type of an exception, but not its text."""
+    with _tracer.start_as_current_span(
+        name, record_exception=False, set_status_on_exception=False, **options
+    ) as span:
+        try:
+            yield span
+        except Exception as error:
+            span.set_attribute("error.type", type(error).__name__)
+            span.set_status(trace.StatusCode.ERROR)
+            raise
 
 
 def is_tracing() -> bool:

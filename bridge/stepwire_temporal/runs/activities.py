@@ -15,7 +15,6 @@ from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.agent.step import Step
 from stepwire.sessions.agent.tenure import Tenure
 from stepwire.wire.events import Answer, Cancel, StepStart
-from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.operations.observers import observe_closing
 from stepwire_temporal.runs import contracts
 from stepwire_temporal.runs.contracts import Opened, RunRef
@@ -132,7 +131,7 @@ async def close_run(closing: contracts.Closing) -> None:
             seconds = closing.expiry_seconds
             await run.suspend(expires_in=timedelta(seconds=seconds) if seconds else None)
         else:
-            await run.end(closing.ending, error=closing.error and redact(closing.error))
+            await run.end(closing.ending, error=closing.error)
         observe_closing(run)
 
 

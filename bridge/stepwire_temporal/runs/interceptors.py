@@ -1,21 +1,42 @@
-"""Carries the open run from a workflow to its activities."""
+"""Carries the open run from a workflow to its activities, and keeps their exceptions private."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
-from temporalio import worker, workflow
+from temporalio import activity, worker, workflow
+from temporalio.exceptions import ApplicationError, CancelledError, FailureError
 
+from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
-from stepwire_temporal.runs.context import HEADER, ActivityContext, Origin, activity_context
+from stepwire_temporal.runs.context import (
+    HEADER,
+    SUBJECT_HEADER,
+    ActivityContext,
+    Origin,
+    Subject,
+    activity_context,
+    current_subject,
+    set_subject,
+)
 from stepwire_temporal.runs.contracts import RUN_ACTIVITIES
+from stepwire_temporal.runs.failures import as_failure, describe, is_not_a_repeat
 from stepwire_temporal.runs.scope import PLUGIN_MARK, current_generation, current_run
 
 _Start = worker.StartActivityInput | worker.StartLocalActivityInput
+
+_OUR_PREFIX = "stepwire."
+
+
+class WorkflowBug(Exception):
+    """Stands in for an exception that fails a workflow's task, and not the workflow."""
 
 
 class RunInterceptor(worker.Interceptor):
     def __init__(self, get_pool: Callable[[], FeedPool | None]) -> None:
         self._get_pool = get_pool
+        activity.logger.base_logger.addFilter(is_not_a_repeat)
 
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor
@@ -33,6 +54,51 @@ class _WorkflowInbound(worker.WorkflowInboundInterceptor):
     def init(self, outbound: worker.WorkflowOutboundInterceptor) -> None:
         super().init(_WorkflowOutbound(outbound))
 
+    async def execute_workflow(self, input: worker.ExecuteWorkflowInput) -> Any:
+        if subject := _subject_of_workflow(input):
+            set_subject(subject)
+        with _private_exceptions():
+            return await super().execute_workflow(input)
+
+    async def handle_signal(self, input: worker.HandleSignalInput) -> None:
+        with _private_exceptions():
+            await super().handle_signal(input)
+
+    async def handle_update_handler(self, input: worker.HandleUpdateInput) -> Any:
+        with _private_exceptions():
+            return await super().handle_update_handler(input)
+
+
+def _subject_of_workflow(input: worker.ExecuteWorkflowInput) -> Subject | None:
+    """Any other workflow has one only from the time that it opens a run."""
+    match input.args:
+        case [Invocation(session_name=name), *_] | [{"session_name": name, "input_event_id": _}]:
+            return Subject(name)
+    inherited = Subject.from_payload(input.headers.get(SUBJECT_HEADER))
+    if inherited is None and workflow.info().workflow_type.startswith(_OUR_PREFIX):
+        return Subject(getattr(input.args[0], "session_name", None) if input.args else None)
+    return inherited
+
+
+@contextmanager
+def _private_exceptions() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        is_temporals = isinstance(error, FailureError) and not isinstance(error, ApplicationError)
+        if is_temporals or current_subject() is None:
+            raise
+        if workflow.is_failure_exception(error):
+            raise as_failure(error) from None
+        raise WorkflowBug(describe(error)) from None
+
+
+def _pass_subject_on(
+    input: _Start | worker.StartChildWorkflowInput | worker.ContinueAsNewInput,
+) -> None:
+    if subject := current_subject():
+        input.headers = {**input.headers, SUBJECT_HEADER: subject.to_payload()}
+
 
 class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
     _local_count = 0
@@ -45,9 +111,21 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
     ) -> workflow.ActivityHandle[Any]:
         return self._start(input, self.next.start_local_activity)
 
+    async def start_child_workflow(
+        self, input: worker.StartChildWorkflowInput
+    ) -> workflow.ChildWorkflowHandle[Any, Any]:
+        _pass_subject_on(input)
+        return await super().start_child_workflow(input)
+
+    def continue_as_new(self, input: worker.ContinueAsNewInput) -> NoReturn:
+        _pass_subject_on(input)
+        super().continue_as_new(input)
+
     def _start(
         self, input: _Start, start: Callable[[Any], workflow.ActivityHandle[Any]]
     ) -> workflow.ActivityHandle[Any]:
+        if input.activity in RUN_ACTIVITIES or not current_run():  # else the origin names it
+            _pass_subject_on(input)
         if input.activity in RUN_ACTIVITIES:
             return start(input)
         run, slot = current_run(), ""
@@ -79,10 +157,25 @@ class _ActivityInbound(worker.ActivityInboundInterceptor):
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
         self._context.origin = Origin.from_payload(input.headers.get(HEADER))
+        self._context.subject = self._subject(input)
         activity_context.set(self._context)
         if input.executor is None:  # a thread's own event loop cannot use this one's connection
             ambient_pool.set(self._pool)
-        return await super().execute_activity(input)
+        try:
+            return await super().execute_activity(input)
+        except (Exception, BaseExceptionGroup, SystemExit) as error:
+            is_cancel = isinstance(error, CancelledError) and activity.is_cancelled()
+            # Temporal acts on these two by their class.
+            if self._context.subject is None or is_cancel or isinstance(error, BrokenExecutor):
+                raise
+            raise as_failure(error) from None
+
+    def _subject(self, input: worker.ExecuteActivityInput) -> Subject | None:
+        if run := self._context.origin.run:
+            return Subject(run.session_name, run.run_id)
+        if subject := Subject.from_payload(input.headers.get(SUBJECT_HEADER)):
+            return subject
+        return Subject() if activity.info().activity_type.startswith(_OUR_PREFIX) else None
 
 
 class _ActivityOutbound(worker.ActivityOutboundInterceptor):

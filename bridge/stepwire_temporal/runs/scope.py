@@ -14,7 +14,7 @@ from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exce
 from stepwire.errors import ConfigurationError
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire_temporal.runs import contracts
-from stepwire_temporal.runs.context import Origin
+from stepwire_temporal.runs.context import Origin, Subject, set_subject
 from stepwire_temporal.runs.contracts import Opened, Overlap, attempt_rank
 from stepwire_temporal.runs.failures import (
     describe,
@@ -116,11 +116,13 @@ class WorkflowRun:
         self._suspending = True
 
     async def __aenter__(self) -> "WorkflowRun":
+        set_subject(Subject(self._invocation.session_name))
         seal_rank = attempt_rank(workflow.now()) if current_generation() else None
         opening = contracts.Opening(self._invocation, seal_rank)
         opened = await uninterrupted(run_locally(contracts.OPEN, opening, Opened))
         self._ref = opened.ref
         self.id = opened.ref.run_id
+        set_subject(Subject(opened.ref.session_name, self.id))
         self.invocation_id = opened.ref.invocation_id
         self.caller = opened.caller
         """Who asked for the run."""

@@ -30,8 +30,11 @@ async def start(backend: Backend, thread: Thread, body: NewRun) -> ThreadRun:
     if body.command and body.whole_input is not None:
         raise unprocessable("Give an input or a command, not both.")
     is_new = body.whole_input is not None
-    events = await (_question(backend, thread, body) if is_new else _answers(thread, body))
+    events = await (_question(thread, body) if is_new else _answers(thread, body))
+    in_the_way = await _runs_to_interrupt(thread, body) if is_new else []
     event = await _publish(backend, thread, events)
+    if in_the_way:  # only now, since a question that is turned down must stop nothing
+        await _cancel(backend, thread, in_the_way)
     rejects = body.multitask_strategy == "reject"
     if rejects and isinstance(event, UserPart) and _has_lost_a_race(thread, event):
         await thread.feed.publish(Cancel(event_id=str(uuid4()), input_id=event.message_id))
@@ -73,11 +76,9 @@ async def _cancel(backend: Backend, thread: Thread, run_ids: Sequence[str]) -> N
     await backend.act(thread.feed, await _publish(backend, thread, cancels))
 
 
-async def _question(backend: Backend, thread: Thread, body: NewRun) -> Sequence[ClientEvent]:
+async def _question(thread: Thread, body: NewRun) -> Sequence[ClientEvent]:
     require(thread.caller, "send")
     parts = await thread.dialect.parts(thread.feed, body)
-    if body.multitask_strategy != "enqueue":
-        await _make_way(backend, thread, body)
     drafts = [draft for shown in thread.feed.conversation.tree.path() for draft in shown.drafts]
     event_id, key, parent = str(uuid4()), str(uuid4()), drafts[-1].key if drafts else None
     return [
@@ -86,17 +87,19 @@ async def _question(backend: Backend, thread: Thread, body: NewRun) -> Sequence[
     ]
 
 
-async def _make_way(backend: Backend, thread: Thread, body: NewRun) -> None:
+async def _runs_to_interrupt(thread: Thread, body: NewRun) -> list[str]:
+    if body.multitask_strategy == "enqueue":
+        return []
     unfinished = [run for run in await thread.invocations() if not run.is_over]
     if unfinished and body.multitask_strategy == "reject":
         raise Refused(_BUSY)
     if unfinished:
         require(thread.caller, "cancel")
-        await _cancel(backend, thread, [run.run.id if run.run else run.id for run in unfinished])
+    return [run.run.id if run.run else run.id for run in unfinished]
 
 
 def _has_lost_a_race(thread: Thread, own: UserPart) -> bool:
-    """Whether the log has an unfinished question just ahead, which `_make_way` could not see."""
+    """Whether the log has an unfinished question just ahead, which had no run to be seen by."""
     conversation = thread.feed.conversation
     state = conversation.state
     for event, verdict in reversed(conversation.received.values()):
@@ -136,7 +139,8 @@ async def _answer(thread: Thread, run: Run, call: Part, value: Any) -> Answer:
     decision: Decision = "result"
     if call["state"] == "approval-requested":
         decision, value = _decision(value)
-    require(thread.caller, "send" if decision == "result" else "approve")
+    is_graphs_interrupt = not thread.dialect.is_tool_call(call)
+    require(thread.caller, "approve" if decision != "result" or is_graphs_interrupt else "send")
     if decision == "result" and (file := file_for(value, json_text(value))):
         await thread.feed.ledger.files.put(thread.id, file)
         value = file.reference

@@ -18,6 +18,7 @@ from stepwire_temporal.gateway.threads.thread import ThreadRun
 
 KEEPALIVE_SECONDS = 5.0
 
+_INTERRUPT = "__interrupt__"
 _CURSOR = re.compile(r"[0-9]{1,9}(;[0-9]{1,9}:[0-9]{1,9})*")
 
 Event = tuple[str, Any]
@@ -80,7 +81,7 @@ async def stream_run(
         if is_due and values != (values := await run.values()):
             events.append(("values", values))
         if is_over and "updates" in modes and (waiting := await run.thread.interrupts(run.run)):
-            events.append(("updates", {"__interrupt__": waiting}))
+            events.append(("updates", {_INTERRUPT: waiting}))
         if is_over:
             yield _encode([*events, ("error", run.error) if run.error else ("end", None)], cursor)
             return
@@ -109,13 +110,15 @@ class _Progress:
     def _advance(self, index: int, attempt: Attempt) -> Iterator[Event]:
         message_id, sent = f"{self._run.id}-{index}", self._cursor.sent
         node = attempt.start.label or "agent"
+        if node == _INTERRUPT:  # a tool may have any name
+            node = "tools"
         if attempt.status == "superseded":
             if sent.pop(index):
                 removal = {"type": "remove", "id": message_id, "content": ""}
                 yield from self._message(node, removal, removal, "complete")
             return
         outputs = self._outputs(attempt)
-        text = "".join(output.data for output in outputs if output.kind == "text" and output.status)
+        text = _settled_text(outputs, is_open=attempt.status == "active" and not self._run.is_over)
         if len(text) > sent[index]:
             chunk = {"type": "AIMessageChunk", "id": message_id, "content": text[sent[index] :]}
             sent[index] = len(text)
@@ -161,6 +164,17 @@ class _Progress:
                 results[output.call_id] = result | {"id": f"{message_id}-{output.call_id}"}
         reply = {"type": "ai", "id": message_id, "content": text, "tool_calls": calls}
         return [*([reply] if text or calls else []), *results.values()]
+
+
+def _settled_text(outputs: Sequence[Output], *, is_open: bool) -> str:
+    """A message can grow only at its end, so each text part waits until those before it end."""
+    pieces = []
+    for output in outputs:
+        if output.kind == "text" and output.status:
+            pieces.append(output.data)
+            if is_open and output.status == "streaming":
+                break
+    return "".join(pieces)
 
 
 def _calls_chunk(message: Json) -> Json | None:

@@ -14,7 +14,15 @@ from stepwire.wire.references import MAX_INLINE_BYTES, file_for
 
 _MAX_PART_BYTES = 48_000  # a repair sends a stream whole, in one publish
 _PLAIN_TEXT = "text"
-_CALL = ("toolCallId", "toolName", "dynamic", "title", "providerExecuted", "clientExecuted")
+_CALL = (
+    "toolCallId",
+    "toolName",
+    "dynamic",
+    "title",
+    "providerExecuted",
+    "clientExecuted",
+    "approverOnly",
+)
 _RESULT = ("toolCallId", "dynamic", "providerExecuted")
 
 # For each one-shot kind: the chunk's keys that become headers, and those that become its data.
