@@ -142,7 +142,7 @@ def generator():
         (unresolved, {}, "'city' cannot be resolved .*Nowhere"),
         (opaque, {}, "no JSON form.*socket"),
         (generator, {}, "ToolContext.progress"),
-        ("plain", {}, "takes a function"),
+        ("plain", {}, "must be a function"),
         (plain, {"name": "two words"}, "ASCII letters"),
         (plain, {"timeout": 5}, "positive timedelta"),
         (plain, {"approval": True, "retry": RetryPolicy()}, "at_most_once=False"),

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import pydantic_core
@@ -19,6 +19,7 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
+from stepwire.options import Duration, Name, checked
 from stepwire_temporal.agent.contracts import check_retry
 from stepwire_temporal.agent.resources.resource import Resource
 from stepwire_temporal.model.signature import ToolSignature
@@ -91,6 +92,7 @@ class _Options(TypedDict, total=False):
 class Tool(Generic[P, R]):
     """A function with the schema and the policies of a tool. Calling it calls the function."""
 
+    @partial(checked, label="tool")
     def __init__(
         self,
         function: Callable[P, R],
@@ -98,10 +100,10 @@ class Tool(Generic[P, R]):
         approval: bool = False,
         browser: bool = False,
         name: str | None = None,
-        timeout: timedelta | None = None,
+        timeout: Duration | None = None,
         retry: RetryPolicy | None = None,
         at_most_once: bool | None = None,
-        task_queue: str | None = None,
+        task_queue: Name | None = None,
         resources: Sequence[Resource[Any]] = (),
         background: bool = False,
     ) -> None:
@@ -171,17 +173,8 @@ class Tool(Generic[P, R]):
             )
         if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
             raise ConfigurationError("return one result, and use ToolContext.progress, not yield.")
-        if self.timeout is not None and not (
-            isinstance(self.timeout, timedelta) and self.timeout > timedelta(0)
-        ):
-            raise ConfigurationError(f"timeout must be a positive timedelta, not {self.timeout!r}.")
         if self.retry is not None:
             check_retry("retry", self.retry)
-        if not (
-            isinstance(self.resources, Sequence)
-            and all(isinstance(resource, Resource) for resource in self.resources)
-        ):
-            raise ConfigurationError(f"resources is a list of Resources, not {self.resources!r}.")
         if self.browser and (self.resources or self.background):
             raise ConfigurationError(
                 "a browser tool has no resources, and no background to run in."

@@ -72,7 +72,9 @@ class _WorkflowInbound(worker.WorkflowInboundInterceptor):
 def _subject_of_workflow(input: worker.ExecuteWorkflowInput) -> Subject | None:
     """Any other workflow has one only from the time that it opens a run."""
     match input.args:
-        case [Invocation(session_name=name), *_] | [{"session_name": name, "input_event_id": _}]:
+        case [Invocation(session_name=name), *_]:
+            return Subject(name)
+        case [{"session_name": str(name), "input_event_id": _}, *_]:  # it has no type hints
             return Subject(name)
     inherited = Subject.from_payload(input.headers.get(SUBJECT_HEADER))
     if inherited is None and workflow.info().workflow_type.startswith(_OUR_PREFIX):

@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, get_args
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exception
 
 from stepwire.errors import ConfigurationError
+from stepwire.options import Duration, checked
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire_temporal.runs import contracts
-from stepwire_temporal.runs.context import Origin, Subject, set_subject
+from stepwire_temporal.runs.context import Origin, Subject, current_subject, set_subject
 from stepwire_temporal.runs.contracts import Opened, Overlap, attempt_rank
 from stepwire_temporal.runs.failures import (
     describe,
@@ -50,15 +52,15 @@ def open_run(
         overlap: If another run is in progress: wait for it, stop it, or end this one with an error.
         approval_expiry: How long a suspension waits before its pending calls are denied.
     """
-    check_overlap(overlap)
+    _check_options(overlap, approval_expiry)
     if PLUGIN_MARK not in workflow.extern_functions():
         raise ConfigurationError("open_run needs a worker whose client has StepwirePlugin.")
     return WorkflowRun(invocation, overlap, approval_expiry)
 
 
-def check_overlap(overlap: str) -> None:
-    if overlap not in get_args(Overlap):
-        raise ConfigurationError(f"overlap must be one of {get_args(Overlap)}, not {overlap!r}.")
+@partial(checked, label="open_run")
+def _check_options(overlap: Overlap, approval_expiry: Duration | None) -> None:
+    """Not the invocation, which a workflow with no type hints has as a dict."""
 
 
 def current_run() -> "WorkflowRun | None":
@@ -116,7 +118,7 @@ class WorkflowRun:
         self._suspending = True
 
     async def __aenter__(self) -> "WorkflowRun":
-        set_subject(Subject(self._invocation.session_name))
+        set_subject(current_subject() or Subject())
         seal_rank = attempt_rank(workflow.now()) if current_generation() else None
         opening = contracts.Opening(self._invocation, seal_rank)
         opened = await uninterrupted(run_locally(contracts.OPEN, opening, Opened))

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from temporalio import activity
 
 from stepwire.errors import ConfigurationError, RunCancelled
+from stepwire.options import checked
 from stepwire.sessions.agent.run import AgentRun, tenure_of
 from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.agent.step import Step
@@ -19,6 +20,7 @@ _GRACE_SECONDS = 0.3
 _LONGEST_HEARTBEAT_PAUSE = 5.0
 
 
+@checked
 @asynccontextmanager
 async def open_step(*, label: str | None = None, call_id: str | None = None) -> AsyncIterator[Step]:
     """In an activity started inside `open_run`: this attempt at the activity's one step.
