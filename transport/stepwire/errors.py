@@ -35,11 +35,17 @@ class LedgerUnavailable(StepwireError):
 
 
 class GatewayError(StepwireError):
-    """The gateway turned a request down, or could not be reached (`status` is then None)."""
+    """The gateway turned a request down, or could not be reached (`status` is then None).
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    `retry_after` is the seconds that it asked the client to wait, if it did.
+    """
+
+    def __init__(
+        self, message: str, status: int | None = None, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
+        self.retry_after = retry_after
 
 
 class ShownError(StepwireError):

@@ -140,6 +140,10 @@ class Tool(Generic[P, R]):
         """Raise `ValueError`, with a message for the model, if the arguments do not fit."""
         self._signature.bind(arguments, None)
 
+    def normalize(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Valid arguments, written as the function will get them, for a person to approve."""
+        return self._signature.normalize(arguments)
+
     async def invoke(self, arguments: Any, context: ToolContext) -> Any:
         """Run the tool on a model's arguments, and give its result as JSON data.
 

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
@@ -13,6 +14,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from stepwire.errors import ConfigurationError, InvalidInput
 from stepwire.failures import report_failure
+from stepwire.wire.message import json_text
 
 _MOST_PROBLEMS_LISTED = 10
 
@@ -69,6 +71,24 @@ class ToolSignature:
         bound.arguments.update(dict.fromkeys(self._injected, injected))
         bound.arguments.update({self._name_of_field[field]: value for field, value in checked})
         return bound
+
+    def normalize(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Valid arguments as the function gets them: `"no"` for a `bool` becomes `false`.
+
+        An argument stays as it is if its new form would be read as yet another value.
+        """
+        read = self._model.model_validate_json
+        checked = read(json.dumps(arguments))
+        for field, name in self._name_of_field.items():
+            with suppress(Exception):  # the tool's own validators and serializers may raise
+                written = checked.model_dump(
+                    mode="json", include={field}, by_alias=True, exclude_unset=True, warnings=False
+                )
+                if name in written:
+                    reread = read(json_text(arguments | written))
+                    if getattr(reread, field) == getattr(checked, field):
+                        arguments = arguments | written
+        return arguments
 
 
 def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str | None]]:

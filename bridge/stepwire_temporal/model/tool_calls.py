@@ -42,6 +42,9 @@ class ToolSpec(Protocol):
     def validate(self, arguments: Any) -> None:
         """Raise `ValueError`, with a message for the model, if the arguments do not fit."""
 
+    def normalize(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Valid arguments, written as the tool will read them."""
+
 
 @dataclass
 class _Call:
@@ -102,8 +105,7 @@ class ToolCalls:
         if piece:
             call.pieces.append(piece)
         if call.announced:
-            if piece:
-                yield {"type": "tool-input-delta", "toolCallId": call.id, "inputTextDelta": piece}
+            yield from self._delta(call, piece)
         elif call.name and (call.pieces or self._name_is_whole(call.name)):
             yield from self._announce(call)
 
@@ -157,13 +159,18 @@ class ToolCalls:
     def _announce(self, call: _Call) -> Iterator[Chunk]:
         call.announced = True
         yield self._chunk("tool-input-start", call)
-        if held := "".join(call.pieces):
-            yield {"type": "tool-input-delta", "toolCallId": call.id, "inputTextDelta": held}
+        yield from self._delta(call, "".join(call.pieces))
+
+    def _delta(self, call: _Call, text: str) -> Iterator[Chunk]:
+        # What a person approves is published whole, once it is known how the tool reads it.
+        tool = self._tools.get(call.name)
+        if text and not (tool and tool.approval):
+            yield {"type": "tool-input-delta", "toolCallId": call.id, "inputTextDelta": text}
 
     def _judge(self, call: _Call) -> Iterator[Chunk]:
         if not call.text.strip(" \t\r\n"):
             call.pieces.append("{}")
-            yield {"type": "tool-input-delta", "toolCallId": call.id, "inputTextDelta": "{}"}
+            yield from self._delta(call, "{}")
         arguments: Any = call.text
         tool = self._tools.get(call.name)
         try:
@@ -178,7 +185,7 @@ class ToolCalls:
             yield self._rejected(call, arguments, str(problem))
             return
         chunk = self._chunk("tool-input-available", call)
-        chunk["input"] = arguments
+        chunk["input"] = tool.normalize(arguments) if tool.approval else arguments
         yield chunk
         if tool.approval:
             approval_id = f"approval-{secrets.token_hex(8)}"
