@@ -3,6 +3,7 @@
 import logging
 import secrets
 import traceback
+from contextvars import ContextVar
 
 from stepwire.errors import InvalidInput, Refused, ShownError
 from stepwire.redaction import redact
@@ -10,6 +11,9 @@ from stepwire.redaction import redact
 log = logging.getLogger(__name__)
 
 _LONGEST_TEXT = 2000
+
+ambient_run: ContextVar[tuple[str | None, str | None]] = ContextVar("run", default=(None, None))
+"""The session and the run that a report names by default. A worker sets it for each activity."""
 
 
 class RemoteError(Exception):
@@ -50,6 +54,8 @@ def report_failure(
         reference: The default is a new one.
     """
     reference = reference or new_reference()
+    if not (session or run_id):
+        session, run_id = ambient_run.get()
     log_failure(error, what, reference, session, run_id)
     return publishable(shown_text(error) or hidden_text(kind_of(error), reference))
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from temporalio import activity, worker, workflow
 from temporalio.exceptions import ApplicationError, CancelledError, FailureError
 
+from stepwire.failures import ambient_run
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire_temporal.runs.context import (
@@ -159,7 +160,9 @@ class _ActivityInbound(worker.ActivityInboundInterceptor):
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
         self._context.origin = Origin.from_payload(input.headers.get(HEADER))
-        self._context.subject = self._subject(input)
+        self._context.subject = subject = self._subject(input)
+        if subject:
+            ambient_run.set((subject.session, subject.run_id))
         activity_context.set(self._context)
         if input.executor is None:  # a thread's own event loop cannot use this one's connection
             ambient_pool.set(self._pool)
