@@ -39,6 +39,9 @@ class ToolSpec(Protocol):
     @property
     def browser(self) -> bool: ...
 
+    @property
+    def at_most_once(self) -> bool: ...
+
     def validate(self, arguments: Any) -> None:
         """Raise `ValueError`, with a message for the model, if the arguments do not fit."""
 
@@ -212,6 +215,8 @@ class ToolCalls:
         chunk: ToolInputChunk = {"type": kind, "toolCallId": call.id, "toolName": name}
         if tool and tool.browser:
             chunk["clientExecuted"] = True
+        if tool and tool.at_most_once:
+            chunk["atMostOnce"] = True
         if call.provider_fields:
             chunk["providerMetadata"] = {"litellm": dict(call.provider_fields)}
         return chunk

@@ -22,6 +22,7 @@ _CALL = (
     "providerExecuted",
     "clientExecuted",
     "approverOnly",
+    "atMostOnce",
 )
 _RESULT = ("toolCallId", "dynamic", "providerExecuted")
 
