@@ -12,7 +12,6 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor, Worker
 from stepwire import ConfigurationError, Invocation, Settings
 from stepwire_temporal import StepwirePlugin, open_run, open_step
 from stepwire_temporal.runs.contracts import OPEN
-from stepwire_temporal.runs.failures import describe
 
 with workflow.unsafe.imports_passed_through():
     from tests.support import publish_only, texts
@@ -92,11 +91,11 @@ async def test_the_users_own_payload_converter_is_kept(stack):
     assert texts(client) == ["Hi", "Hello, world."]
 
 
-async def test_open_step_outside_a_run_names_the_mistake(stack):
-    with pytest.raises(WorkflowFailureError) as failure:
+async def test_open_step_outside_a_run_names_the_mistake(stack, caplog):
+    with pytest.raises(WorkflowFailureError):
         await run_greeting(stack, await stack.client(), with_run=False)
 
-    assert "started inside open_run" in describe(failure.value.cause)
+    assert "started inside open_run" in caplog.text
 
 
 async def test_a_worker_with_no_channel_does_not_start(stack):
@@ -120,4 +119,4 @@ async def test_a_worker_without_the_plugin_names_the_mistake(stack):
                 task_queue=stack.task_queue,
             )
 
-    assert "client has StepwirePlugin" in describe(failure.value.cause)
+    assert "client has StepwirePlugin" in failure.value.cause.message
