@@ -1,24 +1,33 @@
 """What hosted Ably does differently, as its documentation describes it."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 from stepwire.relay.limits import Buckets
 from stepwire.relay.protocol import Json, Rejection
 from stepwire.relay.records import Outcome, Publish
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
 
+T = TypeVar("T")
+
 RATE = 50
 MAX_CHANNELS = 200
 IDEMPOTENCY_S = 120
+CROSSING_S = 0.06
+"""How long a message takes between two regions. Each connection is in a region of its own."""
+NAMESPACES = ("stepwire", "chat", "test")
+"""Those with the mutableMessages rule by default: ours, the examples' and the test kit's."""
+ID_PREFIX = "hosted-"
+"""Starts each connection's id, so that our clients name their channels as they would on Ably."""
 _ROLLUP_WINDOWS = {str(ms): ms / 1000 for ms in range(501)}
 _EXTRAS = {"ai", "ephemeral", "headers", "push", "ref", "privileged"}
 
 
 def has_serials(channel: str) -> bool:
-    """The mutableMessages rule is on for every namespace but one, so that its lack can be tried."""
-    return channel.partition(":")[0] != "plain"
+    return channel.partition(":")[0] in NAMESPACES
 
 
 def without_serials(message: Json) -> Json:
@@ -26,15 +35,25 @@ def without_serials(message: Json) -> Json:
 
 
 class HostedLimits:
-    def __init__(self) -> None:
+    def __init__(self, namespaces: Collection[str] = ()) -> None:
+        self._namespaces = frozenset(namespaces or NAMESPACES)
         self._connections = Buckets(RATE, RATE)
         self._channels = Buckets(RATE, RATE)
+
+    def has_serials(self, channel: str) -> bool:
+        """Whether the channel's namespace has the mutableMessages rule."""
+        return channel.partition(":")[0] in self._namespaces
+
+    def admit_bounded_history(self, channel: str) -> None:
+        """Any such request may reach the wrong region. Here, the channel's name says which do."""
+        if channel.endswith("-elsewhere"):
+            raise Rejection(40024, "This region does not know where that attachment began.")
 
     def admit(self, publish: Publish) -> None:
         count = len(publish.messages)
         if any(message.get("extras", {}).keys() - _EXTRAS for message in publish.messages):
             raise Rejection(40032, f"extras may hold only {', '.join(sorted(_EXTRAS))}.")
-        if not has_serials(publish.channel):
+        if not self.has_serials(publish.channel):
             if publish.messages[0]["action"]:
                 raise Rejection(93002, "This namespace lacks the mutableMessages rule.")
             answer = publish.answer
@@ -49,6 +68,44 @@ class HostedLimits:
     def forget_full(self) -> None:
         self._connections.forget_full()
         self._channels.forget_full()
+
+
+class Crossing(Generic[T]):
+    """What is on its way to one subscriber from other regions, in the order of its sending."""
+
+    def __init__(self, arrive: Callable[[T], None]) -> None:
+        self._arrive = arrive
+        self._under_way: deque[tuple[float, T]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def oldest(self) -> T | None:
+        return self._under_way[0][1] if self._under_way else None
+
+    def send(self, item: T) -> None:
+        self._under_way.append((asyncio.get_running_loop().time() + CROSSING_S, item))
+        self._set_timer()
+
+    def land_all(self) -> None:
+        while self._under_way:
+            self._arrive(self._under_way.popleft()[1])
+        self.drop_all()
+
+    def drop_all(self) -> None:
+        self._under_way.clear()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _set_timer(self) -> None:
+        if self._under_way and not self._timer:
+            self._timer = asyncio.get_running_loop().call_at(self._under_way[0][0], self._land)
+
+    def _land(self) -> None:
+        self._timer, now = None, asyncio.get_running_loop().time()
+        while self._under_way and self._under_way[0][0] <= now:
+            self._arrive(self._under_way.popleft()[1])
+        self._set_timer()
 
 
 class Rollup:
