@@ -54,7 +54,11 @@ class TextDeltaChunk(_FromProvider):
 
 
 class ToolInputChunk(_FromProvider):
-    """Opens a tool call, or gives its whole input. `clientExecuted` marks a browser tool."""
+    """Opens a tool call, or gives its whole input.
+
+    `clientExecuted` marks a browser tool, `approverOnly` a call whose result takes the `approve`
+    right, and `atMostOnce` a call that the model must hear of even if its branch is left.
+    """
 
     type: Literal["tool-input-start", "tool-input-available", "tool-input-error"]
     toolCallId: str
@@ -65,6 +69,8 @@ class ToolInputChunk(_FromProvider):
     dynamic: NotRequired[bool]
     providerExecuted: NotRequired[bool]
     clientExecuted: NotRequired[bool]
+    approverOnly: NotRequired[bool]
+    atMostOnce: NotRequired[bool]
 
 
 class ToolInputDeltaChunk(TypedDict):

@@ -10,6 +10,9 @@ RunReason = Literal["complete", "cancelled", "error"]
 StepReason = Literal["complete", "failed", "cancelled"]
 Decision = Literal["approved", "denied", "result", "error"]
 
+BUSY = "Another reply is in progress. Send this again when it has finished."
+"""The error of a run that overlapped another and was turned away. Stored runs are known by it."""
+
 
 @dataclass(kw_only=True, slots=True)
 class Event:

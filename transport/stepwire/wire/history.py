@@ -8,6 +8,8 @@ from stepwire.wire.message import Message
 
 ERASURE = "stepwire-erased"
 """The name of the message by which the agent voids all that came before it on a channel."""
+SAVED = "stepwire-saved"
+"""The name of the message that tells a relay up to which serial the ledger has a channel."""
 MAX_PAGE_TURNS = 500
 
 
