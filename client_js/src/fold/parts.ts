@@ -1,7 +1,8 @@
 /** What each output and answer makes of a message's part. Parts are replaced, never changed. */
 
+import { parseExact } from "../json.ts";
 import type { Answer, Output } from "../wire/events.ts";
-import { asObject, asText, defined, parseJson } from "../wire/message.ts";
+import { asObject, asText, defined } from "../wire/message.ts";
 import type { Part, ToolPart } from "../wire/ui.ts";
 
 /** The part that `output` adds to its message, if it is of a kind that adds one. */
@@ -41,8 +42,8 @@ function newCall(output: Output): ToolPart {
 
 function parseInput(text: string, isWhole: boolean): unknown {
   // Parsing every prefix would take quadratic time.
-  if (!isWhole) return text.endsWith("}") ? parseJson(text) : undefined;
-  const value = parseJson(text);
+  if (!isWhole) return text.endsWith("}") ? parseExact(text) : undefined;
+  const value = parseExact(text);
   return value === undefined && text ? text : value;
 }
 

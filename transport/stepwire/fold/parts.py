@@ -5,6 +5,7 @@ from typing import Any, cast
 import orjson
 
 from stepwire.wire.events import Answer, Output
+from stepwire.wire.integers import restore_integers, with_integers
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Approval, Part
 
@@ -59,7 +60,7 @@ def _new_call(output: Output) -> Part:
             part["input"] = value
     elif text:
         try:
-            part["input"] = orjson.loads(text)
+            part["input"] = orjson.loads(restore_integers(text, output.codec))
         except orjson.JSONDecodeError:
             part["input"] = text
     return part
@@ -67,7 +68,8 @@ def _new_call(output: Output) -> Part:
 
 def after_output(part: Part, output: Output) -> Part:
     """A tool part, once the agent has said more about its call."""
-    data = output.data if isinstance(output.data, dict) else {}
+    data = with_integers(output.data, output.codec)
+    data = data if isinstance(data, dict) else {}
     error = text if isinstance(text := data.get("errorText"), str) else ""
     match output.kind:
         case "tool-approval-request":
