@@ -36,17 +36,26 @@ def _wait_until_up(connect, errors, log):
 
 
 class Valkey:
-    """A server with the persistence that the relay's guarantee needs."""
+    """A server with the persistence that the relay's guarantee needs, unless `options` undo it."""
 
-    def __init__(self, directory, port):
+    def __init__(self, directory, port, *options):
         self.port = port
+        self._options = options
         self._directory = directory
         self._databases = itertools.count()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
 
     def start(self):
         program = find_program("valkey-server", package="valkey-server")
         settings = ["--port", str(self.port), "--bind", "127.0.0.1", "--databases", "256"]
         command = [str(program), *settings, "--appendonly", "yes", "--appendfsync", "always"]
+        command += self._options
         log = self._directory / "valkey.log"
         self._process = Program(command, os.environ, log, self._directory)
         _wait_until_up(self._ping, redis.RedisError, log)

@@ -86,7 +86,7 @@ async def worker_behind_proxy(stack, target):
 async def refusal_counts(stack):
     """How many errors the relay has sent, by code."""
     async with httpx.AsyncClient() as http:
-        metrics = (await http.get(f"{stack.relay.url}/metrics")).text
+        metrics = (await http.get(f"{stack.relay.monitor_url}/metrics")).text
     counts = re.findall(r'refusals_total\{code="(\d+)"\} (\S+)', metrics)
     return {int(code): float(count) for code, count in counts if float(count)}
 

@@ -21,6 +21,7 @@ from websockets.asyncio.client import connect
 
 from stepwire.relay import serve
 from stepwire.relay.protocol import Op
+from stepwire.wire.history import SAVED
 
 SECRET = "a-secret-that-is-long-enough-for-hmac"
 KEY = f"app.key:{SECRET}"
@@ -58,8 +59,11 @@ class Relay:
 
     def __init__(self, store, **options):
         self.store, self.options = store, options
-        self.port = free_port()
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            self.port = taken.getsockname()[1]
+            options.setdefault("monitor_port", free_port())
         self.url = f"http://127.0.0.1:{self.port}"
+        self.monitor_url = f"http://127.0.0.1:{options['monitor_port']}"
 
     def __enter__(self):
         self.start()
@@ -129,8 +133,12 @@ class Relay:
     async def data(self, channel):
         return [message.get("data") for message in await self.history(channel)]
 
+    async def monitor(self, path):
+        async with httpx.AsyncClient(verify=_TLS, timeout=TIMEOUT) as http:
+            return await http.get(self.monitor_url + path)
+
     async def metric(self, name, **labels):
-        families = text_string_to_metric_families((await self.request("GET", "/metrics")).text)
+        families = text_string_to_metric_families((await self.monitor("/metrics")).text)
         samples = [sample for family in families for sample in family.samples]
         [value] = [
             s.value for s in samples if (s.name, s.labels) == (f"stepwire_relay_{name}", labels)
@@ -233,6 +241,10 @@ def event(name, transport, codec=None, **fields):
         "extras": {"ai": {"transport": transport, "codec": codec or {}}},
         **fields,
     }
+
+
+def saved(serial):
+    return {"name": SAVED, "data": serial}
 
 
 def question(turn, **fields):

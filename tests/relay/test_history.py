@@ -1,5 +1,4 @@
 import asyncio
-from datetime import timedelta
 
 import pytest
 
@@ -7,7 +6,7 @@ from stepwire.channel.ably import AblyLink
 from stepwire.channel.tokens import agent_token
 from stepwire.relay.protocol import HAS_BACKLOG, RESUMED, Op
 from stepwire.settings import Settings
-from tests.relay.support import BROWSER, KEY, Relay, append, eventually, play_turn, run_event, token
+from tests.relay.support import BROWSER, KEY, append, play_turn, run_event, token
 
 
 def data_of(pages):
@@ -90,25 +89,6 @@ async def test_erasing_needs_all_rights_and_tells_the_viewers(any_relay, channel
         assert await any_relay.history(channel) == []
         assert await play_turn(client, channel, 1) > old
         assert (await client.message())["name"] == "ai-input"
-
-
-async def test_retention_expires_whole_turns_and_spares_an_active_run(new_store):
-    with Relay(new_store()) as relay:
-        async with relay.client() as agent:
-            await play_turn(agent, "busy", 1)
-            serial = await play_turn(agent, "busy", 2, end=False)
-            await agent.publish("busy", append(serial, "still "))
-            await play_turn(agent, "finished", 1)
-        relay.options["retention"] = timedelta(seconds=0.05)
-        relay.restart()
-
-        async def expired():
-            return not await relay.history("finished") and len(await relay.data("busy")) < 7
-
-        await eventually(expired)
-        async with relay.client() as agent:
-            await agent.publish("busy", append(serial, "going"))
-        assert await relay.data("busy") == ["question 2", None, "still going"]
 
 
 @pytest.mark.parametrize(("count", "more"), [(0, False), (8, False), (9, True)])

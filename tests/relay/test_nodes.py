@@ -96,7 +96,9 @@ async def test_relays_outlast_a_killed_valkey(tmp_path):
                 await reader.attach("chat")
                 [serial] = await writer.publish("chat", {"data": "before "})
                 valkey.kill()
-                assert (await writer.refusal("chat", append(serial, "lost "))).code == 50300
+                refusal = await writer.refusal("chat", append(serial, "lost "))
+                assert refusal.code == 50300
+                assert str(refusal) == "The relay's store failed; its log has the cause."
                 assert (await one.request("GET", "/readyz")).status_code == 503
 
                 async def ready():

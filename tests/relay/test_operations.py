@@ -27,6 +27,8 @@ from tests.relay.support import KEY, Relay, eventually, free_port, play_turn, st
         ({"store": "redis://:hunter2@127.0.0.1:{closed}"}, "Cannot use the Redis store"),
         ({"store": "redis://127.0.0.1:{closed}?colour=red"}, "Redis store: .*colour"),
         ({"retention": timedelta(0)}, "retention"),
+        ({"origins": "http://localhost"}, "origins must be a list"),
+        ({"hosted": "false"}, "hosted must be True or False"),
     ],
 )
 async def test_a_bad_setting_is_named(setting, cause, tmp_path, sqlite_url):
@@ -40,9 +42,19 @@ async def test_a_bad_setting_is_named(setting, cause, tmp_path, sqlite_url):
     assert "hunter2" not in str(raised.value)
 
 
-async def test_a_busy_port_is_named(relay, sqlite_url):
+async def test_metrics_are_only_on_the_monitor_port(relay):
+    assert (await relay.request("GET", "/metrics")).status_code == 404
+    assert "stepwire_relay_connections" in (await relay.monitor("/metrics")).text
+    assert (await relay.monitor("/time")).status_code == 404
+    for probe in ("/healthz", "/readyz"):
+        assert (await relay.monitor(probe)).is_success
+        assert (await relay.request("GET", probe)).is_success
+
+
+@pytest.mark.parametrize("setting", ["port", "monitor_port"])
+async def test_a_busy_port_is_named(relay, sqlite_url, setting):
     with pytest.raises(ConfigurationError, match=f"port {relay.port}.*in use"):
-        await serve(key=KEY, port=relay.port, store=sqlite_url)
+        await serve(key=KEY, store=sqlite_url, **{"port": free_port(), setting: relay.port})
 
 
 async def test_draining_acknowledges_everything_that_it_stores(sqlite_url):

@@ -93,6 +93,15 @@ async def test_expiry_removes_messages_ids_and_records(store):
     assert await store.begun_before(BASE + 2) == []
 
 
+async def test_the_saved_serial_only_rises_and_ends_with_its_channel(store):
+    for n in (2, 1):
+        assert await store.commit("a", Commit(BASE + 5, saved=serial(n)))
+    await store.commit("b", Commit(0, saved=serial(1)))
+    assert [await store.saved(name) for name in "ab"] == [serial(2), ""]
+    await store.erase("a")
+    assert await store.saved("a") == ""
+
+
 async def test_erasing_leaves_only_a_floor(store):
     await store.erase("a", head=BASE + 4)
     assert (await store.tip("a")).head == BASE + 5

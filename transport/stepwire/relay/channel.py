@@ -11,7 +11,8 @@ from stepwire.relay.draft import Draft
 from stepwire.relay.feed import Feed
 from stepwire.relay.history import History
 from stepwire.relay.protocol import Rejection
-from stepwire.relay.records import START, Clock, Cut, Outcome, Publish, Record, Stored, spell
+from stepwire.relay.records import START, Clock, Outcome, Publish, Record, Stored
+from stepwire.relay.retention import Expiry, find_expiry
 from stepwire.relay.state import LastFrames, Tail, as_event
 from stepwire.relay.stores.base import Store, StoreUnavailable
 from stepwire.wire.message import Message
@@ -28,7 +29,7 @@ def unavailable(error: Exception) -> Rejection:
     """Log a failure, and word it for the client."""
     if isinstance(error, StoreUnavailable):
         logger.error("The store failed: %s", error)
-        return Rejection(50300, f"The relay's store failed: {error}")
+        return Rejection(50300, "The relay's store failed; its log has the cause.")
     logger.error("Unexpected failure", exc_info=error)
     return Rejection(50000, "The relay failed; its log has the cause.")
 
@@ -94,27 +95,30 @@ class Channel:
             await self._store.erase(self.name)
             await self._catch_up()
 
-    async def expire(self, cutoff: int) -> None:
-        """Remove the turns in which nothing is as new as the cutoff."""
+    async def expire(self, cutoff: int, unsaved_cutoff: int) -> Expiry:
+        """Remove the turns that are older than the cutoff, but for those that the ledger lacks."""
         async with self._lock:
             tail = await self._catch_up()
-            if tail.head < cutoff:
+            saved = await self._store.saved(self.name) if self._enforces_rules else None
+            expiry = await find_expiry(self.history, tail, cutoff, saved, unsaved_cutoff)
+            if expiry.is_total and tail.head < cutoff:
                 tail = await self._ready_to_write()
                 if tail.head < cutoff and (self._rules is None or self._rules.at_rest):
                     self._tail = None
                     await self._store.erase(self.name, tail.head)
                     await self._catch_up()
-                    return
-            boundary = None
-            async for stored in self.history.scan():
-                serial = stored.message["serial"]
-                if stored.cut == Cut.NEW_TURN:
-                    boundary = serial
-                if tail.open.get(serial, stored).version >= spell(cutoff):
-                    break
-            if boundary:
+                    self._report_loss(expiry.first_unsaved)
+                    return expiry
+            if boundary := expiry.boundary:
                 await self._store.expire(self.name, int(boundary.partition(":")[0]))
                 tail.forget_before(boundary)
+                if expiry.first_unsaved < boundary:
+                    self._report_loss(expiry.first_unsaved)
+            return expiry
+
+    def _report_loss(self, serial: str) -> None:
+        if serial:
+            logger.warning("Removed turns of %r, from %s, that no ledger saved.", self.name, serial)
 
     async def close(self) -> None:
         if self._worker:

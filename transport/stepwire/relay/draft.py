@@ -17,13 +17,15 @@ from stepwire.relay.records import (
     Stored,
     data_size,
     is_ephemeral,
+    parse_position,
     position_at,
     spell,
     version_of,
 )
 from stepwire.relay.state import Accepted, LastFrames, Tail, as_event
 from stepwire.relay.stores.base import Commit, Store
-from stepwire.wire.events import AGENT_EVENTS
+from stepwire.wire.events import AGENT_EVENTS, Output
+from stepwire.wire.history import SAVED
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import Action, Message
 
@@ -63,13 +65,17 @@ class Draft:
         self.apply_rules()
         first = publish.messages[0]
         try:
-            if "id" not in first and (serials := await self._resent(publish)):
-                return serials
-            if first["action"]:
-                return await self._change(publish, first)
-            return await self._create(publish)
+            if first.get("name") == SAVED and self._rules is not None:
+                return self._note_saved(publish)
+            serials = None if "id" in first else await self._resent(publish)
+            if not serials:
+                write = self._change(publish, first) if first["action"] else self._create(publish)
+                serials = await write
         except Rejection as rejection:
             return rejection
+        # A repeat too: the first one may have been stored by a commit whose sync failed.
+        self.commit.sync = self.commit.sync or any(map(_needs_sync, publish.messages))
+        return serials
 
     def apply_rules(self) -> None:
         if self._rules is not None:
@@ -77,6 +83,17 @@ class Draft:
                 self.rules_moved = True
                 self._rules.apply(event)
         self._unapplied = []
+
+    def _note_saved(self, publish: Publish) -> Outcome:
+        """It is for the relay alone, so it is neither logged nor delivered."""
+        publish.credential.require(self._channel, "message-update-any")
+        serial = publish.messages[0].get("data", "")
+        if len(publish.messages) > 1 or parse_position(serial) is None:
+            raise Rejection(40003, f"{SAVED} is published on its own, with a serial as its data.")
+        # It cannot vouch for what is yet to be published.
+        serial = min(serial, spell(self.tail.head + 1))
+        self.commit.saved = max(serial, self.commit.saved or "")
+        return [None]
 
     async def _create(self, publish: Publish) -> list[str]:
         senders = [self._sender(publish, each, each.get("name")) for each in publish.messages]
@@ -238,6 +255,14 @@ class Draft:
                     break
         self._last_frames[connection] = last
         return last
+
+
+def _needs_sync(message: Json) -> bool:
+    """All but tokens, and a step's other output: the step's end syncs those, or it is retried."""
+    if message["action"] == Action.APPEND or is_ephemeral(message):
+        return False
+    event = Message.from_ably(message)
+    return not (event.name == Output.NAME and event.transport.get("step-id"))
 
 
 def _require_appendable(target: Json, append: Json) -> None:

@@ -10,12 +10,15 @@ from stepwire.relay.channel import Channel, unavailable
 from stepwire.relay.metrics import Metrics
 from stepwire.relay.protocol import Rejection
 from stepwire.relay.records import Clock, Publish, position_at
+from stepwire.relay.scrubber import Scrubber
 from stepwire.relay.stores.base import Store
 
 _CHANGE_RIGHTS = [
     f"message-{verb}-{whose}" for verb in ("update", "delete") for whose in ("own", "any")
 ]
 _MAX_EXPIRY_PAUSE_S = 600.0
+_LEDGER_CHANNELS = "stepwire:ledger:"
+"""The prefix of the channels on which agents keep notes about the ledger. They never expire."""
 
 
 class Hub:
@@ -24,6 +27,7 @@ class Hub:
         self.store = store
         self.metrics = Metrics()
         self.hosted = hosted.HostedLimits() if imitates_hosted else None
+        self.scrubber = Scrubber(store)
         self.draining = False
         self._clock = Clock()
         self._channels: dict[str, Channel] = {}
@@ -75,10 +79,15 @@ class Hub:
         seconds = retention.total_seconds()
         while True:
             cutoff = position_at(time.time() - seconds)
+            unsaved_cutoff = position_at(time.time() - seconds - limits.UNSAVED_GRACE_S)
             try:
+                waiting = 0
                 for name in await self.store.begun_before(cutoff):
+                    if name.startswith(_LEDGER_CHANNELS) and not self.hosted:
+                        continue
                     with self.channel(name) as channel:
-                        await channel.expire(cutoff)
+                        waiting += (await channel.expire(cutoff, unsaved_cutoff)).awaits_ledger
+                self.metrics.unsaved_channels.set(waiting)
             except Exception as error:
                 unavailable(error)
             await asyncio.sleep(min(seconds / 4, _MAX_EXPIRY_PAUSE_S))

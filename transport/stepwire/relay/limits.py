@@ -29,6 +29,8 @@ SILENCE_S = 60.0
 TIDY_S = 5.0
 IDLE_CHANNEL_S = 60.0
 MAX_IDLE_CHANNELS = 1000
+UNSAVED_GRACE_S = 30 * 86400
+"""How long past the retention a turn waits for the ledger."""
 
 
 class Bucket:

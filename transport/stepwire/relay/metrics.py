@@ -13,6 +13,11 @@ class Metrics:
         ProcessCollector(registry=registry)
         self.connections = Gauge(_PREFIX + "connections", "Open sockets.", registry=registry)
         self.channels = Gauge(_PREFIX + "channels", "Channels in memory.", registry=registry)
+        self.unsaved_channels = Gauge(
+            _PREFIX + "unsaved_channels",
+            "Channels kept past the retention because the ledger lacks a part.",
+            registry=registry,
+        )
         self.publish_seconds = Histogram(
             _PREFIX + "publish_seconds",
             "From a publish's arrival to its acknowledgement.",

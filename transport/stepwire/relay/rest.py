@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import unquote, urlencode
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -33,7 +32,6 @@ def rest_app(hub: Hub) -> ASGIApp:
     api = _Api(hub)
     routes = [
         *probe_routes(hub),
-        Route("/metrics", api.metrics),
         Route("/time", api.guard(api.time)),
         Route("/keys/{name}/requestToken", api.guard(api.request_token), methods=["POST"]),
         Route("/channels/{rest:path}", api.guard(api.channel), methods=_METHODS),
@@ -70,9 +68,6 @@ class _Api:
 
         return guarded
 
-    async def metrics(self, request: Request) -> Response:
-        return Response(generate_latest(self._hub.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
     async def time(self, request: Request) -> Response:
         return _reply(request, [int(time.time() * 1000)])
 
@@ -107,6 +102,7 @@ class _Api:
                 credential.require(name, "*")
                 with self._hub.channel(name) as channel:
                     await channel.erase()
+                await self._hub.scrubber.request()
                 return Response(status_code=204)
         raise Rejection(40400, "The relay has no such route.")
 

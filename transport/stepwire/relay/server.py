@@ -4,7 +4,6 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from datetime import timedelta
 from typing import Any
 
 import uvicorn
@@ -12,6 +11,7 @@ from starlette.types import ASGIApp
 
 from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError
+from stepwire.options import Duration, checked
 from stepwire.relay.auth import Authority
 from stepwire.relay.hub import Hub
 from stepwire.relay.limits import MAX_HEADER_BYTES
@@ -26,6 +26,7 @@ _DRAIN_S = 5
 _BACKLOG = 4096
 
 
+@checked
 async def serve(
     *,
     key: str,
@@ -33,7 +34,7 @@ async def serve(
     host: str = "127.0.0.1",
     store: str = "sqlite:///stepwire-relay.db",
     hosted: bool = False,
-    retention: timedelta | None = None,
+    retention: Duration | None = None,
     origins: Sequence[str] | None = None,
     encryption_keys: str | None = None,
     monitor_port: int | None = None,
@@ -44,7 +45,7 @@ async def serve(
         key: The relay's one key, as `app.key:secret`.
         store: `sqlite:///FILE`, or a `redis://` URL that several relays may share.
         hosted: Imitate hosted Ably, with its limits and without stepwire's rules.
-        retention: How long finished turns are kept. None keeps them for ever.
+        retention: How long turns are kept that the ledger has. None keeps them for ever.
         origins: The only browser origins to let in. Host names must then be loopback ones.
         encryption_keys: Encrypt what is stored, as `STEPWIRE_ENCRYPTION_KEYS` says.
         monitor_port: Where to serve `/metrics` and the probes, on `host`, with no log-in.
@@ -53,8 +54,6 @@ async def serve(
         ConfigurationError: A setting is malformed, or a port or the store cannot be had.
     """
     authority, keyring = Authority(key), Keyring(encryption_keys)
-    if retention is not None and retention <= timedelta(0):
-        raise ConfigurationError("The retention must be longer than zero.")
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
         monitor = None if monitor_port is None else stack.enter_context(_listen(host, monitor_port))
@@ -63,6 +62,7 @@ async def serve(
         hub = Hub(authority, await sealed(opened, keyring), imitates_hosted=hosted)
         stack.push_async_callback(hub.close)
         stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_tidy()))
+        stack.push_async_callback(_cancel, asyncio.create_task(hub.scrubber.run()))
         if retention:
             stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_expiring(retention)))
         allowed = Origins(origins)

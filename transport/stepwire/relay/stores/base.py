@@ -32,6 +32,10 @@ class Commit:
     ids: dict[str, str] = field(default_factory=dict)
     """Serials by the publisher's id for them."""
     settled: int | None = None
+    saved: str | None = None
+    """The serial up to which the ledger has the channel. An earlier one than before is ignored."""
+    sync: bool = False
+    """Whether it, and all before it, must be able to outlast a power loss once it is stored."""
 
 
 Listener = Callable[[int | None], None]
@@ -58,6 +62,9 @@ class Store(Protocol):
     async def serials(self, channel: str, ids: Sequence[str]) -> dict[str, str]:
         """The serials of those ids that are known."""
 
+    async def saved(self, channel: str) -> str:
+        """The latest `Commit.saved`, or "" if there was none."""
+
     async def begun_before(self, position: int) -> list[str]:
         """The channels that hold something older than the position."""
 
@@ -66,6 +73,12 @@ class Store(Protocol):
 
     async def erase(self, channel: str, head: int | None = None) -> None:
         """Remove the channel; given a head, only if it is still the head."""
+
+    async def scrub(self) -> None:
+        """Clear the store's files of the channels that were erased with no head given, if any.
+
+        It may take long, so other calls go on meanwhile. What it owes outlasts a restart.
+        """
 
     async def trim_logs(self, below: int) -> None:
         """Let go of settled records that are too old to resume from."""

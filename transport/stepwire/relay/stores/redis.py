@@ -1,13 +1,13 @@
 """The store that several relays share: Redis or Valkey, with a stream as each channel's log.
 
 stepwire:log:NAME        stream   the records
-stepwire:tip:NAME        hash     head and settled
+stepwire:tip:NAME        hash     head, settled and saved
 stepwire:messages:NAME   hash     bodies by serial
 stepwire:order:NAME      zset     the serials, sorted as text
 stepwire:ids:NAME        hash     serials by publisher's id
 stepwire:channels        zset     names, by the time of their oldest message
 stepwire:untrimmed       zset     names, by the time of their oldest record
-stepwire:meta            hash     format and floor
+stepwire:meta            hash     format, floor, and the counts erasures and scrubbed
 """
 
 import asyncio
@@ -24,6 +24,7 @@ from stepwire.errors import ConfigurationError
 from stepwire.relay.records import spell
 from stepwire.relay.stores import redis_scripts as scripts
 from stepwire.relay.stores.base import FORMAT_VERSION, Commit, Listener, StoreUnavailable, Tip
+from stepwire.relay.stores.redis_server import require_persistence, rewrite_files
 
 _META = "stepwire:meta"
 _CHANNELS = "stepwire:channels"
@@ -66,7 +67,7 @@ class RedisStore:
             ) from None
         store = cls(Redis.from_pool(pool))
         try:
-            await store._check_format()
+            await store._check_server()
         except BaseException:
             await store.close()
             raise
@@ -83,6 +84,7 @@ class RedisStore:
             channel,
             spell(commit.after),
             spell(commit.settled) if commit.settled else "",
+            commit.saved or "",
             *map(len, sections),
             *chain.from_iterable(chain(*sections)),
         )
@@ -111,6 +113,10 @@ class RedisStore:
         found = await self._ask(self._redis.hmget(_keys(channel)[4], ids))
         return {each: serial.decode() for each, serial in zip(ids, found, strict=True) if serial}
 
+    async def saved(self, channel: str) -> str:
+        serial: bytes = await self._ask(self._redis.hget(_keys(channel)[0], "saved")) or b""
+        return serial.decode()
+
     async def begun_before(self, position: int) -> list[str]:
         return await self._older_than(_CHANNELS, position)
 
@@ -120,6 +126,12 @@ class RedisStore:
 
     async def erase(self, channel: str, head: int | None = None) -> None:
         await self._run(scripts.ERASE, channel, "" if head is None else spell(head))
+
+    async def scrub(self) -> None:
+        erasures, scrubbed = await self._ask(self._redis.hmget(_META, "erasures", "scrubbed"))
+        if erasures != scrubbed:
+            await self._ask(rewrite_files(self._redis))
+            await self._ask(self._redis.hset(_META, "scrubbed", erasures))
 
     async def trim_logs(self, below: int) -> None:
         for channel in await self._older_than(_UNTRIMMED, below):
@@ -142,8 +154,9 @@ class RedisStore:
             await asyncio.wait([self._listening], timeout=_RECONNECT_S)
         await self._redis.aclose()
 
-    async def _check_format(self) -> None:
+    async def _check_server(self) -> None:
         try:
+            await require_persistence(self._redis)
             await self._redis.hsetnx(_META, "format", FORMAT_VERSION)
             version = int(await self._redis.hget(_META, "format"))
         except (RedisError, OSError, TypeError) as error:  # the last, for an option in the URL

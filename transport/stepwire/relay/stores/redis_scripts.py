@@ -19,27 +19,30 @@ COMMIT = (
     _PRELUDE
     + """
 if position(tip, 'head') ~= ARGV[2] then return 0 end
-local at, head = 7, nil
-for _ = 1, tonumber(ARGV[4]) do
+if ARGV[4] > (redis.call('HGET', tip, 'saved') or '') and redis.call('EXISTS', tip) == 1 then
+  redis.call('HSET', tip, 'saved', ARGV[4])
+end
+local at, head = 8, nil
+for _ = 1, tonumber(ARGV[5]) do
   head = ARGV[at]
   redis.call('XADD', log, head, 'body', ARGV[at + 1])
   at = at + 2
 end
 if not head then return 1 end
-for _ = 1, tonumber(ARGV[5]) do
+for _ = 1, tonumber(ARGV[6]) do
   redis.call('HSET', messages, ARGV[at], ARGV[at + 1])
   redis.call('ZADD', order, 0, ARGV[at])
   at = at + 2
 end
-for _ = 1, tonumber(ARGV[6]) do
+for _ = 1, tonumber(ARGV[7]) do
   redis.call('HSET', ids, ARGV[at], ARGV[at + 1])
   at = at + 2
 end
 redis.call('HSET', tip, 'head', head)
 if ARGV[3] ~= '' then
   redis.call('HSET', tip, 'settled', ARGV[3])
-  redis.call('ZADD', channels, 'NX', ARGV[7], name)
-  redis.call('ZADD', untrimmed, 'NX', ARGV[7], name)
+  redis.call('ZADD', channels, 'NX', ARGV[8], name)
+  redis.call('ZADD', untrimmed, 'NX', ARGV[8], name)
 end
 redis.call('PUBLISH', tip, head)
 return 1
@@ -93,6 +96,7 @@ redis.call('UNLINK', tip, log, messages, order, ids)
 redis.call('ZREM', channels, name)
 redis.call('ZREM', untrimmed, name)
 if head > position(meta, 'floor') then redis.call('HSET', meta, 'floor', head) end
+if ARGV[2] == '' then redis.call('HINCRBY', meta, 'erasures', 1) end
 redis.call('PUBLISH', tip, 0)
 """
 )

@@ -8,6 +8,7 @@ from typing import Any, Self
 from stepwire.relay.records import spell
 from stepwire.relay.stores.base import Commit, Listener, Tip
 from stepwire.relay.stores.sqlite_file import SqliteFile
+from stepwire.relay.stores.sqlite_scrub import scrub
 
 _TRIM_ROWS = 2000
 _INSERT_RECORDS = "INSERT INTO log VALUES (?, ?, ?)"
@@ -18,26 +19,31 @@ _UPSERT_MESSAGES = (
 _UPSERT_CHANNELS = (
     "INSERT INTO channels VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET settled = excluded.settled"
 )
+_UPSERT_SAVED = (
+    "INSERT INTO saved SELECT name, ?2 FROM channels WHERE name = ?1"
+    " ON CONFLICT DO UPDATE SET serial = max(serial, excluded.serial)"
+)
 _IS_SETTLED = "position <= (SELECT settled FROM channels WHERE name = channel)"
 
 
 class SqliteStore:
     """It holds the file's lock while open, so no other relay can move a channel's head."""
 
-    def __init__(self, file: SqliteFile, floor: int) -> None:
+    def __init__(self, file: SqliteFile, floor: int, sync_each_commit: bool) -> None:
         self._file = file
         self._floor = floor
-        self._waiting: list[tuple[str, Commit, asyncio.Future[bool]]] = []
+        self._syncs_each_commit = sync_each_commit
+        self._waiting: list[tuple[str, Commit, asyncio.Future[None]]] = []
         self._writer: asyncio.Task[None] | None = None
 
     @classmethod
     async def open(cls, path: Path, *, sync_each_commit: bool = False) -> Self:
-        file = SqliteFile(path, sync_each_commit)
+        file = SqliteFile(path)
         [(floor,)] = await file.scan(
             "SELECT max(floor, (SELECT ifnull(max(position), 0) FROM log),"
             " (SELECT ifnull(max(settled), 0) FROM channels)) FROM erased"
         )
-        return cls(file, floor)
+        return cls(file, floor, sync_each_commit)
 
     async def tip(self, channel: str) -> Tip:
         [(last, settled)] = await self._file.look_up(
@@ -48,12 +54,14 @@ class SqliteStore:
         return Tip(max(last or 0, settled or 0), settled or 0, self._floor)
 
     async def commit(self, channel: str, commit: Commit) -> bool:
-        if not commit.records:
-            return True
-        stored = asyncio.get_running_loop().create_future()
-        self._waiting.append((channel, commit, stored))
-        self._writer = self._writer or asyncio.create_task(self._write_groups())
-        return bool(await stored)
+        if commit.records or commit.saved:
+            stored = asyncio.get_running_loop().create_future()
+            self._waiting.append((channel, commit, stored))
+            self._writer = self._writer or asyncio.create_task(self._write_groups())
+            await stored
+        if commit.sync or self._syncs_each_commit:
+            await self._file.sync()
+        return True
 
     async def records(
         self, channel: str, above: int, below: int, limit: int, *, backwards: bool = False
@@ -73,12 +81,16 @@ class SqliteStore:
         sql = f"SELECT id, serial FROM ids WHERE channel = ? AND id IN ({','.join('?' * len(ids))})"
         return dict(await self._file.look_up(sql, channel, *ids))
 
+    async def saved(self, channel: str) -> str:
+        rows = await self._file.look_up("SELECT serial FROM saved WHERE channel = ?", channel)
+        return next((serial for (serial,) in rows), "")
+
     async def begun_before(self, position: int) -> list[str]:
         rows = await self._file.scan("SELECT name FROM channels WHERE oldest < ?", position)
         return [name for (name,) in rows]
 
     async def expire(self, channel: str, below: int) -> None:
-        await self._file.delete(
+        await self._file.change(
             {"channel": channel, "position": below, "serial": spell(below)},
             "DELETE FROM messages WHERE channel = :channel AND serial < :serial",
             "DELETE FROM ids WHERE channel = :channel AND serial < :serial",
@@ -89,14 +101,21 @@ class SqliteStore:
     async def erase(self, channel: str, head: int | None = None) -> None:
         if head is not None and head != (await self.tip(channel)).head:
             return
-        await self._file.delete(
-            {"channel": channel, "floor": self._floor},
+        await self._file.change(
+            {"channel": channel, "floor": self._floor, "is_deletion": head is None},
             "DELETE FROM messages WHERE channel = :channel",
             "DELETE FROM ids WHERE channel = :channel",
             "DELETE FROM log WHERE channel = :channel",
             "DELETE FROM channels WHERE name = :channel",
+            "DELETE FROM saved WHERE channel = :channel",
             "UPDATE erased SET floor = :floor",
+            "UPDATE unscrubbed SET erasures = erasures + :is_deletion",
         )
+        if head is None:
+            await self._file.empty_journal()
+
+    async def scrub(self) -> None:
+        await scrub(self._file)
 
     async def trim_logs(self, below: int) -> None:
         sql = (
@@ -104,7 +123,7 @@ class SqliteStore:
             f" WHERE position < :below AND {_IS_SETTLED} LIMIT {_TRIM_ROWS})"
         )
         # In slices, so that commits get their turn in between.
-        while await self._file.delete({"below": below}, sql) == _TRIM_ROWS:
+        while await self._file.change({"below": below}, sql) == _TRIM_ROWS:
             pass
 
     def watch(self, channel: str, listener: Listener) -> None:
@@ -136,7 +155,7 @@ class SqliteStore:
                 if failure:
                     stored.set_exception(failure)
                 else:
-                    stored.set_result(True)
+                    stored.set_result(None)
         self._writer = None
 
     async def _range(self, table: str, key: str, backwards: bool, *values: Any) -> list[bytes]:
@@ -150,19 +169,23 @@ class SqliteStore:
         records: list[tuple[int, str, bytes]] = []
         messages: list[tuple[str, str, bytes]] = []
         ids: list[tuple[str, str, str]] = []
-        channels = []
+        channels, saved = [], []
         for channel, commit in group:
             records += [(position, channel, body) for position, body in commit.records]
             messages += [(channel, *message) for message in commit.messages.items()]
             ids += [(channel, *known) for known in commit.ids.items()]
             if commit.settled:
                 channels.append((channel, commit.records[0][0], commit.settled))
-        self._floor = max(self._floor, max(records)[0])
+            if commit.saved:
+                saved.append((channel, commit.saved))
+        if records:
+            self._floor = max(self._floor, max(records)[0])
         await self._file.commit(
             {
                 _INSERT_RECORDS: records,
                 _UPSERT_MESSAGES: messages,
                 _INSERT_IDS: ids,
                 _UPSERT_CHANNELS: channels,
+                _UPSERT_SAVED: saved,
             }
         )

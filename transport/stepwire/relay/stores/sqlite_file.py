@@ -1,10 +1,12 @@
-"""The relay's SQLite file: its format, and its thread.
+"""The relay's SQLite file: its format, and its threads.
 
-Whatever may wait for the disk runs in the thread. A commit with no `fsync`, or a key's look-up,
-takes less time than the trip there, so it skips the trip while the thread is idle.
+Whatever may wait for the disk runs in a thread. A commit, or a key's look-up, takes less time than
+the trip there, so it skips the trip while the database's thread is idle. A commit does not sync:
+`sync` does, in a second thread, so that other commits need not wait for the disk.
 """
 
 import asyncio
+import os
 import sqlite3
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,12 +20,16 @@ T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"stpw")
 _ROWS_PER_CHECKPOINT = 2000
+BODY_TABLES = {
+    "log": "(position INTEGER PRIMARY KEY, channel TEXT, body BLOB, UNIQUE (channel, position))",
+    "messages": "(channel TEXT, serial TEXT, body BLOB, PRIMARY KEY (channel, serial))",
+}
+"""The definitions of the tables that hold what was published."""
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE channels (name TEXT PRIMARY KEY, oldest INTEGER, settled INTEGER) WITHOUT ROWID;
-CREATE TABLE log (position INTEGER PRIMARY KEY, channel TEXT, body BLOB);
-CREATE INDEX log_by_channel ON log (channel, position);
-CREATE TABLE messages (channel TEXT, serial TEXT, body BLOB, PRIMARY KEY (channel, serial));
+CREATE TABLE log {BODY_TABLES["log"]};
+CREATE TABLE messages {BODY_TABLES["messages"]};
 CREATE TABLE ids (channel TEXT, id TEXT, serial TEXT, PRIMARY KEY (channel, id)) WITHOUT ROWID;
 CREATE TABLE erased (floor INTEGER);
 INSERT INTO erased VALUES (0);
@@ -31,15 +37,24 @@ PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+# A relay that does not know these tables can still use the file, so they need no new version.
+_ADDED_TABLES = """
+BEGIN;
+CREATE TABLE saved (channel TEXT PRIMARY KEY, serial TEXT) WITHOUT ROWID;
+CREATE TABLE unscrubbed (erasures INTEGER);
+INSERT INTO unscrubbed VALUES (0);
+COMMIT;
+"""
 
 
 class SqliteFile:
     """Every failure after it has opened is a `StoreUnavailable`."""
 
-    def __init__(self, path: Path, sync_each_commit: bool) -> None:
-        self._syncs = sync_each_commit
+    def __init__(self, path: Path) -> None:
         self._thread = ThreadPoolExecutor(1, "relay-store")
         self._last_job: Future[Any] | None = None
+        self._sync_thread = ThreadPoolExecutor(1, "relay-sync")
+        self._last_sync: Future[None] | None = None
         self._checkpointed_at = 0
         self._connect(path)
 
@@ -54,11 +69,19 @@ class SqliteFile:
             with self._db:
                 self._db.execute("BEGIN")
                 for sql, rows in rows_by_statement.items():
-                    self._db.executemany(sql, rows)
+                    if rows:
+                        self._db.executemany(sql, rows)
 
-        await self._changing((self._in_thread if self._syncs else self._briefly)(write))
+        await self._changing(self._briefly(write))
 
-    async def delete(self, values: Mapping[str, Any], *statements: str) -> int:
+    async def sync(self) -> None:
+        """Wait until every commit so far is on disk. Callers share a sync that has not begun."""
+        job = self._last_sync
+        if job is None or job.running() or job.done():
+            job = self._last_sync = self._sync_thread.submit(_translating, self._sync_journal)
+        await self._changing(asyncio.shield(asyncio.wrap_future(job)))
+
+    async def change(self, values: Mapping[str, Any], *statements: str) -> int:
         """Run the statements as one transaction. Returns how many rows they changed."""
 
         def write() -> int:
@@ -68,7 +91,13 @@ class SqliteFile:
 
         return await self._changing(self._in_thread(write))
 
+    async def empty_journal(self) -> None:
+        """Drop the old versions of pages, which hold what has since been deleted."""
+        await self._in_thread(lambda: self._copy_journal("TRUNCATE"))
+
     async def close(self) -> None:
+        await asyncio.wrap_future(self._sync_thread.submit(os.close, self._journal))
+        self._sync_thread.shutdown()
         await self._in_thread(self._db.close)
         self._thread.shutdown()
 
@@ -76,7 +105,8 @@ class SqliteFile:
         try:
             result = await change
         except StoreUnavailable:
-            self._checkpoint()  # on a full disk, the journal's own space can be used again
+            # It frees the journal's space on a full disk, and writes anew what a failed sync lost.
+            self._checkpoint()
             raise
         if self._db.total_changes - self._checkpointed_at >= _ROWS_PER_CHECKPOINT:
             self._checkpoint()
@@ -84,14 +114,17 @@ class SqliteFile:
 
     def _checkpoint(self) -> None:
         """Nobody waits for it. If it fails, so will a commit."""
-
-        def copy_journal() -> None:
-            self._db.execute("PRAGMA wal_checkpoint")
-            # The next write starts the journal again, with an `fsync`, so it is made here too.
-            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-
         self._checkpointed_at = self._db.total_changes
-        self._last_job = self._thread.submit(copy_journal)
+        self._last_job = self._thread.submit(self._copy_journal, "PASSIVE")
+
+    def _copy_journal(self, mode: str) -> None:
+        self._db.execute(f"PRAGMA wal_checkpoint({mode})")
+        # The next write starts the journal again, with an `fsync`, so it is made here too.
+        self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+
+    def _sync_journal(self) -> None:
+        """A commit is either in the journal, or was synced by the checkpoint that moved it."""
+        os.fsync(self._journal)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         job: Future[T] = self._thread.submit(_translating, work)
@@ -135,13 +168,23 @@ class SqliteFile:
                 f"{FORMAT_VERSION}. Upgrade stepwire."
             )
         db.execute("PRAGMA journal_mode = WAL")
-        db.execute(f"PRAGMA synchronous = {'FULL' if self._syncs else 'NORMAL'}")
+        db.execute("PRAGMA synchronous = NORMAL")
+        db.execute("PRAGMA secure_delete = ON")
         db.execute("PRAGMA wal_autocheckpoint = 0")
         db.executescript("BEGIN EXCLUSIVE; COMMIT" if tables else _SCHEMA)
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'saved'").fetchall():
+            if tables:
+                db.execute("VACUUM")  # its free pages may date from before `secure_delete`
+            db.executescript(_ADDED_TABLES)
+            self._copy_journal("TRUNCATE")
+        db.execute("PRAGMA temp_store = MEMORY")
+        # SQLite holds no lock on the journal, which closing a second descriptor would release.
+        [(file,)] = db.execute("SELECT file FROM pragma_database_list WHERE name = 'main'")
+        self._journal = os.open(f"{file}-wal", os.O_RDWR)
 
 
 def _translating(work: Callable[[], T]) -> T:
     try:
         return work()
-    except sqlite3.Error as error:
+    except (OSError, sqlite3.Error) as error:
         raise StoreUnavailable(str(error)) from error

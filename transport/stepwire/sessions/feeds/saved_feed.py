@@ -10,6 +10,8 @@ from stepwire.sessions.feeds.feed import Feed
 from stepwire.sessions.feeds.mirror import Mirror
 from stepwire.sessions.feeds.saver import Saver
 from stepwire.wire.events import Closing
+from stepwire.wire.history import SAVED
+from stepwire.wire.message import Message
 from stepwire.wire.references import File
 
 _MAX_BACKLOG = 100
@@ -23,19 +25,18 @@ class SavedFeed(Feed):
         self._saver = saver
         self._next_save_at = _MAX_BACKLOG
         self._is_retired = False
+        self._reported = ""
 
     async def save(self) -> bool:
         """Copy what has settled to the ledger. False if that has to wait for an outage to end."""
-        return not self._mirror.backlog or await self._saver.save(self.name, self.write_settled)
+        if self._mirror.backlog:
+            return await self._saver.save(self.name, self.write_settled)
+        await self._report_saved()  # whoever saved it may have died before it could
+        return True
 
     async def keep(self, file: File) -> None:
         """Store a file, or else go on trying in the background."""
-        conversation = self.conversation
-
-        async def write() -> None:
-            if self.conversation is conversation or self._mirror.first_serial:  # not deleted
-                await self.ledger.files.put(self.name, file)
-
+        write = partial(self.ledger.files.put, self.name, file, as_of=self._mirror.last_serial)
         await self._saver.save(self.name, write)
 
     async def write_settled(self) -> None:
@@ -45,6 +46,7 @@ class SavedFeed(Feed):
             await self.reload()  # the ledger has gone back in time, as after a restore
             if not (await self._append() or self._is_retired):
                 raise LedgerUnavailable(f"The ledger keeps losing session {self.name}.")
+        await self._report_saved()
 
     async def detach(self) -> None:
         self._is_retired = True
@@ -63,6 +65,23 @@ class SavedFeed(Feed):
             mirror.mark_saved(entries[-1].message.serial)
         self._next_save_at = mirror.backlog + _MAX_BACKLOG
         return True
+
+    async def _report_saved(self) -> None:
+        """Tell the relay how far the ledger goes: its retention removes nothing past that."""
+        if self.guarded and self._saved_through > self._reported:
+            await self._saver.report(self.name, self._send_report)
+
+    async def _send_report(self) -> None:
+        serial, link = self._saved_through, await self._connection.link()
+        await link.publish(self.name, [Message(name=SAVED, data=serial, ephemeral=True)])
+        self._reported = serial
+
+    @property
+    def _saved_through(self) -> str:
+        """With no backlog, all that follows the ledger's last message did not count."""
+        if self._mirror.backlog or self._is_doubted:
+            return self._mirror.saved_through
+        return self.conversation.state.last_serial
 
     def _new_mirror(self, saved_through: str = "") -> Mirror:
         return Mirror(keeps_unsaved=True, saved_through=saved_through)

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 
 Write = Callable[[], Awaitable[None]]
 
-_WAIT = 5.0
+_WAIT, _REPORT_WAIT = 5.0, 1.0
 _FIRST_RETRY, _LAST_RETRY = 0.25, 10.0
 
 
@@ -21,10 +21,10 @@ class Saver:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failing: set[object] = set()
 
-    def start(self, session: str, write: Write) -> asyncio.Future[bool]:
+    def start(self, session: str, write: Write, *, quiet: bool = False) -> asyncio.Future[bool]:
         """Gives whether the first try worked. `write` must be safe to repeat."""
         first_try: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        task = asyncio.create_task(self._insist(session, write, first_try))
+        task = asyncio.create_task(self._insist(session, write, first_try, quiet))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return first_try
@@ -35,16 +35,23 @@ class Saver:
         await asyncio.wait([first_try], timeout=_WAIT)
         return first_try.done() and first_try.result()
 
+    async def report(self, session: str, write: Write) -> None:
+        """Like `save`, for a write whose delay loses nothing."""
+        await asyncio.wait([self.start(session, write, quiet=True)], timeout=_REPORT_WAIT)
+
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    async def _insist(self, session: str, write: Write, first_try: asyncio.Future[bool]) -> None:
+    async def _insist(
+        self, session: str, write: Write, first_try: asyncio.Future[bool], quiet: bool
+    ) -> None:
         try:
             await write()
         except StepwireError as error:
-            message = "Could not save session %s yet, and will keep trying. %s"
-            log.error(message, session, error, extra={"session": session})
+            if not quiet:
+                message = "Could not save session %s yet, and will keep trying. %s"
+                log.error(message, session, error, extra={"session": session})
             first_try.set_result(False)
         else:
             first_try.set_result(True)
