@@ -26,7 +26,10 @@ def relay_key() -> str:
 async def relay_service(*, host: str, port: int, **options: Any) -> AsyncIterator[None]:
     listen(host, port).close()  # or another server's answer could pass for ours
     keys = os.environ.get("STEPWIRE_ENCRYPTION_KEYS")
-    serving = asyncio.create_task(serve(host=host, port=port, encryption_keys=keys, **options))
+    namespaces = os.environ.get("STEPWIRE_IMITATED_NAMESPACES", "").replace(",", " ").split()
+    serving = asyncio.create_task(
+        serve(host=host, port=port, encryption_keys=keys, namespaces=namespaces, **options)
+    )
     owner = asyncio.current_task()
     assert owner is not None
 

@@ -56,7 +56,9 @@ class Connection:
         self._resumed = bool(_KEY.fullmatch(query.get("resume", "")))
         self._resume_failed = not self._resumed and ("resume" in query or "recover" in query)
         self._key = query["resume"] if self._resumed else secrets.token_hex(16)
-        self.id = hashlib.sha256(self._key.encode()).hexdigest()[:16]
+        self.id = (hosted.ID_PREFIX if hub.hosted else "") + hashlib.sha256(
+            self._key.encode()
+        ).hexdigest()[:16]
         self._credential: Credential
         self._attachments: dict[str, Attachment] = {}
         self._timers: list[asyncio.TimerHandle] = []

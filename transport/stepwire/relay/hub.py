@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 
 from stepwire.relay import hosted, limits
@@ -22,11 +23,18 @@ _LEDGER_CHANNELS = "stepwire:ledger:"
 
 
 class Hub:
-    def __init__(self, authority: Authority, store: Store, *, imitates_hosted: bool) -> None:
+    def __init__(
+        self,
+        authority: Authority,
+        store: Store,
+        *,
+        imitates_hosted: bool,
+        namespaces: Sequence[str] = (),
+    ) -> None:
         self.authority = authority
         self.store = store
         self.metrics = Metrics()
-        self.hosted = hosted.HostedLimits() if imitates_hosted else None
+        self.hosted = hosted.HostedLimits(namespaces) if imitates_hosted else None
         self.scrubber = Scrubber(store)
         self.draining = False
         self._clock = Clock()
@@ -45,7 +53,7 @@ class Hub:
                 self.store,
                 self._clock,
                 enforces_rules=not self.hosted,
-                has_serials=not self.hosted or hosted.has_serials(name),
+                has_serials=not self.hosted or self.hosted.has_serials(name),
                 on_idle=self._note_idle,
             )
             self.store.watch(name, channel.announce)

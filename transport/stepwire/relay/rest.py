@@ -135,6 +135,8 @@ class _Api:
             raise Rejection(40003, "direction is forwards or backwards.")
         backwards = query.get("direction") != "forwards"
         if attached_at := query.get("from_serial") or query.get("fromSerial"):
+            if self._hub.hosted:
+                self._hub.hosted.admit_bounded_history(name)
             below = min(below, spell(min(_position(attached_at) + 1, END)))
         if cursor := request.query_params.get("cursor"):
             _position(cursor)

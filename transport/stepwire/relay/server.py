@@ -38,6 +38,7 @@ async def serve(
     origins: Sequence[str] | None = None,
     encryption_keys: str | None = None,
     monitor_port: int | None = None,
+    namespaces: Sequence[str] = (),
 ) -> None:
     """Run a relay until cancelled; then answer the publishes in flight, and close.
 
@@ -49,6 +50,8 @@ async def serve(
         origins: The only browser origins to let in. Host names must then be loopback ones.
         encryption_keys: Encrypt what is stored, as `STEPWIRE_ENCRYPTION_KEYS` says.
         monitor_port: Where to serve `/metrics` and the probes, on `host`, with no log-in.
+        namespaces: With `hosted`, those that have the `mutableMessages` rule. By default,
+            `stepwire`, `chat` and `test`.
 
     Raises:
         ConfigurationError: A setting is malformed, or a port or the store cannot be had.
@@ -59,7 +62,9 @@ async def serve(
         monitor = None if monitor_port is None else stack.enter_context(_listen(host, monitor_port))
         opened = await open_store(store)
         stack.push_async_callback(opened.close)
-        hub = Hub(authority, await sealed(opened, keyring), imitates_hosted=hosted)
+        hub = Hub(
+            authority, await sealed(opened, keyring), imitates_hosted=hosted, namespaces=namespaces
+        )
         stack.push_async_callback(hub.close)
         stack.push_async_callback(_cancel, asyncio.create_task(hub.keep_tidy()))
         stack.push_async_callback(_cancel, asyncio.create_task(hub.scrubber.run()))
