@@ -24,12 +24,15 @@ class Dialect:
         given = body.whole_input
         if isinstance(given, dict) and given.keys() != {"messages"}:
             raise unprocessable('This agent\'s input is {"messages": [...]}, with no other key.')
-        if body.config.configurable or body.config.recursion_limit or body.context:
-            raise unprocessable("This agent takes no config or context.")
+        _refuse_settings(body)
         parts = [user_parts(message) for message in listed(given)]
         if not (parts and all(parts)):
             raise unprocessable("This agent takes only user messages, with text or images.")
         return [part for message in parts for part in message]
+
+    async def check_resume(self, feed: SavedFeed, run: Run, body: NewRun) -> None:
+        """Refuse an answer whose config or context `run` would not obey."""
+        _refuse_settings(body)
 
     async def state(self, feed: SavedFeed, runs: Sequence[Run]) -> tuple[Any, list[str]]:
         """The values after `runs`, and the names of what is to run next."""
@@ -53,6 +56,11 @@ class Dialect:
     def is_tool_call(self, call: Part) -> bool:
         """Whether a model made this call."""
         return True
+
+
+def _refuse_settings(body: NewRun) -> None:
+    if body.config.configurable or body.config.recursion_limit or body.context:
+        raise unprocessable("This agent takes no config or context.")
 
 
 def listed(given: Any) -> list[Any]:
