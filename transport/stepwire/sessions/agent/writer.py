@@ -1,5 +1,6 @@
 """Turns one attempt's UI chunks into outputs and streams."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,8 +10,9 @@ from stepwire.sessions.agent.outbox import MAX_APPEND_LENGTH, Outbox, Stream
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Output
 from stepwire.wire.headers import header_text
+from stepwire.wire.integers import LONG_DIGITS, quote_integers
 from stepwire.wire.message import Headers, json_text, parse_json, well_formed
-from stepwire.wire.references import MAX_INLINE_BYTES, file_for
+from stepwire.wire.references import MAX_INLINE_BYTES, File, file_for
 
 _MAX_PART_BYTES = 48_000  # a repair sends a stream whole, in one publish
 _PLAIN_TEXT = "text"
@@ -24,6 +26,7 @@ _CALL = (
     "approverOnly",
     "atMostOnce",
 )
+_OPEN_NUMBER = re.compile(r"-?[0-9]*\Z")
 _RESULT = ("toolCallId", "dynamic", "providerExecuted")
 
 # For each one-shot kind: the chunk's keys that become headers, and those that become its data.
@@ -45,7 +48,10 @@ class _OpenPart:
     half_character: str = ""
     closing_codec: Headers = field(default_factory=dict)
     input_pieces: list[str] = field(default_factory=list)
-    """All of a tool's input. The stream has only as much as fits."""
+    """All of a tool's input. The stream has only its start until the call is complete."""
+    streamed_input: list[str] = field(default_factory=list)
+    open_number: str = ""
+    is_held: bool = False
     size: int = 0
 
 
@@ -120,18 +126,22 @@ class ChunkWriter:
         if kind not in _ONE_SHOTS:
             raise InvalidInput(f"{kind!r} is not a type of UI chunk.")
         headers, body = _ONE_SHOTS[kind]
+        codec = _codec(kind, chunk, headers)
         data: Any
         if isinstance(body, tuple):
             data = {key: chunk.get(key) for key in body}
             for key in data.keys() & ("input", "output") if not chunk.get("preliminary") else ():
                 data[key] = self._inline_or_kept(data[key])
+            quoted, marks = quote_integers(json_text(data))
+            if marks:
+                data, codec = parse_json(quoted), codec | marks
         else:
             data = chunk[body] if body else ""
         call_id = chunk["toolCallId"] if kind.startswith("tool-") else None
         if kind == "tool-input-error":
             self._close(("tool-input", chunk["toolCallId"]), "cancelled")
             self._enter_model_call()
-        return self._publish(_codec(kind, chunk, headers), data, call_id)
+        return self._publish(codec, data, call_id)
 
     def _inline_or_kept(self, value: Any) -> Any:
         if file := file_for(value, json_text(value)):
@@ -146,8 +156,8 @@ class ChunkWriter:
         if kind == "tool-input-delta":
             self._append(key, chunk["inputTextDelta"])
         elif kind == "tool-input-available":
-            if not self._parts[key].size:
-                self._append(key, json_text(chunk.get("input", {})))
+            if not (part := self._parts[key]).size:
+                part.input_pieces.append(json_text(chunk.get("input", {})))
             self._close(key, "complete", chunk)
 
     def _open_text(self, kind: str, chunk: Mapping[str, Any]) -> None:
@@ -180,10 +190,9 @@ class ChunkWriter:
             piece = text[start : start + MAX_APPEND_LENGTH]
             part.size += (size := len(piece.encode()))
             if key[0] == "tool-input":
-                part.input_pieces.append(piece)
-                if part.size > MAX_INLINE_BYTES:
-                    continue
-            elif part.stream.size + size > _MAX_PART_BYTES:
+                self._stream_input(part, piece)
+                continue
+            if part.stream.size + size > _MAX_PART_BYTES:
                 self._outbox.close(part.stream, "complete", {})
                 self._open(key, part.codec)
                 part.stream, self._parts[key] = self._parts[key].stream, part
@@ -192,13 +201,40 @@ class ChunkWriter:
     def _close(self, key: tuple[str, str], status: str, chunk: Mapping[str, Any] = {}) -> None:
         if part := self._parts.pop(key, None):
             codec = part.closing_codec | _codec(key[0], chunk, ("providerMetadata",))
-            text = "".join(part.input_pieces) if status == "complete" else ""
-            value = parse_json(text)
-            if file := file_for(value, json_text(text) if value is None else text):
-                self._outbox.keep(file)
-                self._outbox.close_as(part.stream, json_text(file.reference), codec)
+            if status == "complete" and part.input_pieces:
+                self._complete_input(part, codec)
             else:
                 self._outbox.close(part.stream, status, codec)
+
+    def _stream_input(self, part: _OpenPart, piece: str) -> None:
+        """Stops short of a number that may need quotes, since a stream can only grow."""
+        part.input_pieces.append(piece)
+        text = part.open_number + piece
+        part.is_held |= part.size > MAX_INLINE_BYTES or bool(LONG_DIGITS.search(text))
+        if part.is_held:
+            return
+        part.open_number = _OPEN_NUMBER.findall(text)[0]
+        if settled := text.removesuffix(part.open_number):
+            part.streamed_input.append(settled)
+            self._outbox.append(part.stream, settled)
+
+    def _complete_input(self, part: _OpenPart, codec: Headers) -> None:
+        text, streamed = "".join(part.input_pieces), "".join(part.streamed_input)
+        value = parse_json(text)
+        if file_for(value, json_text(text) if value is None else text):
+            # Written afresh, so that no padding or repeated key can mislead in its preview.
+            file = File(json_text(text if value is None else value).encode())
+            self._outbox.keep(file)
+            text = json_text(file.reference)
+        elif value is not None:
+            text, marks = quote_integers(text)
+            codec = codec | marks
+        if not text.startswith(streamed):
+            self._outbox.close_as(part.stream, text, codec)
+            return
+        for start in range(len(streamed), len(text), MAX_APPEND_LENGTH):
+            self._outbox.append(part.stream, text[start : start + MAX_APPEND_LENGTH])
+        self._outbox.close(part.stream, "complete", codec)
 
     def _enter_model_call(self) -> None:
         if not self._in_model_call:
