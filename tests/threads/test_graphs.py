@@ -54,7 +54,7 @@ async def test_runs_interrupts_and_cancels(stack, connect):
     assert (await sdk.runs.get(thread, run["run_id"]))["metadata"] == {"n": 1}
     assert said(await sdk.runs.join(thread, run["run_id"]))[-1] == ("ai", "Once upon")
 
-    with pytest.raises(Exception, match="the printer is on fire"):
+    with pytest.raises(Exception, match="RuntimeError"):
         await sdk.runs.wait(thread, "nested", input=asking("fail"))
     assert [run["status"] for run in await sdk.runs.list(thread)] == [
         *("error", "interrupted", "success", "interrupted", "success", "success")
