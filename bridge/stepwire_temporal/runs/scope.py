@@ -15,6 +15,7 @@ from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exce
 from stepwire.errors import ConfigurationError
 from stepwire.options import Duration, checked
 from stepwire.sessions.agent.invocation import Invocation
+from stepwire.wire.events import BUSY
 from stepwire_temporal.runs import contracts
 from stepwire_temporal.runs.context import Origin, Subject, current_subject, set_subject
 from stepwire_temporal.runs.contracts import Opened, Overlap, attempt_rank
@@ -33,7 +34,6 @@ _ATTRIBUTE = "_stepwire_run"
 _UNTIL_IT_WORKS = RetryPolicy(
     initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5)
 )
-_BUSY = "Another reply is in progress. Send this again when it has finished."
 
 
 def open_run(
@@ -168,7 +168,7 @@ class WorkflowRun:
                 retry_policy=_UNTIL_IT_WORKS,
             )
         if verdict != "go":
-            await (self._close("error", _BUSY) if verdict == "busy" else self._close("cancelled"))
+            await (self._close("error", BUSY) if verdict == "busy" else self._close("cancelled"))
             self._over_before_it_began = True
 
     async def _close(
