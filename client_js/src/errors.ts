@@ -1,6 +1,6 @@
 /**
  * - `invalid`: the call made no sense, or broke a limit. Nothing was sent.
- * - `refused`: the rules turned it down, as they do the second answer to a tool call.
+ * - `refused`: it was turned down, as the second answer to a call is, or a POST that gets 429.
  * - `denied`: the gateway does not allow this request.
  * - `unreachable`: it was tried several times and did not get through.
  * - `closed`: the session was closed first.
@@ -14,6 +14,8 @@ export class StepwireError extends Error {
   constructor(
     readonly kind: ErrorKind,
     message: string,
+    /** The seconds that the gateway asked the client to wait, in `Retry-After`. */
+    readonly retryAfter?: number,
   ) {
     super(message);
   }

@@ -128,7 +128,8 @@ function call(name, method, args) {
 }
 
 function showErrors(_, value) {
-  return value instanceof Error ? { kind: value.kind, message: value.message } : value;
+  if (!(value instanceof Error)) return value;
+  return { kind: value.kind, message: value.message, retryAfter: value.retryAfter };
 }
 
 createInterface({ input: process.stdin }).on("line", async (line) => {

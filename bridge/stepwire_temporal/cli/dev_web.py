@@ -20,7 +20,12 @@ def local_origins(port: int) -> list[str]:
 def local_app(gateway: ASGIApp, page: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     """The first of `origins` is the app's own."""
     shared_gateway = CORSMiddleware(
-        gateway, origins, allow_methods=["*"], allow_headers=["*"], allow_credentials=True
+        gateway,
+        origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_credentials=True,
+        expose_headers=["Retry-After", "Date"],
     )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

@@ -10,6 +10,9 @@ export const SLOW_MS = 300_000;
 
 /** The gateway, for as long as `signal` lasts. */
 export class Gateway {
+  /** By route, the failed reads that are not to be sent again before a time. */
+  readonly #pauses = new Map<string, [until: number, failure: StepwireError]>();
+
   constructor(
     readonly options: ConnectOptions,
     readonly signal: AbortSignal,
@@ -34,6 +37,12 @@ export class Gateway {
   }
 
   async request(route: string, init?: RequestInit, timeout = TIMEOUT_MS): Promise<Response> {
+    const isRead = !init?.method || init.method === "GET";
+    const [until = 0, earlier] = (isRead && this.#pauses.get(route)) || [];
+    // The connection asks for tokens and history on schedules of its own, and so does ably-js.
+    if (earlier && Date.now() < until) {
+      throw new StepwireError(earlier.kind, earlier.message, (until - Date.now()) / 1000);
+    }
     const { gateway, credentials, headers: given, fetch: send = fetch } = this.options;
     const headers = new Headers(typeof given === "function" ? await given() : given);
     if (isText(init?.body)) headers.set("Content-Type", "application/json");
@@ -47,9 +56,23 @@ export class Gateway {
     const sentence = asText(asObject(parseJson(await response.text())).error);
     // This 404 means that the gateway has not yet seen the event.
     const isEarly = route === "chat" && response.status === 404;
-    const kind = isEarly ? "unreachable" : errorKind(response.status);
-    throw new StepwireError(kind, sentence || noGateway(response));
+    // Whether to send a refused write again is for its author to say.
+    const isRefused = !isRead && response.status === 429;
+    const kind = isEarly ? "unreachable" : isRefused ? "refused" : errorKind(response.status);
+    const wait = retryAfter(response.headers);
+    const failure = new StepwireError(kind, sentence || noGateway(response), wait);
+    if (isRead && wait) this.#pauses.set(route, [Date.now() + wait * 1000, failure]);
+    throw failure;
   }
+}
+
+/** `Retry-After` in seconds. A date is measured from the server's clock, if that is given. */
+function retryAfter(headers: Headers): number | undefined {
+  const value = headers.get("Retry-After") ?? "";
+  if (/^\d+(\.\d+)?$/.test(value)) return Number(value);
+  const now = Date.parse(headers.get("Date") ?? "") || Date.now();
+  const seconds = value.endsWith("GMT") ? (Date.parse(value) - now) / 1000 : NaN;
+  return seconds >= 0 ? seconds : undefined;
 }
 
 function noGateway({ url, status }: Response): string {

@@ -1,6 +1,8 @@
 import { StepwireError } from "../errors.ts";
 
 const ATTEMPTS = 7;
+/** The most that `retrying` waits in all for `Retry-After`. Past it, the caller is told. */
+const MAX_WAIT_SECONDS = 30;
 
 /** Any failure as ours. One that is not ours already is taken to be the network's. */
 export function asFailure(error: unknown): StepwireError {
@@ -10,8 +12,9 @@ export function asFailure(error: unknown): StepwireError {
 }
 
 /** Waits longer after each failure, from about 0.2 s to about 5 s, or until `signal` aborts. */
-export function backOff(failures: number, signal: AbortSignal): Promise<void> {
-  const delay = Math.min(200 * 2 ** failures, 5000) * (0.75 + Math.random() / 2);
+export function backOff(failures: number, signal: AbortSignal, extraSeconds = 0): Promise<void> {
+  const delay =
+    extraSeconds * 1000 + Math.min(200 * 2 ** failures, 5000) * (0.75 + Math.random() / 2);
   return new Promise((resolve) => {
     const wake = () => {
       clearTimeout(timer);
@@ -25,14 +28,17 @@ export function backOff(failures: number, signal: AbortSignal): Promise<void> {
 
 /** Tries `work` again, for about 11 s, for as long as it fails to get through. */
 export async function retrying<T>(signal: AbortSignal, work: () => Promise<T>): Promise<T> {
+  let waited = 0;
   for (let failures = 0; ; failures++) {
     signal.throwIfAborted();
     try {
       return await work();
     } catch (error) {
       const failure = asFailure(error);
-      if (failure.kind !== "unreachable" || failures === ATTEMPTS - 1) throw failure;
+      waited += failure.retryAfter ?? 0;
+      const isSpent = failures === ATTEMPTS - 1 || waited > MAX_WAIT_SECONDS;
+      if (failure.kind !== "unreachable" || isSpent) throw failure;
+      await backOff(failures, signal, failure.retryAfter);
     }
-    await backOff(failures, signal);
   }
 }

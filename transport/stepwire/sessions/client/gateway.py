@@ -1,7 +1,11 @@
 """A client's requests to the gateway."""
 
 import asyncio
+import math
+import re
+import time
 from collections.abc import Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import httpx
@@ -14,6 +18,8 @@ from stepwire.wire.message import well_formed
 from stepwire.wire.references import File
 
 _RETRY_PAUSES = (0.1, 0.3, 0.6, 1.0, 2.0, 4.0)
+_MAX_WAIT_SECONDS = 30
+"""The most that one request waits in all for `Retry-After`. Past it, the caller is told."""
 
 
 class GatewayClient:
@@ -26,6 +32,8 @@ class GatewayClient:
         self._http: httpx.AsyncClient | None = None
         self._session_name = session_name
         self._query = {"sessionName": session_name}
+        self._pauses: dict[str, tuple[float, GatewayError]] = {}
+        """By path, the failed reads that are not to be sent again before a time."""
 
     async def token(self) -> Token:
         return Token.from_json(await self._request("GET", "api/token", params=self._query))
@@ -33,13 +41,15 @@ class GatewayClient:
     async def invoke(self, event_id: str) -> str:
         """Ask the agent to act on a published event. Returns the id of its run."""
         body = {"inputEventId": event_id, "sessionName": self._session_name}
+        waited = 0.0
         for pause in _RETRY_PAUSES:
             try:
                 return (await self._request("POST", "api/chat", json=body))["runId"] or ""
             except GatewayError as error:
-                if error.status and error.status < 500:
+                waited += (wait := error.retry_after or 0)
+                if (error.status and error.status < 500) or waited > _MAX_WAIT_SECONDS:
                     raise
-            await asyncio.sleep(pause)
+            await asyncio.sleep(wait + pause)
         return (await self._request("POST", "api/chat", json=body))["runId"] or ""
 
     async def steer(self, text: str) -> str:
@@ -67,10 +77,7 @@ class GatewayClient:
         return str((await self._request("POST", "api/files", **content))["url"])
 
     async def download(self, file_id: str) -> bytes:
-        response = await self._send("GET", f"api/files/{file_id}", params=self._query)
-        if not response.is_success:
-            _read(response)
-        return response.content
+        return (await self._send("GET", f"api/files/{file_id}", params=self._query)).content
 
     async def export(self) -> dict[str, Any]:
         return dict(await self._request("GET", "api/session", params=self._query))
@@ -96,31 +103,71 @@ class GatewayClient:
             raise LedgerUnavailable(str(error)) from None
 
     async def _request(self, method: str, path: str, **content: Any) -> Any:
-        return _read(await self._send(method, path, **content))
+        response = await self._send(method, path, **content)
+        if body := _json(response):
+            return body
+        raise _failure(response)
 
     async def _send(self, method: str, path: str, **content: Any) -> httpx.Response:
+        """A successful response. A read waits out `Retry-After`, since nobody chose to send it."""
+        if method != "GET":
+            return await self._send_once(method, path, **content)
+        give_up_at = time.monotonic() + _MAX_WAIT_SECONDS
+        while True:
+            if path in self._pauses:
+                until, earlier = self._pauses[path]
+                if until > give_up_at:
+                    raise GatewayError(str(earlier), earlier.status, until - time.monotonic())
+                await asyncio.sleep(until - time.monotonic())
+                self._pauses.pop(path, None)
+            try:
+                return await self._send_once(method, path, **content)
+            except GatewayError as error:
+                if not error.retry_after or error.status not in (429, 503):
+                    raise
+                self._pauses[path] = (time.monotonic() + error.retry_after, error)
+
+    async def _send_once(self, method: str, path: str, **content: Any) -> httpx.Response:
         http = self._http = self._http or httpx.AsyncClient(
             verify=tls_context(), base_url=self._url, headers=self._headers, timeout=30
         )
         try:
-            return await http.request(method, path, **content)
+            response = await http.request(method, path, **content)
         except httpx.HTTPError as error:
             raise GatewayError(
                 f"Cannot reach the gateway at {_without_secrets(http.base_url)}: {error}"
             ) from None
+        if not response.is_success:
+            raise _failure(response)
+        return response
 
 
 def _without_secrets(url: httpx.URL) -> httpx.URL:
     return url.copy_with(userinfo=b"", query=None)
 
 
-def _read(response: httpx.Response) -> Any:
+def _json(response: httpx.Response) -> Any:
     is_json = response.headers.get("content-type", "").startswith("application/json")
-    body = response.json() if is_json else None
-    if response.is_success and body:
-        return body
+    return response.json() if is_json else None
+
+
+def _failure(response: httpx.Response) -> GatewayError | Refused:
+    body, status = _json(response), response.status_code
     reason = body.get("error") if isinstance(body, dict) else None
-    if response.status_code == httpx.codes.CONFLICT:
-        raise Refused(reason)
+    if status == httpx.codes.CONFLICT:
+        return Refused(reason)
     reason = reason or f"{_without_secrets(response.url)} did not answer as a gateway does."
-    raise GatewayError(f"{reason} (HTTP {response.status_code})", response.status_code)
+    wait = _retry_after(response.headers)
+    advice = f"; try again in {math.ceil(wait):,} s" if wait else ""
+    return GatewayError(f"{reason} (HTTP {status}{advice})", status, wait)
+
+
+def _retry_after(headers: httpx.Headers) -> float | None:
+    """`Retry-After` in seconds. A date is measured from the server's clock, if that is given."""
+    value = headers.get("retry-after", "")
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", value):
+        return float(value)
+    if (date := parsedate_tz(value)) is None:
+        return None
+    now = parsedate_tz(headers.get("date", ""))
+    return max(mktime_tz(date) - (mktime_tz(now) if now else time.time()), 0)
