@@ -14,7 +14,6 @@ from stepwire_temporal.machine.temporal import neutral_environment
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.forking import ForkedCommand
 from stepwire_temporal.testing.model import Cut, Gate, Hang, ToolCall
-from tests.apps.journal import Journal
 from tests.client_js.driver import PACKAGE
 from tests.page.browser import chromium
 
@@ -36,17 +35,18 @@ def example(tmp_path_factory):
     return copy
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def model():
     with ScriptedModel() as scripted:
         yield scripted
 
 
-@pytest_asyncio.fixture(loop_scope="module")
-async def url(example, model, tmp_path, monkeypatch):
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def url(example, model, shared_journal, tmp_path_factory):
     """The example's address. Its gateway has another origin."""
-    log, env = tmp_path / "dev.log", neutral_environment() | model.env | Journal(tmp_path).env
-    with reserve_port() as port:
+    tmp_path = tmp_path_factory.mktemp("dev")
+    log, env = tmp_path / "dev.log", neutral_environment() | model.env | shared_journal.env
+    with reserve_port() as port, pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("GATEWAY", http_url(LOOPBACK, port))
         monkeypatch.setenv("PORT", "0")
         with subprocess.Popen(["node", "serve.js"], cwd=example, stdout=subprocess.PIPE) as server:
@@ -62,15 +62,22 @@ async def url(example, model, tmp_path, monkeypatch):
                 server.terminate()
 
 
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with chromium() as launched:
+        yield launched
+
+
 @pytest_asyncio.fixture(loop_scope="module")
-async def open_tab(url):
+async def open_tab(browser, url, request):
+    """Each of a test's tabs joins the same session."""
     faults = []
-    async with chromium() as browser:
+    async with await browser.new_context() as context:
 
         async def open_one():
-            page = await browser.new_page()
-            page.on("pageerror", faults.append)
-            await page.goto(url)
+            page = await context.new_page()
+            page.on("pageerror", lambda error: faults.append(error))
+            await page.goto(f"{url}?session={request.node.name}")
             await expect(page.get_by_role("status")).to_have_text("live", timeout=30_000)
             return page
 
@@ -104,7 +111,7 @@ async def test_two_tabs_share_a_retry_an_approval_and_a_stop(model, open_tab):
 
     await say(first, "Refund")
     await second.get_by_role("button", name="Approve").click()
-    await all_show(tabs, "tool-refund: output-availableDone")
+    await all_show(tabs, "refund: output-availableDone")
 
     await say(second, "Story")
     await all_show(tabs, "Once upon")
@@ -113,6 +120,37 @@ async def test_two_tabs_share_a_retry_an_approval_and_a_stop(model, open_tab):
     for tab in tabs:
         await expect(tab.get_by_role("button", name="Stop")).to_be_disabled(timeout=30_000)
         await expect(tab.get_by_role("article")).to_have_count(6)
+
+
+async def test_a_denial_holds_while_another_call_waits(model, open_tab, shared_journal):
+    orders = ["denied\u200b", "approved"]
+    script = model.on("Both", [ToolCall("refund", {"order": order}) for order in orders], "Done")
+    first, second = await open_tab(), await open_tab()
+    await say(first, "Both")
+    card = first.get_by_role("group").first
+    await expect(card).to_contain_text(r'"order": "denied\u200b"')
+
+    await card.get_by_role("button", name="Deny").click()
+
+    await expect(second.get_by_role("group").first).to_have_text("refund: output-denied")
+    await second.get_by_role("button", name="Approve").click()
+    await all_show([first, second], "refund: output-deniedrefund: output-availableDone")
+    paid = [entry["order"] for entry in shared_journal.entries("refund")]
+    assert [order for order in paid if order in orders] == ["approved"]
+    assert len(script.requests) == 2
+
+
+async def test_browser_tools_are_answered_after_an_approval(model, open_tab):
+    locate = ToolCall("locate")
+    script = model.on("Chain", ToolCall("refund", {"order": "8"}), [locate, locate], locate, "Done")
+    tab = await open_tab()
+    await say(tab, "Chain")
+
+    await tab.get_by_role("button", name="Approve").click()
+
+    await all_show([tab], f"refund: output-available{'locate: output-error' * 3}Done")
+    await expect(tab.get_by_role("alert")).to_be_hidden()
+    assert len(script.requests) == 4
 
 
 async def test_the_example_type_checks(example):

@@ -67,8 +67,10 @@ function answer(session: Session, part: ToolPart, held?: Message): Promise<Recei
   const isThisCall = (other: object) => "toolCallId" in other && other.toolCallId === toolCallId;
   const isPending = session.snapshot.runs.some((run) => run.pendingCalls.some(isThisCall));
   if (state === "approval-responded") {
-    const wasDenied =
-      (held?.parts.find(isThisCall) as ToolPart | undefined)?.state === "output-denied";
+    const call = held?.parts.find(isThisCall) as ToolPart | undefined;
+    // A call on another branch may have the same id, and other arguments.
+    if (!call) throw invalid("That call is no longer waiting.");
+    const wasDenied = call.state === "output-denied";
     // An answer that contradicts the decision is sent too, so that its refusal is shown.
     if (!isPending && approval?.approved !== wasDenied) return undefined;
     return approval?.approved
