@@ -1,10 +1,11 @@
 import { useEffect, useState } from "preact/hooks";
 
+import type { Snapshot } from "../src/index.ts";
 import { Chat } from "./chat/Chat.tsx";
 import type { Config } from "./config.ts";
 import { Sidebar } from "./conversations/Sidebar.tsx";
 import { useSessionName } from "./conversations/address.ts";
-import { rememberConversation } from "./conversations/store.ts";
+import { forgetConversation, rememberConversation } from "./conversations/store.ts";
 import { Header } from "./Header.tsx";
 import { excerpt } from "./session/parts.ts";
 import { SessionContext, useSession } from "./session/useSession.ts";
@@ -31,6 +32,8 @@ export function App({ config }: { config: Config }) {
   );
 }
 
+const UNTITLED = "New conversation";
+
 interface ConversationProps {
   name: string;
   config: Config;
@@ -40,9 +43,7 @@ interface ConversationProps {
 
 function Conversation({ name, config, sidebar, timeline }: ConversationProps) {
   const [session, snapshot] = useSession(name);
-  const first = snapshot.messages[0];
-  const opening = first && excerpt(first);
-  const title = useTitle(name, opening, snapshot.hasOlder);
+  const title = useTitle(name, snapshot);
 
   return (
     <SessionContext.Provider value={session}>
@@ -57,12 +58,19 @@ function Conversation({ name, config, sidebar, timeline }: ConversationProps) {
   );
 }
 
-/** Lists the conversation once it has a message, and names it after its first one. */
-function useTitle(name: string, oldestLoaded: string | undefined, hasOlder: boolean): string {
-  const [title, setTitle] = useState("New conversation");
+/** Lists the conversation for as long as it has a message, and names it after its first one. */
+function useTitle(name: string, { messages, hasOlder, connection, incomplete }: Snapshot): string {
+  const [title, setTitle] = useState(UNTITLED);
+  const oldestLoaded = messages[0] && excerpt(messages[0]);
+  const isEmpty = !oldestLoaded && connection === "live" && !hasOlder && !incomplete;
   useEffect(() => {
-    if (oldestLoaded) setTitle(rememberConversation(name, oldestLoaded, { rename: !hasOlder }));
-  }, [name, oldestLoaded, hasOlder]);
+    if (oldestLoaded) {
+      setTitle(rememberConversation(name, oldestLoaded, { rename: !hasOlder }));
+    } else if (isEmpty) {
+      forgetConversation(name); // the title of a deleted conversation quotes it
+      setTitle(UNTITLED);
+    }
+  }, [name, oldestLoaded, hasOlder, isEmpty]);
   useEffect(() => {
     document.title = `${title} · stepwire`;
   }, [title]);

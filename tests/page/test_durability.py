@@ -125,3 +125,16 @@ async def test_a_message_on_its_way_survives_leaving_the_conversation(tab, model
     await script.wait_for_request()
     await tab.page.go_back()
     await tab.shows("Heard.")
+
+
+async def test_a_deleted_conversation_leaves_no_title_behind(tab, url):
+    await tab.say("My secret")
+    await tab.runs_are("Done")
+    name = await tab.page.evaluate("Object.keys(localStorage)[0].split('/').at(-1)")
+
+    async with httpx.AsyncClient(trust_env=False) as http:
+        deleted = await http.delete(f"{url}/api/session", params={"sessionName": name})
+
+    assert deleted.is_success
+    await expect(tab.page).to_have_title("New conversation · stepwire")
+    assert "My secret" not in await tab.page.evaluate("JSON.stringify(localStorage)")
