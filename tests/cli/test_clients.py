@@ -67,6 +67,23 @@ async def test_chat_on_pipes(stack, command):
     assert "\x1b" not in rejoined.output + stack.worker.log
 
 
+async def test_chat_approves_only_what_it_has_shown(stack, command):
+    long_order = "x" * 50_000 + "\u200b"
+    same_id = [ToolCall("refund", {"order": order}, id="a") for order in (long_order, "other")]
+    stack.model.on("Refund", *same_id)
+    client = await stack.client("shown")
+    await client.wait(await client.send("Refund"))
+    chat = command("chat", "shown", "--url", stack.gateway.url)
+    await chat.shows(f'Allow refund {{"order": "{"x" * 50_000}\\u200b"}}?')
+
+    run = await client.wait(await client.regenerate())
+    chat.type("y\n")
+
+    await chat.shows("Error: ")
+    await chat.shows('Allow refund {"order": "other"}?')
+    assert run.status == "suspended"
+
+
 async def test_chat_on_a_terminal_replaces_a_failed_attempt_and_stops(stack, command):
     seen = Gate()
     stack.model.on("Retry", ["Doomed words", seen, Cut()], f"Good words {HOSTILE}")

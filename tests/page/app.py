@@ -9,6 +9,7 @@ from temporalio.common import RetryPolicy
 from stepwire_temporal import Agent, ToolContext, subagent, tool
 from stepwire_temporal.demo.agent import browser_time_zone
 from stepwire_temporal.sandbox import shell_tool
+from tests.apps.payments import transfer
 
 
 @tool
@@ -39,6 +40,15 @@ scout = subagent(Agent("openai/page-test"), name="scout", description="Scout.", 
 
 agent = Agent(
     model="openai/page-test",
-    tools=[wait_for_file, refund, pick_colour, browser_time_zone, shell, ask_helper, scout],
+    tools=[
+        wait_for_file,
+        refund,
+        transfer,
+        pick_colour,
+        browser_time_zone,
+        shell,
+        ask_helper,
+        scout,
+    ],
     retry=RetryPolicy(maximum_attempts=2, initial_interval=timedelta(milliseconds=50)),
 )

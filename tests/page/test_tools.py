@@ -47,6 +47,35 @@ async def test_an_approval_and_a_denial_after_a_reload(tab, model):
     await expect(tab.page.get_by_role("link", name="Workflow")).to_have_count(2)
 
 
+async def test_an_approval_shows_the_arguments_that_run(tab, model):
+    arguments = {"account": 1234567890123456789, "notify": "off", "notes": "ok\U000e0041\u200b "}
+    script = model.on("Pay", ToolCall("transfer", arguments), "Paid.")
+    await tab.say("Pay")
+    await expect(tab.tool("transfer").get_by_role("definition")).to_have_text(
+        ["1234567890123456789", "false", r'"ok\udb40\udc41\u200b "']
+    )
+
+    await tab.button("Approve").click()
+    await tab.shows("Paid.")
+    await expect(tab.tool("transfer").locator(".outcome")).to_contain_text("1234567890123456789")
+    ran_with = json.loads(script.requests[1].tool_results[0])
+    assert ran_with == [arguments["account"], None, False, arguments["notes"]]
+
+
+async def test_a_large_input_cannot_be_approved_on_its_preview(tab, model):
+    arguments = {"notes": "x " * 30_000, "account": 1234567890123456789}
+    model.on("Pay at length", ToolCall("transfer", arguments))
+    await tab.page.route("**/api/files/*", lambda route: route.fulfill(status=403, json={}))
+    await tab.say("Pay at length")
+    await expect(tab.alert).to_be_visible()
+    await expect(tab.button("Approve")).to_be_disabled()
+
+    await tab.page.unroute("**/api/files/*")
+    await tab.reload()
+    await expect(tab.button("Approve")).to_be_enabled()
+    await expect(tab.tool("transfer")).to_contain_text("1234567890123456789")
+
+
 async def test_two_tabs_answer_the_time_zone_once(open_tab, model):
     script = model.on("Zone", ToolCall("browser_time_zone"), "Noted.")
     tab = await open_tab(timezone_id="Pacific/Auckland")

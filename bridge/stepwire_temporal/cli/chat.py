@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from rich.console import Console
 from rich.text import Text
 
-from stepwire.errors import InvalidInput, StepwireError
+from stepwire.errors import InvalidInput, Refused, StepwireError
 from stepwire.fold.run import Run
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
@@ -77,21 +77,35 @@ class Chat:
         elif call["state"] == "approval-requested":
             await self._decide(call)
         else:
-            self._print(f"Type the result of {describe_call(call)}")
+            self._print(f"Type the result of {await self._describe(call)}")
             line = await self._read("JSON or text: ")
             value = parse_json(line)
             result = line if value is None and line != "null" else value
-            await self._session.answer(call["toolCallId"], result)
+            await self._session.answer(self._still_pending(call), result)
 
     async def _decide(self, call: Part) -> None:
-        self._print(f"Allow {describe_call(call)}?")
+        self._print(f"Allow {await self._describe(call)}?")
         line = await self._read("y, n [reason], or a new message: ")
         if _YES.fullmatch(line):
-            await self._session.approve(call["toolCallId"])
+            await self._session.approve(self._still_pending(call))
         elif refusal := _NO.fullmatch(line):
-            await self._session.deny(call["toolCallId"], refusal[1] or None)
+            await self._session.deny(self._still_pending(call), refusal[1] or None)
         else:
             await self._say(line)
+
+    async def _describe(self, call: Part) -> str:
+        """With the whole of a large input, of which the part holds only a preview."""
+        try:
+            whole = await self._session.load(call.get("input", {}))
+        except StepwireError as error:
+            raise SystemExit(f"Error: A call's input cannot be shown. {error}") from None
+        return describe_call({**call, "input": whole})
+
+    def _still_pending(self, call: Part) -> str:
+        """The call's id. While the user typed, another branch may have made a call with that id."""
+        if call not in self._pending_calls():
+            raise Refused("That call was already decided, or is no longer waiting.")
+        return call["toolCallId"]
 
     async def _read(self, prompt: str) -> str:
         while not (line := (await self._ask(prompt)).strip()):

@@ -13,7 +13,7 @@ from stepwire.fold.parts import tool_name
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Slot
 from stepwire.wire.ui import Part
-from stepwire_temporal.cli.terminal import clip, inert, one_line
+from stepwire_temporal.cli.terminal import clip, exact_json, inert, one_line
 
 _RESULT_LENGTH = 300
 
@@ -67,7 +67,7 @@ def _blocks_of_part(slot: Slot, key: str) -> Iterator[Block]:
 
 def describe_call(part: Part) -> str:
     """A tool call with all of its arguments: someone may approve it on this evidence."""
-    return inert(f"{one_line(tool_name(part))} {_json(part.get('input', {}))}")
+    return f"{one_line(tool_name(part))} {exact_json(part.get('input', {}))}"
 
 
 def _outcome(part: Part) -> str | None:

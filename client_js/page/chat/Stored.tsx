@@ -1,8 +1,8 @@
 import { createContext } from "preact";
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 
 import { isReference, load as loadWhole } from "../../src/index.ts";
-import { useAction } from "../session/useAction.ts";
+import { type Action, useAction } from "../session/useAction.ts";
 import { useCurrentSession } from "../session/useSession.ts";
 import { Problem } from "../widgets/Problem.tsx";
 
@@ -14,23 +14,39 @@ export function storedFileUrl(url: string, sessionName: string): string | undefi
   return id && `/api/files/${id}?${new URLSearchParams({ sessionName }).toString()}`;
 }
 
-/** A tool's value. A large one shows its preview until the user asks for the rest. */
-export function Loadable({ value, show }: { value: unknown; show: (value: unknown) => string }) {
+export interface Stored {
+  /** The value or, until a large one is loaded, the reference to it. */
+  value: unknown;
+  isWhole: boolean;
+  action: Action;
+  load: () => void;
+}
+
+/** A tool's input or output. A large one loads when the user asks or, if `isNeeded`, at once. */
+export function useStored(given: unknown, isNeeded = false): Stored {
   const session = useCurrentSession();
   const action = useAction();
-  const [loaded, setLoaded] = useState<{ url: string; text: string }>();
-  if (!isReference(value)) return <>{show(value)}</>;
-  const url = value.stepwireFile;
-  if (loaded?.url === url) return <>{loaded.text}</>;
-  const load = async () => setLoaded({ url, text: show(await loadWhole(session, value)) });
+  const [loaded, setLoaded] = useState<{ url: string; value: unknown }>();
+  const url = isReference(given) ? given.stepwireFile : undefined;
+  const isLoaded = loaded !== undefined && loaded.url === url;
+
+  function load() {
+    if (url) action.run(async () => setLoaded({ url, value: await loadWhole(session, given) }));
+  }
+
+  useEffect(() => {
+    if (isNeeded && !isLoaded) load();
+  }, [isNeeded, url]);
+  return { value: isLoaded ? loaded.value : given, isWhole: isLoaded || !url, action, load };
+}
+
+/** The start of a large value, and a button for the rest. */
+export function Preview({ stored, show }: { stored: Stored; show: (text: string) => string }) {
+  const { value, action, load } = stored;
+  if (!isReference(value)) return null;
   return (
     <>
-      <button
-        type="button"
-        class="button"
-        aria-disabled={action.pending}
-        onClick={() => action.run(load)}
-      >
+      <button type="button" class="button" aria-disabled={action.pending} onClick={load}>
         Show all {Math.ceil(value.bytes / 1000).toLocaleString("en")} kB
       </button>
       <Problem text={action.problem} />

@@ -1,11 +1,17 @@
+import type { ComponentChildren } from "preact";
 import { memo } from "preact/compat";
 
-import { isReference, type PendingCall, type Run, type ToolPart } from "../../src/index.ts";
+import type { PendingCall, Run, ToolPart } from "../../src/index.ts";
+import { formatInput, revealed } from "../../src/json.ts";
 import type { Child } from "../session/children.ts";
 import { toolName } from "../session/parts.ts";
 import { ChildProgress } from "./Investigation.tsx";
-import { Loadable } from "./Stored.tsx";
+import { Preview, type Stored, useStored } from "./Stored.tsx";
 import { ApprovalForm, ResultForm } from "./ToolForms.tsx";
+
+type Row = [name: string, value: ComponentChildren];
+
+const SHORT_LINE = 60;
 
 interface ToolCardProps {
   part: ToolPart;
@@ -17,26 +23,25 @@ export const ToolCard = memo(function ToolCard({ part, run, child }: ToolCardPro
   const needs = run?.pendingCalls.find((call) => call.toolCallId === part.toolCallId)?.needs;
   const [tone, status] = statusOf(part, run, needs);
   const name = toolName(part);
-  const rows: (readonly [string, unknown])[] = [
-    [part.preliminary ? "Progress" : "Result", part.output],
+  const input = useStored(part.input, needs !== undefined);
+  const output = useStored(part.output);
+  const outcome: Row[] = [
+    [part.preliminary ? "Progress" : "Result", outputView(output)],
     ["Error", part.errorText],
     ["Reason", part.approval?.reason],
   ];
-  const input =
-    isRecord(part.input) && !isReference(part.input)
-      ? Object.entries(part.input)
-      : [["input", part.input] as const];
+  const form = { toolCallId: part.toolCallId, isWhole: input.isWhole };
   return (
     <div class={`tool ${tone}`} role="group" aria-label={`Tool ${name}`}>
       <p class="tool-title">
         <code>{name}</code>
         <span class={`status ${tone}`}>{status}</span>
       </p>
-      <Values kind="input" rows={input} />
-      <Values kind="outcome" rows={rows} />
+      <Values kind="input" rows={inputRows(input)} />
+      <Values kind="outcome" rows={outcome} />
       {child && <ChildProgress child={child} run={run} />}
-      {needs === "approval" && <ApprovalForm toolCallId={part.toolCallId} />}
-      {needs === "result" && <ResultForm toolCallId={part.toolCallId} />}
+      {needs === "approval" && <ApprovalForm {...form} />}
+      {needs === "result" && <ResultForm {...form} />}
     </div>
   );
 });
@@ -54,38 +59,46 @@ function statusOf(part: ToolPart, run?: Run, needs?: PendingCall["needs"]): [str
   return ["suspended", part.approval?.approved ? "Approved" : "Waiting"];
 }
 
-function Values({ kind, rows }: { kind: string; rows: (readonly [string, unknown])[] }) {
+function Values({ kind, rows }: { kind: string; rows: Row[] }) {
   const present = rows.filter(([, value]) => value !== undefined);
   if (present.length === 0) return null;
   return (
     <dl class={`values ${kind}`} tabIndex={0}>
       {present.map(([name, value]) => (
         <div key={name}>
-          <dt>{revealed(name)}</dt>
-          <dd>
-            <Loadable
-              value={value}
-              show={kind === "input" ? (whole) => revealed(shown(whole)) : shown}
-            />
-          </dd>
+          <dt>{name}</dt>
+          <dd>{value}</dd>
         </div>
       ))}
     </dl>
   );
 }
 
-function shown(value: unknown): string {
-  if (typeof value === "string") return value;
-  const line = JSON.stringify(value);
-  return line.length <= 60 ? line : JSON.stringify(value, null, 2);
+function inputRows(input: Stored): Row[] {
+  const { value, isWhole } = input;
+  if (value === undefined) return [];
+  if (!isWhole) return [["input", <Preview stored={input} show={revealed} />]];
+  if (!isRecord(value)) return [["input", exactly(value)]];
+  return Object.entries(value).map(([name, item]) => [exactly(name), exactly(item)]);
 }
 
-/** Direction overrides could make an argument read as something other than what is approved. */
-function revealed(text: string): string {
-  return text.replace(
-    /[\u202a-\u202e\u2066-\u2069]/g,
-    (mark) => `\\u${mark.charCodeAt(0).toString(16)}`,
-  );
+function outputView(output: Stored): ComponentChildren {
+  const { value, isWhole } = output;
+  if (!isWhole) return <Preview stored={output} show={String} />;
+  if (value === undefined || typeof value === "string") return value;
+  const line = JSON.stringify(value);
+  return line.length <= SHORT_LINE ? line : JSON.stringify(value, null, 2);
+}
+
+/** An argument. Text is shown bare, unless it could then be taken for any other value. */
+function exactly(value: unknown): string {
+  if (typeof value === "string") {
+    const isPlain = value !== "" && value === value.trim() && value === revealed(value);
+    if (isPlain && !/^(["[{]|(true|false|null)$)/.test(value)) return value;
+  }
+  // On one line, right-to-left text would change the order of the values around it.
+  const line = JSON.stringify(value);
+  return line.length <= SHORT_LINE && /^[ -~]*$/.test(line) ? line : formatInput(value);
 }
 
 function isRecord(value: unknown): value is Record<string, unknown> {

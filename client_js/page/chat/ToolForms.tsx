@@ -2,12 +2,19 @@
 
 import { useState } from "preact/hooks";
 
+import { parseExact } from "../../src/json.ts";
 import { type Action, useAction } from "../session/useAction.ts";
 import { useCurrentSession } from "../session/useSession.ts";
 import { Problem } from "../widgets/Problem.tsx";
 import { focusComposer } from "./Composer.tsx";
 
-export function ApprovalForm({ toolCallId }: { toolCallId: string }) {
+interface FormProps {
+  toolCallId: string;
+  /** Whether the card shows all of the call's input. Until then it can only be turned down. */
+  isWhole: boolean;
+}
+
+export function ApprovalForm({ toolCallId, isWhole }: FormProps) {
   const session = useCurrentSession();
   const action = useAction();
   const [reason, setReason] = useState("");
@@ -22,13 +29,19 @@ export function ApprovalForm({ toolCallId }: { toolCallId: string }) {
         onInput={(event) => setReason(event.currentTarget.value)}
       />
       <Choice label="Deny" action={action} call={deny} />
-      <Choice label="Approve" primary action={action} call={() => session.approve(toolCallId)} />
+      <Choice
+        label="Approve"
+        primary
+        disabled={!isWhole}
+        action={action}
+        call={() => session.approve(toolCallId)}
+      />
       <Problem text={action.problem} />
     </div>
   );
 }
 
-export function ResultForm({ toolCallId }: { toolCallId: string }) {
+export function ResultForm({ toolCallId, isWhole }: FormProps) {
   const session = useCurrentSession();
   const action = useAction();
   const [text, setText] = useState("");
@@ -46,7 +59,7 @@ export function ResultForm({ toolCallId }: { toolCallId: string }) {
         onInput={(event) => setText(event.currentTarget.value)}
       />
       <Choice label="Send as error" action={action} call={fail} />
-      <Choice label="Send result" primary action={action} call={answer} />
+      <Choice label="Send result" primary disabled={!isWhole} action={action} call={answer} />
       <Problem text={action.problem} />
     </div>
   );
@@ -55,11 +68,12 @@ export function ResultForm({ toolCallId }: { toolCallId: string }) {
 interface ChoiceProps {
   label: string;
   primary?: boolean;
+  disabled?: boolean;
   action: Action;
   call: () => Promise<unknown>;
 }
 
-function Choice({ label, primary, action, call }: ChoiceProps) {
+function Choice({ label, primary, disabled, action, call }: ChoiceProps) {
   function choose() {
     focusComposer();
     action.run(call);
@@ -69,7 +83,7 @@ function Choice({ label, primary, action, call }: ChoiceProps) {
     <button
       type="button"
       class={primary ? "button primary" : "button"}
-      disabled={action.pending}
+      disabled={disabled || action.pending}
       onClick={choose}
     >
       {label}
@@ -78,9 +92,6 @@ function Choice({ label, primary, action, call }: ChoiceProps) {
 }
 
 function jsonOrText(text: string): unknown {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return text;
-  }
+  const value = parseExact(text);
+  return value === undefined ? text : value;
 }
