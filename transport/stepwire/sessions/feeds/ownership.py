@@ -131,20 +131,20 @@ class Ownership:
     async def _compare(self) -> None:
         holder = await self._holder()
         own_id = await self._ledger.marks.id()
-        if self.serves and self._is_due(holder, own_id):
+        if self.serves and not self.refusal and self._is_due(holder, own_id):
             own_id = await self._ledger.marks.make_id()
             is_renewal = holder is not None and holder.id == own_id
             rank = max(holder.rank, _RENEWED_RANK) if holder and is_renewal else self._rank
             holder = await self._mark(own_id, rank)
         self.is_confirmed = holder is not None and holder.id == own_id
-        if holder and not self.is_confirmed:
+        if holder and self.is_confirmed:
+            self.refusal, self._rank = None, max(holder.rank, _RENEWED_RANK)
+            self._refused.clear()
+        elif holder:
             self.refusal = self._wrong_ledger(holder)
             self._refused.set()
-            raise self.refusal
-        self.refusal = None
-        self._refused.clear()
-        if holder:
-            self._rank = max(holder.rank, _RENEWED_RANK)
+        if self.refusal:  # it stands even if the channel has lost its marks since
+            raise self.refusal.with_traceback(None)
 
     def _is_due(self, holder: _Mark | None, own_id: str | None) -> bool:
         if holder is None:
