@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -20,7 +21,7 @@ from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
 from stepwire_temporal.gateway.control import control_routes
 from stepwire_temporal.gateway.door import Door
-from stepwire_temporal.gateway.http import ERROR_HANDLERS, error_response
+from stepwire_temporal.gateway.http import ERROR_HANDLERS, answering_bugs, error_response
 from stepwire_temporal.gateway.threads.routes import protocol_routes
 from stepwire_temporal.operations.observers import observing_requests
 
@@ -67,6 +68,7 @@ class Gateway:
                 Route("/readyz", self._readiness),
             ],
             exception_handlers=ERROR_HANDLERS,
+            middleware=[Middleware(answering_bugs)],
             lifespan=self._lifespan,
         )
 
