@@ -2,11 +2,10 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from temporalio import workflow
 from temporalio.client import Client
 from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
@@ -19,6 +18,9 @@ from stepwire_temporal.agent.workflow import AgentWorkflow
 from stepwire_temporal.connection import with_plugin
 from stepwire_temporal.model import warm_up
 from stepwire_temporal.operations.builds import default_build_id, deployment
+from stepwire_temporal.runs.apps import AppInterceptor, name_of_workflow, names_of_workflows
+from stepwire_temporal.runs.apps import workflow_name as workflow_name
+from stepwire_temporal.runs.naming import AppName, name_where_made
 from stepwire_temporal.runs.plugin import StepwirePlugin
 
 _CONCURRENT_ACTIVITIES = 1000  # they mostly wait on a model
@@ -30,6 +32,7 @@ class App:
     """Your own workflow. Its run method takes one `Invocation`.
 
     Args:
+        name: Tells its work from another app's. The default comes from where `workflow` is defined.
         activities: The activities that it calls.
         workflows: Any other workflows for the worker, such as its children.
         authorize: Decides who may do what, at the gateway.
@@ -37,15 +40,18 @@ class App:
     """
 
     workflow: type
+    name: AppName | None = None
     activities: Sequence[Callable[..., Any]] = ()
     workflows: Sequence[type] = ()
     task_queue: Name = DEFAULT_TASK_QUEUE
     authorize: Authorize | None = None
     prepare: Callable[[], Awaitable[None]] | None = None
+    _default_name: Callable[[], str] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not workflow_name(self.workflow):
             raise ConfigurationError(f"{self.workflow!r} is not a class with @workflow.defn.")
+        object.__setattr__(self, "_default_name", name_where_made(self))
 
     async def worker(self, client: Client, **options: Any) -> Worker:
         """A worker that is ready to run. It gets `StepwirePlugin` if `client` lacks that.
@@ -72,12 +78,16 @@ class App:
             ours["deployment_config"] = deployment(self.task_queue, build_id)
         if not any(isinstance(plugin, StepwirePlugin) for plugin in options.get("plugins", ())):
             client = with_plugin(client)
+        options["interceptors"] = [AppInterceptor(names_of(self)), *options.get("interceptors", ())]
         return Worker(client, **{**ours, **options})
 
 
-def workflow_name(workflow_class: type) -> str:
-    definition = workflow._Definition.from_class(workflow_class)
-    return (definition.name or "") if definition else ""
+def names_of(app: Agent | App) -> list[str]:
+    """The app's name, and then those of any other apps whose workflows its worker runs too."""
+    if app.name or isinstance(app, Agent):
+        return [app.name or app._default_name()]
+    own = name_of_workflow(app.workflow) or app._default_name()
+    return [own, *names_of_workflows(app.workflows)]
 
 
 def is_graph(app: object) -> bool:
@@ -97,6 +107,7 @@ def as_app(app: object) -> App:
         raise ConfigurationError(f"Expected an Agent, an App or a graph, not {type(app).__name__}.")
     return App(
         workflow=AgentWorkflow,
+        name=names_of(app)[0],
         activities=activities_of(app),
         workflows=WORKFLOWS,
         task_queue=app.task_queue,

@@ -37,11 +37,16 @@ async def connect(settings: Settings | None = None) -> Client:
     return client
 
 
+async def check_temporal(client: Client) -> None:
+    """Raise unless Temporal answers. Its health check is closed to Temporal Cloud's API keys."""
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=5))
+
+
 async def _check_namespace(client: Client) -> None:
     """Connecting succeeds whatever the namespace."""
-    request = DescribeNamespaceRequest(namespace=client.namespace)
     try:
-        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=5))
+        await check_temporal(client)
     except RPCError as error:
         if error.status == RPCStatusCode.NOT_FOUND:
             raise ConfigurationError(

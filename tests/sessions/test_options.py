@@ -9,17 +9,19 @@ from typing import Literal
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
-from stepwire import ConfigurationError, InvalidInput, Settings
+from stepwire import AgentSession, ConfigurationError, InvalidInput, Settings
 from stepwire.options import Count, Duration, checked
 from stepwire_temporal import (
     Agent,
     App,
     Budget,
     Controls,
+    Gateway,
     Resident,
     Resource,
     StepwirePlugin,
     subagent,
+    tool,
 )
 from stepwire_temporal.agent.workflow import AgentWorkflow
 from stepwire_temporal.langgraph import durable
@@ -34,6 +36,7 @@ GRAPH = (
 TAKERS = [
     (Agent, {"model": "m"}),
     (App, {"workflow": AgentWorkflow}),
+    (AgentSession, {"session_name": "room"}),
     (Budget, {}),
     (Controls, {"session_name": "room"}),
     (Resident, {"session_name": "room"}),
@@ -102,6 +105,13 @@ def test_every_option_of_a_graph_is_checked():
             make(**{option: object()})
     with pytest.raises(TypeError, match=r"durable: .*'keep_histroy'"):
         make(keep_histroy=True)
+
+
+def test_what_would_be_read_as_true_is_refused():
+    with pytest.raises(ConfigurationError, match="approval must be True or False, not the func"):
+        tool(approval=lambda amount: amount > 100)(lambda: None)
+    with pytest.raises(ConfigurationError, match="allow_anonymous must be True or False, not 'no'"):
+        Gateway(AGENT, allow_anonymous="no")
 
 
 async def test_a_call_with_a_wrong_argument_is_invalid_input():

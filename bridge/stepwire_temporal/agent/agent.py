@@ -1,7 +1,7 @@
 """`Agent`: a model, its instructions and tools, and the policies that they run under."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from typing import Annotated, Any
@@ -16,6 +16,7 @@ from stepwire_temporal.agent.contracts import check_retry
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import Trim, trim_prompt
 from stepwire_temporal.runs.contracts import Overlap
+from stepwire_temporal.runs.naming import AppName, name_where_made
 
 DEFAULT_TASK_QUEUE = "stepwire"
 # Tools may come in any iterable, and are kept as a list.
@@ -33,6 +34,7 @@ class Agent:
 
     Args:
         model: Any litellm model, such as `openai/gpt-4.1`.
+        name: Tells its work from another app's. The default comes from where it is defined.
         model_options: Passed to litellm with each request, such as `temperature`.
         retry: For model calls.
         timeout: For one attempt at a model call.
@@ -54,6 +56,7 @@ class Agent:
     instructions: str = ""
     tools: Annotated[Sequence[Tool[..., Any]], _AnyIterable] = ()
     _: KW_ONLY
+    name: AppName | None = None
     model_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     retry: RetryPolicy = field(default_factory=_three_attempts)
     timeout: Duration = timedelta(minutes=10)
@@ -70,9 +73,11 @@ class Agent:
     approval_expiry: Duration | None = None
     task_queue: Name = DEFAULT_TASK_QUEUE
     authorize: Authorize | None = None
+    _default_name: Callable[[], str] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "model", self.model.strip())
+        object.__setattr__(self, "_default_name", name_where_made(self))
         check_retry("retry", self.retry)
         check_retry("tool_retry", self.tool_retry)
         self._check_tools()

@@ -27,6 +27,10 @@ from stepwire_temporal.cli.options import (
 from stepwire_temporal.cli.running import announce, prepare, run_until_stopped, set_up_logging
 from stepwire_temporal.machine.ports import LOOPBACK, http_url, listen
 
+OwnName = Annotated[
+    str | None, Option("--name", metavar="NAME", help="A name for the app, in place of its own.")
+]
+
 commands = Typer(
     help="Durable, resumable, stoppable AI streams for Python agents on Temporal.",
     no_args_is_help=True,
@@ -100,6 +104,7 @@ def relay(
 @commands.command()
 def worker(
     app: AppName,
+    name: OwnName = None,
     task_queue: TaskQueue = None,
     model: Model = None,
     sandbox: Sandbox = None,
@@ -119,12 +124,13 @@ def worker(
     """Run a Temporal worker for APP."""
     prepare()
     from stepwire.settings import Settings
+    from stepwire_temporal.app import names_of
     from stepwire_temporal.cli.loading import load_app
     from stepwire_temporal.cli.services import worker_service
     from stepwire_temporal.operations.builds import default_build_id, deployment
     from stepwire_temporal.operations.tracing import export_traces
 
-    loaded = load_app(app, task_queue=task_queue, model=model, sandbox=sandbox)
+    loaded = load_app(app, name=name, task_queue=task_queue, model=model, sandbox=sandbox)
     Settings().require_channel()
     set_up_logging()  # the exporter's warnings can quote its headers
     export_traces("stepwire-worker")
@@ -135,7 +141,8 @@ def worker(
         deployment_config=deployment(loaded.task_queue, build_id, versioned=versioned),
         **({"graceful_shutdown_timeout": drain} if drain else {}),
     )
-    line = f"Worker ready on task queue {loaded.task_queue}, build {build_id}"
+    own_name = names_of(loaded)[0]
+    line = f"Worker ready on task queue {loaded.task_queue}, build {build_id}, app {own_name}"
     run_until_stopped(announce(service, line))
 
 
@@ -144,6 +151,7 @@ def serve(
     app: AppName,
     port: Port,
     host: Host = LOOPBACK,
+    name: OwnName = None,
     task_queue: TaskQueue = None,
     sandbox: Sandbox = None,
     allow_anonymous: Annotated[
@@ -162,7 +170,7 @@ def serve(
     from stepwire_temporal.cli.services import gateway_service
     from stepwire_temporal.operations.tracing import export_traces
 
-    loaded = load_app(app, task_queue=task_queue, authorize=authorize, sandbox=sandbox)
+    loaded = load_app(app, name=name, task_queue=task_queue, authorize=authorize, sandbox=sandbox)
     Settings().require_channel()
     gateway = Gateway(loaded, allow_anonymous=allow_anonymous, assistant_id=name_of(app))
     set_up_logging()
@@ -224,6 +232,16 @@ def delete(
     from stepwire_temporal.cli.custody import run_delete
 
     run_delete(session, gateway_or_key(url), parse_headers(header))
+
+
+@commands.command()
+def use_ledger(yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False) -> None:
+    """Replace the ledger in use with STEPWIRE_LEDGER."""
+    if not yes:
+        confirm("Refuse every worker and gateway that has another ledger?", abort=True)
+    from stepwire_temporal.cli.custody import run_use_ledger
+
+    run_use_ledger()
 
 
 @commands.command()

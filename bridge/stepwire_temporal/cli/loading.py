@@ -9,13 +9,15 @@ from types import ModuleType
 
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
-from stepwire_temporal.app import as_app, is_graph
+from stepwire_temporal.app import as_app, is_graph, names_of
 from stepwire_temporal.machine.locating import locate, split_spec
+from stepwire_temporal.runs.naming import name_in_spec, name_where_held
 
 
 def load_app(
     spec: str,
     *,
+    name: str | None = None,
     task_queue: str | None = None,
     model: str | None = None,
     authorize: str | None = None,
@@ -23,9 +25,14 @@ def load_app(
 ) -> Agent | App:
     """The Agent or App that `spec` names, with the command line's overrides."""
     app = load(spec, example="app:agent") if sandbox is None else _confine(spec, sandbox, authorize)
-    app = as_app(app) if is_graph(app) else app
+    if is_graph(app):
+        app = replace(as_app(app), name=name_where_held(app) or name_in_spec(spec))
     if not isinstance(app, Agent | App):
         raise ConfigurationError(f"{spec} is a {type(app).__name__}, not an Agent or an App.")
+    if name is not None:
+        app = replace(app, name=name)
+    elif len(names := names_of(app)) == 1:  # the copies made below would be named after this place
+        app = replace(app, name=names[0])
     if model is not None:
         if not isinstance(app, Agent):
             raise ConfigurationError(f"--model needs an Agent, and {spec} is an App.")

@@ -1,7 +1,6 @@
 """The worker and the gateway. Each is a context that is ready on entry, and drains on exit."""
 
 import asyncio
-import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
@@ -9,27 +8,23 @@ from contextlib import (
     asynccontextmanager,
     contextmanager,
     nullcontext,
-    suppress,
 )
-from datetime import timedelta
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from stepwire.encryption import Keyring
-from stepwire.errors import ChannelUnavailable, LedgerUnavailable, StepwireError
-from stepwire.ledger import Ledger
+from stepwire.errors import StepwireError
 from stepwire.sessions.feeds.pool import FeedPool
-from stepwire.settings import Settings
 from stepwire_temporal import Agent, App, Gateway
 from stepwire_temporal.app import as_app
-from stepwire_temporal.connection import connect
+from stepwire_temporal.connection import check_temporal, connect
 from stepwire_temporal.gateway.monitoring import monitoring_app
-from stepwire_temporal.runs.plugin import pool_of
+from stepwire_temporal.runs.plugin import app_interceptor, pool_of
+from stepwire_temporal.runs.queues import QueueTaken
 
 _DRAIN_SECONDS = 10
-_KEY_CHECK_SECONDS = 3
+_QUEUE_CHECK_SECONDS = 3
 
 
 @asynccontextmanager
@@ -37,22 +32,24 @@ async def worker_service(
     app: Agent | App, monitoring: socket.socket | None = None, **options: Any
 ) -> AsyncIterator[None]:
     await _check_ledger()
-    await _check_channel_key()
     client = await connect()
     worker = await as_app(app).worker(client, **options)
-    draining = False
+    is_ready = False
 
     async def check() -> None:
-        if draining or (pool := pool_of(client)) is None:
+        if not is_ready or (pool := pool_of(client)) is None:
             raise StepwireError("The worker is starting or draining.")
         await pool.check()
-        await client.service_client.check_health(timeout=timedelta(seconds=5))
+        await check_temporal(client)
 
     async with _monitored(check, monitoring), worker:
+        if own := app_interceptor(worker.config()):
+            await own.admitted.wait()
+        is_ready = True
         try:
             yield
         finally:
-            draining = True
+            is_ready = False
 
 
 @asynccontextmanager
@@ -60,6 +57,7 @@ async def gateway_service(
     gateway: Gateway, listener: socket.socket, monitoring: socket.socket | None
 ) -> AsyncIterator[None]:
     await _check_ledger()
+    await _check_queue(gateway)
     draining = False
 
     async def check() -> None:
@@ -81,25 +79,22 @@ def _monitored(
 
 
 async def _check_ledger() -> None:
-    """A wrong key or a newer format should stop a process before it has taken any work."""
-    settings = Settings()
-    ledger = Ledger(settings.ledger, Keyring.from_settings(settings))
-    try:
-        await ledger.check_keys()
-    except LedgerUnavailable as error:
-        logging.getLogger(__name__).warning("%s", error)
-    finally:
-        await ledger.close()
-
-
-async def _check_channel_key() -> None:
-    """A worker whose key is refused would fail every run that it took. An outage may pass."""
+    """Another ledger, a wrong key or a newer format should stop a process before it takes work."""
     pool = FeedPool()
     try:
-        with suppress(ChannelUnavailable, TimeoutError):
-            await asyncio.wait_for(pool.check(), _KEY_CHECK_SECONDS)
+        await pool.open_ledger()
     finally:
         await pool.close()
+
+
+async def _check_queue(gateway: Gateway) -> None:
+    """A second app on a queue does not start. Other trouble with Temporal is for `/readyz`."""
+    try:
+        await asyncio.wait_for(gateway._backend.check_queue(), _QUEUE_CHECK_SECONDS)
+    except QueueTaken:
+        raise
+    except (StepwireError, TimeoutError):
+        pass
 
 
 class _WebServer(uvicorn.Server):

@@ -1,18 +1,24 @@
 """What the gateway's routes act through: the channel, Temporal, and a watch on open runs."""
 
 import asyncio
+import time
+from contextlib import suppress
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 
 from stepwire.sessions.agent.invocation import Plan, plan
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.events import Cancel, ClientEvent, Input
-from stepwire_temporal.app import App, workflow_name
-from stepwire_temporal.connection import connect, with_plugin
+from stepwire_temporal.app import App, names_of, workflow_name
+from stepwire_temporal.connection import check_temporal, connect, with_plugin
 from stepwire_temporal.gateway.watcher import Watcher
+from stepwire_temporal.runs.queues import check_queue
 from stepwire_temporal.runs.upkeep import Upkeep
+
+_QUEUE_CHECK_SECONDS = 10
 
 
 class Backend:
@@ -22,18 +28,23 @@ class Backend:
         self.pool = FeedPool(settings)
         self.watcher = Watcher(self.pool, self.upkeep)
         self._app = app
+        self._name = names_of(app)[0]
+        self._queue_trusted_until = 0.0
         self._temporal = temporal and with_plugin(temporal, settings)
         self._connecting = asyncio.Lock()
 
     async def upkeep(self) -> Upkeep:
         async with self._connecting:
             self._temporal = self._temporal or await connect(self.pool.settings)
-        return Upkeep(self._temporal, workflow_name(self._app.workflow), self._app.task_queue)
+        workflow = workflow_name(self._app.workflow)
+        return Upkeep(self._temporal, workflow, self._app.task_queue, self._name)
 
     async def act(self, feed: SavedFeed, event: ClientEvent) -> Plan | None:
         """Set going what a client's event calls for. None for a cancel that names no run yet."""
         if isinstance(event, Input):
             planned = plan(feed, event)
+            if planned.trigger:
+                await self.check_queue()
             await (await self.upkeep()).launch(feed.name, planned)
             self.watcher.watch(feed.name, planned)
             return planned
@@ -43,9 +54,20 @@ class Backend:
         return Plan(run.id, run.invocation_id or "", None) if run else None
 
     async def check(self) -> None:
-        """Raise unless the channel and Temporal can both be reached."""
+        """Raise unless the channel and Temporal can be reached, and the queue is this app's."""
         await self.pool.check()
-        await (await self.upkeep()).check()
+        await check_temporal((await self.upkeep()).temporal)
+        await self.check_queue()
+
+    async def check_queue(self) -> None:
+        """Raise `QueueTaken` if only another app's workers poll. They would not do our work."""
+        if time.monotonic() < self._queue_trusted_until:
+            return
+        upkeep, trust = await self.upkeep(), _QUEUE_CHECK_SECONDS
+        with suppress(RPCError):
+            if not await check_queue(upkeep.temporal, upkeep.task_queue, [self._name]):
+                trust = 0  # the queue has no worker yet, and the first may be anyone's
+        self._queue_trusted_until = time.monotonic() + trust
 
     async def close(self) -> None:
         await self.watcher.close()

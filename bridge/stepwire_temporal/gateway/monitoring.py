@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from stepwire_temporal.gateway.http import ERROR_HANDLERS
+from stepwire_temporal.gateway.http import MONITOR_ERROR_HANDLERS
 
 
 def monitoring_app(check: Callable[[], Awaitable[None]]) -> Starlette:
@@ -25,4 +25,4 @@ def monitoring_app(check: Callable[[], Awaitable[None]]) -> Starlette:
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
     routes = [Route("/healthz", health), Route("/readyz", readiness), Route("/metrics", metrics)]
-    return Starlette(routes=routes, exception_handlers=ERROR_HANDLERS)
+    return Starlette(routes=routes, exception_handlers=MONITOR_ERROR_HANDLERS)

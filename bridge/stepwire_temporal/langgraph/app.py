@@ -19,6 +19,7 @@ from stepwire_temporal.langgraph.activities import GraphActivities
 from stepwire_temporal.langgraph.driver.protocol import Driver
 from stepwire_temporal.langgraph.workflow import GraphPolicy, GraphWorkflow
 from stepwire_temporal.runs.contracts import Overlap
+from stepwire_temporal.runs.naming import AppName, name_where_held
 
 _THREE_ATTEMPTS = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_attempts=3)
 _NODE_THREADS = 1000
@@ -35,6 +36,8 @@ def durable(graph: object, **options: Any) -> App:
     if not isinstance(graph, Pregel):
         hint = " Call its compile()." if hasattr(graph, "compile") else ""
         raise ConfigurationError(f"A {type(graph).__name__} is not a compiled graph.{hint}")
+    if options.get("name") is None:
+        options["name"] = name_where_held(graph)  # as if it were served bare
     return graph_app(partial(drive, graph), False, **options)
 
 
@@ -44,6 +47,7 @@ def graph_app(
     is_guest: bool,
     /,
     *,
+    name: AppName | None = None,
     keep_history: bool = False,
     retry: RetryPolicy = _THREE_ATTEMPTS,
     timeout: Duration = timedelta(hours=1),
@@ -56,6 +60,7 @@ def graph_app(
     """The app for a graph that `driver` runs, in this process or in a guest.
 
     Args:
+        name: Tells its work from another app's. The default comes from where it is defined.
         keep_history: Keep the state after each run, so that any edit or regeneration can rewind.
         retry: For the graph as a whole. A retry carries on from the last finished task.
         timeout: For one attempt.
@@ -72,6 +77,7 @@ def graph_app(
     activities = GraphActivities(driver, policy, keep_history, is_guest)
     return App(
         workflow=GraphWorkflow,
+        name=name,
         activities=[activities.policy, activities.run],
         task_queue=task_queue,
         authorize=authorize,

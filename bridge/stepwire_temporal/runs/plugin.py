@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
 from temporalio.client import Client
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import Worker, WorkflowRunner
+from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from stepwire.encryption import Keyring
@@ -18,13 +19,15 @@ from stepwire.options import checked
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
 from stepwire_temporal.runs.activities import ACTIVITIES
+from stepwire_temporal.runs.apps import AppInterceptor, names_of_workflows
 from stepwire_temporal.runs.codec import encrypting
 from stepwire_temporal.runs.guard import Guard
 from stepwire_temporal.runs.interceptors import RunInterceptor
+from stepwire_temporal.runs.naming import OUR_PACKAGES, AppName
+from stepwire_temporal.runs.queues import holding_queue, identity_with
 
 log = logging.getLogger(__name__)
 
-_OUR_PACKAGES = ("stepwire", "stepwire_temporal")
 # What a one-file app imports beside its workflow. The sandbox would load it anew for every run.
 _ACTIVITY_LIBRARIES = ("anthropic", "httpx", "litellm", "openai", "pydantic", "pydantic_core")
 
@@ -34,9 +37,12 @@ class StepwirePlugin(SimplePlugin):
     """Give it to `Client.connect(plugins=[...])`. It sets no payload converter.
 
     Workers made from that client share one channel connection among their activities.
+
+    Args:
+        name: The name of the `App` that those workers serve, if it was given one.
     """
 
-    def __init__(self, *, settings: Settings | None = None) -> None:
+    def __init__(self, *, name: AppName | None = None, settings: Settings | None = None) -> None:
         keyring = Keyring.from_settings(settings or Settings())
         super().__init__(
             "stepwire",
@@ -46,23 +52,55 @@ class StepwirePlugin(SimplePlugin):
             workflows=_with_guard,
             workflow_runner=_with_passthrough,
         )
+        self._app_name = name
         self._settings = settings
         self._pool: FeedPool | None = None
         self._running_workers = 0
 
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        config = super().configure_worker(config)
+        if (app := app_interceptor(config)) is None:  # the worker is not from `App.worker`
+            defaults = names_of_workflows(config.get("workflows", ()))
+            app = AppInterceptor([self._app_name] if self._app_name else defaults)
+            config["interceptors"] = [app, *config.get("interceptors", ())]
+        identity = config.get("identity") or config["client"].identity
+        config["identity"] = identity_with(identity, app.names)
+        return config
+
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        async with AsyncExitStack() as running:
+            try:
+                await running.enter_async_context(self._shared_pool(worker))
+                if app := app_interceptor(worker.config(active_config=True)):
+                    queue = holding_queue(worker.client, worker.task_queue, app.names)
+                    await running.enter_async_context(queue)
+                    app.admitted.set()
+            except BaseException:
+                # Temporal's `shutdown`, and so `async with worker`, would wait for this for ever.
+                worker._shutdown_complete_event.set()
+                raise
+            await next(worker)
+
+    @asynccontextmanager
+    async def _shared_pool(self, worker: Worker) -> AsyncIterator[None]:
         pool = self._pool = self._pool or FeedPool(self._settings)
         self._running_workers += 1
         connecting = asyncio.create_task(_connect_early(pool))
         try:
             await pool.open_ledger()
-            await next(worker)
+            async with pool.ownership.enforced(worker.shutdown):
+                yield
         finally:
             connecting.cancel()
             self._running_workers -= 1
             if not self._running_workers:
                 self._pool = None
                 await pool.close()
+
+
+def app_interceptor(config: WorkerConfig) -> AppInterceptor | None:
+    interceptors = config.get("interceptors", ())
+    return next((each for each in interceptors if isinstance(each, AppInterceptor)), None)
 
 
 def pool_of(client: Client) -> FeedPool | None:
@@ -88,10 +126,10 @@ def _with_passthrough(runner: WorkflowRunner | None) -> WorkflowRunner:
     if not isinstance(runner, SandboxedWorkflowRunner):
         return runner
     # A lazy name that was first asked for inside the sandbox would be loaded there, as a copy.
-    for package in map(import_module, _OUR_PACKAGES):
+    for package in map(import_module, OUR_PACKAGES):
         for name in package.__all__:
             getattr(package, name)
-    passed_through = (*_OUR_PACKAGES, *_ACTIVITY_LIBRARIES)
+    passed_through = (*OUR_PACKAGES, *_ACTIVITY_LIBRARIES)
     return replace(
         runner, restrictions=runner.restrictions.with_passthrough_modules(*passed_through)
     )

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from uuid import uuid4
 
@@ -18,7 +18,7 @@ from stepwire.sessions.agent.invocation import Invocation, Plan, final_answer, p
 from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, RunReason
-from stepwire_temporal.model.redaction import redact
+from stepwire_temporal.runs.apps import app_of, current_app, find_workflow, memo_for
 from stepwire_temporal.runs.failures import describe
 
 Ending = tuple[RunReason, str | None]
@@ -42,17 +42,20 @@ class Upkeep:
     temporal: Client
     workflow: str
     task_queue: str
+    app: str | None = field(default_factory=current_app.get)
 
     async def launch(self, session_name: str, planned: Plan) -> bool:
         """Start the workflow for an input. False if that was done before."""
         if planned.trigger is None:
             return False
+        owner = self if planned.run_id == planned.invocation_id else await self._owner_of(planned)
         try:
             await self.temporal.start_workflow(
-                self.workflow,
+                owner.workflow,
                 Invocation(session_name, planned.trigger.event_id),
                 id=planned.invocation_id,
-                task_queue=self.task_queue,
+                task_queue=owner.task_queue,
+                memo=memo_for(owner.app),
                 task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 rpc_timeout=_RPC_TIMEOUT,
@@ -61,9 +64,12 @@ class Upkeep:
             return False
         return True
 
-    async def check(self) -> None:
-        """Raise unless Temporal answers."""
-        await self.temporal.service_client.check_health(timeout=_RPC_TIMEOUT)
+    async def _owner_of(self, planned: Plan) -> "Upkeep":
+        """A suspended run carries on in the app that began it, whichever app hears its answer."""
+        first = await find_workflow(self.temporal, planned.run_id, rpc_timeout=_RPC_TIMEOUT)
+        if first is None or (app := await app_of(first)) in (None, self.app):
+            return self
+        return Upkeep(self.temporal, first.workflow_type, first.task_queue, app)
 
     async def cancel_workflow(self, invocation_id: str | None) -> None:
         """Wake a workflow that no activity can tell. If this fails, the log still stops it."""
@@ -80,7 +86,7 @@ class Upkeep:
                 await handle.result(follow_runs=False, rpc_timeout=_RPC_TIMEOUT)
             return _ENDINGS.get(status)
         except WorkflowFailureError as failure:
-            return "error", f"The workflow failed: {redact(describe(failure.cause))}"
+            return "error", f"The workflow failed: {describe(failure.cause)}"
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise

@@ -123,6 +123,7 @@ class Stack:
             key=_secret(self.env.get("STEPWIRE_KEY")),
             ably_api_key=_secret(self._ably_key),
             ledger=env["STEPWIRE_LEDGER"],
+            ledger_name=(self.env | self._extra_env).get("STEPWIRE_LEDGER_NAME", "default"),
             encryption_keys=_secret(env.get("STEPWIRE_ENCRYPTION_KEYS")),
         )
 
@@ -209,6 +210,7 @@ class Stack:
             starting.append(self.temporal)
         if self._ably_key:
             self.env["ABLY_API_KEY"] = self._ably_key
+            self.env["STEPWIRE_LEDGER_NAME"] = self.task_queue  # stacks share the Ably app
         else:
             self._relay = self._new_relay()
             starting.append(self._relay)

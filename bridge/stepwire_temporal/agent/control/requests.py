@@ -8,6 +8,7 @@ from uuid import uuid4
 from temporalio.client import (
     Client,
     WithStartWorkflowOperation,
+    WorkflowExecutionDescription,
     WorkflowFailureError,
     WorkflowUpdateFailedError,
     WorkflowUpdateRPCTimeoutOrCancelledError,
@@ -16,7 +17,7 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from stepwire.errors import InvalidInput, Refused, StepwireError
+from stepwire.errors import InvalidInput, Refused, ShownError
 from stepwire.fold.run import Run
 from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
 from stepwire.sessions.agent.tenure import Tenure
@@ -26,7 +27,9 @@ from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE
 from stepwire_temporal.agent.contracts import Findings, StopRequest
 from stepwire_temporal.agent.control.posting import checked_text, post_once, posted
+from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
 from stepwire_temporal.runs.failures import describe
+from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.upkeep import settle_calls
 
 MAX_REASON_LENGTH = 1000
@@ -35,7 +38,7 @@ _PATIENCE = 10.0
 _OVER = "The run is over."
 
 
-class Unanswered(StepwireError):
+class Unanswered(ShownError):
     """No worker took a request in time. It may still take effect, and is safe to repeat."""
 
 
@@ -58,7 +61,7 @@ async def steer(
     if (message := posted(feed, message_id)) is None:
         run = target_run(feed, run_id)
         _check_steerable(run)
-        await _task_queue_of(temporal, run)
+        await _workflow_of(temporal, run)
         message = await post_once(feed, message_id, text, run_id=run.id, run_client_id=by)
     if not message.run_id or message.part.get("text") != text:
         raise Refused(f"The message id {message_id!r} is taken.")
@@ -102,11 +105,13 @@ async def stop(
     request = StopRequest(checked_text(reason, "A stop's reason", MAX_REASON_LENGTH), by)
     run = target_run(feed, run_id)
     while not (run.end or run.cancel_requested):
-        task_queue = await _task_queue_of(temporal, run) or task_queue
+        workflow = await _workflow_of(temporal, run)
         seen = (run.status, run.invocation_id)
         try:
             if run.status == "suspended":
-                return run, await _stop_suspended(temporal, feed, run, request, task_queue)
+                task_queue = workflow.task_queue if workflow else task_queue
+                app = await (app_of(workflow) if workflow else app_on(temporal, task_queue))
+                return run, await _stop_suspended(temporal, feed, run, request, task_queue, app)
             handle = temporal.get_workflow_handle(run.invocation_id or "")
             await _acknowledged(handle.execute_update(contracts.STOP, request))
             return run, handle.id
@@ -147,7 +152,12 @@ def _check_steerable(run: Run) -> None:
 
 
 async def _stop_suspended(
-    temporal: Client, feed: SavedFeed, run: Run, request: StopRequest, task_queue: str
+    temporal: Client,
+    feed: SavedFeed,
+    run: Run,
+    request: StopRequest,
+    task_queue: str,
+    app: str | None,
 ) -> str:
     """Summing up takes a workflow: resume the run in one that is born stopping."""
     tenure = Tenure(feed, run.id, run.invocation_id)
@@ -161,6 +171,7 @@ async def _stop_suspended(
         Invocation(feed.name, planned.trigger.event_id),
         id=planned.invocation_id,
         task_queue=task_queue,
+        memo=memo_for(app),
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
     )
@@ -172,17 +183,12 @@ async def _stop_suspended(
     return planned.invocation_id
 
 
-async def _task_queue_of(temporal: Client, run: Run) -> str | None:
+async def _workflow_of(temporal: Client, run: Run) -> WorkflowExecutionDescription | None:
     """None if Temporal has forgotten the workflow, as it may during a long suspension."""
-    try:
-        workflow = await temporal.get_workflow_handle(run.invocation_id or "none").describe()
-    except RPCError as error:
-        if error.status != RPCStatusCode.NOT_FOUND:
-            raise
-        return None
-    if workflow.workflow_type != contracts.WORKFLOW:
+    workflow = await find_workflow(temporal, run.invocation_id or "none")
+    if workflow and workflow.workflow_type != contracts.WORKFLOW:
         raise Refused(f"Only an Agent's run takes this, and {workflow.workflow_type} is not one.")
-    return workflow.task_queue
+    return workflow
 
 
 async def _acknowledged(update: Awaitable[object]) -> None:

@@ -3,7 +3,7 @@
 import itertools
 
 from temporalio import activity
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowExecutionStatus
 
 from stepwire.errors import Refused
 from stepwire.sessions.agent.invocation import plan
@@ -14,6 +14,8 @@ from stepwire_temporal.agent.control.posting import post_once
 from stepwire_temporal.agent.control.requests import confirm_steer, target_run
 from stepwire_temporal.agent.resident import workflows
 from stepwire_temporal.agent.resident.workflows import Alarm, Batch, News, ResidentWorkflow, Room
+from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
+from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.upkeep import Upkeep
 from stepwire_temporal.runs.watching import is_over, watched, worker_pool
 
@@ -27,12 +29,26 @@ def resident_id(session_name: str) -> str:
     return f"resident-{session_name}"
 
 
-async def wake(temporal: Client, task_queue: str, room: Room, news: News) -> None:
+async def checked_app(temporal: Client, task_queue: str, session_name: str) -> str | None:
+    """The queue's app. A session's name is a resident's id, so another app's may have it."""
+    app = await app_on(temporal, task_queue)
+    resident = await find_workflow(temporal, resident_id(session_name)) if app else None
+    is_running = resident and resident.status == WorkflowExecutionStatus.RUNNING
+    if resident and is_running and (other := await app_of(resident)) not in (None, app):
+        raise Refused(
+            f"The resident of {session_name} belongs to the app {other!r}, not to {app!r}. "
+            f"Use another session name, or terminate the workflow {resident.id}."
+        )
+    return app
+
+
+async def wake(temporal: Client, task_queue: str, app: str | None, room: Room, news: News) -> None:
     await temporal.start_workflow(
         ResidentWorkflow.run,
         room,
         id=resident_id(room.session_name),
         task_queue=task_queue,
+        memo=memo_for(app),
         start_signal="wake",
         start_signal_args=[news],
     )
@@ -40,7 +56,9 @@ async def wake(temporal: Client, task_queue: str, room: Room, news: News) -> Non
 
 @activity.defn(name=workflows.RING)
 async def ring(alarm: Alarm) -> None:
-    await wake(activity.client(), activity.info().task_queue, alarm.room, alarm.news)
+    temporal, task_queue = activity.client(), activity.info().task_queue
+    app = await checked_app(temporal, task_queue, alarm.room.session_name)
+    await wake(temporal, task_queue, app, alarm.room, alarm.news)
 
 
 @activity.defn(name=workflows.DELIVER)

@@ -19,7 +19,7 @@ from stepwire.settings import Settings
 from stepwire.wire.identity import check_session_name
 from stepwire_temporal.agent.control.posting import checked_text
 from stepwire_temporal.agent.control.reach import Reach
-from stepwire_temporal.agent.resident.activities import KIND, resident_id, wake
+from stepwire_temporal.agent.resident.activities import KIND, checked_app, resident_id, wake
 from stepwire_temporal.agent.resident.workflows import (
     Alarm,
     AlarmWorkflow,
@@ -27,6 +27,7 @@ from stepwire_temporal.agent.resident.workflows import (
     ResidentWorkflow,
     Room,
 )
+from stepwire_temporal.runs.apps import memo_for
 
 _Delay = Annotated[timedelta, Field(ge=timedelta(0), description="a timedelta of 0 s or more")]
 _Period = Annotated[
@@ -68,19 +69,23 @@ class Resident(Reach):
             after: Wait this long first.
             every: Then repeat it, until `dismiss`.
         """
-        period = every.total_seconds() if every else None
+        text, period = checked_text(text, "News"), every.total_seconds() if every else None
+        temporal = await self._client()
+        app = await checked_app(temporal, self._task_queue, self.name)
         news = News(*await self._keep(text), after=after.total_seconds(), every=period)
-        await wake(await self._client(), self._task_queue, self._room, news)
+        await wake(temporal, self._task_queue, app, self._room, news)
 
     @checked_call
     async def schedule(self, schedule_id: Name, spec: ScheduleSpec, text: str) -> ScheduleHandle:
         """Create a Temporal Schedule that brings `text`. It lasts until you delete it."""
-        temporal = await self._client()
+        text, temporal = checked_text(text, "News"), await self._client()
+        app = await checked_app(temporal, self._task_queue, self.name)
         action = ScheduleActionStartWorkflow(
             AlarmWorkflow.run,
             Alarm(self._room, News(*await self._keep(text), scheduled=True)),
             id=f"alarm-{schedule_id}",
             task_queue=self._task_queue,
+            memo=memo_for(app),
         )
         return await temporal.create_schedule(schedule_id, Schedule(action, spec))
 
@@ -94,7 +99,8 @@ class Resident(Reach):
                 raise
 
     async def _keep(self, text: str) -> tuple[str, int]:
-        text, news_id = checked_text(text, "News"), uuid4().hex
+        news_id = uuid4().hex
         async with self._pool() as pool:
+            await pool.verify_ledger()
             await pool.ledger.records.put(self.name, KIND, news_id, text)
         return news_id, len(text.encode()) + len("\n\n")

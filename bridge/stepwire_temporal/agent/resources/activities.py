@@ -2,8 +2,6 @@
 
 import asyncio
 import inspect
-import logging
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 from uuid import NAMESPACE_URL, uuid5
@@ -20,12 +18,11 @@ from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources import keeper
 from stepwire_temporal.agent.resources.keeper import Holding, Keeper
 from stepwire_temporal.agent.resources.resource import Lease, Resource
-from stepwire_temporal.model import redact
-from stepwire_temporal.runs.failures import describe
+from stepwire_temporal.runs.apps import current_app, memo_for
+from stepwire_temporal.runs.context import Subject, set_subject
+from stepwire_temporal.runs.failures import as_failure, describe
 from stepwire_temporal.runs.steps import heartbeating
 from stepwire_temporal.runs.watching import is_over, watched, worker_pool
-
-log = logging.getLogger(__name__)
 
 _SHELF = ("stepwire:leases", "resource")
 """Not under the run's session, whose deletion would take a handle before its release."""
@@ -59,6 +56,7 @@ async def _have_acquired(holding: Holding) -> None:
         holding,
         id=holding.lease.key,
         task_queue=activity.info().task_queue,
+        memo=memo_for(current_app.get()),
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
     )
     try:
@@ -87,6 +85,7 @@ class ResourceActivities:
 
     @activity.defn(name=keeper.ACQUIRE)
     async def acquire(self, holding: Holding) -> None:
+        set_subject(Subject(holding.channel, holding.lease.run_id))
         async with watched(holding.channel) as feed:
             if is_over(feed, holding.lease.run_id):
                 raise RunClosed("The run has ended.")
@@ -102,6 +101,7 @@ class ResourceActivities:
 
     @activity.defn(name=keeper.RELEASE)
     async def release(self, holding: Holding) -> None:
+        set_subject(Subject(holding.channel, holding.lease.run_id))
         with heartbeating():
             record = await _recorded(holding)
             handle = record.value if record else None
@@ -116,5 +116,4 @@ async def _call(function: Callable[..., Any], *arguments: Any) -> Any:
         result = await asyncio.to_thread(function, *arguments)
         return await result if inspect.isawaitable(result) else result
     except Exception as error:
-        log.warning("A resource's function failed:\n%s", redact(traceback.format_exc()))
-        raise ApplicationError(redact(f"{type(error).__name__}: {error}")) from None
+        raise as_failure(error, what="A resource's function", final=False) from None
