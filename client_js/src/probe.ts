@@ -4,7 +4,7 @@
  */
 
 import { Conversation } from "./fold/conversation.ts";
-import { Run } from "./fold/run.ts";
+import { notTakenIn, runsOf } from "./fold/tree.ts";
 import { Log } from "./session/log.ts";
 import { View } from "./session/view.ts";
 import type { Snapshot } from "./types.ts";
@@ -18,11 +18,11 @@ export function summarize(deliveries: AblyMessage[], agent: string | null): obje
   const verdicts = deliveries.map((raw) => conversation.fold(fromAbly(raw)).verdict);
   const path = conversation.tree.path();
   const drafts = [...path.values()].flat();
-  const runs = [...path.keys()].filter((node) => node instanceof Run);
   return {
     messages: drafts.map(({ id, role, parts, metadata }) => ({ id, role, parts, metadata })),
     keys: drafts.map(({ key }) => key),
-    runs: runs.map(({ id, status, cancelRequested, steps }) => ({
+    notTaken: Object.fromEntries([...notTakenIn(path)].map(([{ id }, reason]) => [id, reason])),
+    runs: runsOf(path).map(({ id, status, cancelRequested, steps }) => ({
       runId: id,
       status,
       cancelRequested,

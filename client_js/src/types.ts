@@ -40,6 +40,12 @@ export type Right = "read" | "send" | "approve" | "cancel";
 /** `connecting` lasts until the newest history is loaded. `failed` and `closed` are final. */
 export type Connection = "connecting" | "live" | "reconnecting" | "failed" | "closed";
 
+/**
+ * Why no model reads a message: the gateway `refused` it, its sender `discarded` it, the agent was
+ * `busy`, or it was `skipped`, with no run though a later message has one.
+ */
+export type NotTaken = "refused" | "discarded" | "busy" | "skipped";
+
 /** A place among alternatives, counted from 0. */
 export interface Branch {
   readonly index: number;
@@ -56,6 +62,8 @@ export interface Message extends UIMessage {
   readonly delivery: "sending" | "sent" | "failed";
   /** Why the delivery failed. */
   readonly error?: StepwireError;
+  /** On a question that no model reads: why. Every viewer sees the same. */
+  readonly notTaken?: NotTaken;
   /** On a steer: whether the model has read it, or the run ended before it could. */
   readonly steer?: "pending" | "consumed" | "unconsumed";
   /** On a question that has edits, and on the first message of a reply that has alternatives. */
@@ -100,6 +108,8 @@ export interface Run {
   readonly status: RunStatus;
   /** The key of the message that it answers. */
   readonly parent?: string;
+  /** The failed or stopped run from whose finished steps it carries on. */
+  readonly retries?: string;
   readonly cancelRequested: boolean;
   /** Why it failed. */
   readonly error?: string;
@@ -114,7 +124,7 @@ export interface Run {
 export interface Snapshot {
   /** The visible branch, followed by this client's messages that the channel does not yet hold. */
   readonly messages: readonly Message[];
-  /** The runs on the visible branch. */
+  /** The runs on the visible branch, in the order in which they started. */
   readonly runs: readonly Run[];
   /** Whether a run is active or about to start: the time to show a Stop button. */
   readonly busy: boolean;
@@ -152,9 +162,12 @@ export interface Session {
   /** Gives the result of a tool that runs in the browser. */
   answer(toolCallId: string, result: { output: unknown } | { error: string }): Promise<Receipt>;
 
-  /** Sends a `failed` message again. It cannot arrive twice. */
-  retry(key: string): Promise<Receipt>;
-  /** Forgets a `failed` message. If the channel already holds it, it stays, with no reply. */
+  /**
+   * Sends a message again (by key) that `failed` or was not taken: no model reads it twice. Or
+   * carries on from the finished steps of a failed or stopped run (by id), by default the last.
+   */
+  retry(keyOrRunId?: string): Promise<Receipt>;
+  /** Gives up on a `failed` message. If the channel holds it, it stays there as `notTaken`. */
   discard(key: string): void;
 
   /** Shows another alternative to a message or a run, until anyone sends a new message. */

@@ -19,6 +19,7 @@ class PythonFold:
         return {
             "messages": conversation.messages,
             "keys": [draft.key for shown in conversation.tree.path() for draft in shown.drafts],
+            "notTaken": {q.draft.key: why for q, why in conversation.tree.not_taken().items()},
             "runs": [_describe(run) for run in conversation.runs],
             "verdicts": [verdict and verdict._asdict() for verdict in verdicts],
             "settled": conversation.settled_serial,
@@ -60,7 +61,7 @@ class TypeScriptFold:
 
 def shown(summary):
     """The part of a summary on which all viewers must agree."""
-    return {name: summary[name] for name in ("messages", "keys", "runs")}
+    return {name: summary[name] for name in ("messages", "keys", "notTaken", "runs")}
 
 
 def kinds(summary):

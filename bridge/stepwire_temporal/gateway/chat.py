@@ -7,10 +7,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from stepwire.channel.tokens import caller_token
+from stepwire.errors import Refused
 from stepwire.sessions.agent.invocation import Invocation, find_input
 from stepwire.settings import relay_origin
-from stepwire.wire.events import Answer, Cancel, ClientEvent
-from stepwire.wire.identity import Right
+from stepwire.wire.events import Answer, Cancel, ClientEvent, Input
+from stepwire.wire.identity import Caller, Right
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.door import Door, require, session_in_query
 from stepwire_temporal.gateway.http import read_json
@@ -35,7 +36,9 @@ def chat_routes(backend: Backend, door: Door) -> list[Route]:
         caller = await door.admit(request, invocation.session_name)
         async with backend.pool.feed(invocation.session_name) as feed:
             event = await find_input(feed, invocation.input_event_id)
-            require(caller, _right_for(event))
+            require(caller, _right_for(event, caller))
+            if isinstance(event, Input) and event.message_id in feed.conversation.state.withdrawn:
+                raise Refused("This message was withdrawn. Send it again as a new one.")
             planned = await backend.act(feed, event)
             if planned and planned.waiting:  # no closing follows, and the rest may take days
                 await feed.save()
@@ -47,7 +50,9 @@ def chat_routes(backend: Backend, door: Door) -> list[Route]:
     return [Route("/api/token", token), Route("/api/chat", chat, methods=["POST"])]
 
 
-def _right_for(event: ClientEvent) -> Right:
-    if isinstance(event, Answer) and event.decision in ("approved", "denied"):
-        return "approve"
+def _right_for(event: ClientEvent, caller: Caller) -> Right:
+    if isinstance(event, Answer):
+        # Which right a result takes depends on its call, and the rules have seen to that.
+        is_result = event.decision in ("result", "error")
+        return "send" if is_result and "approve" not in caller.rights else "approve"
     return "cancel" if isinstance(event, Cancel) else "send"

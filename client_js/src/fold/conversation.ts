@@ -8,6 +8,7 @@ import {
   isTransient,
   type Opening,
   type Output,
+  type Regenerate,
   type StepStart,
   type UserPart,
 } from "../wire/events.ts";
@@ -42,6 +43,12 @@ export class Conversation {
   readonly messageIds = new Set<string>();
   /** The run that answers each input, by the input's message id. */
   readonly served = new Map<string | undefined, string>();
+  /** The sender of each input that has no run and was not withdrawn, by its message id. */
+  readonly waiting = new Map<string | undefined, string | undefined>();
+  /** The message ids of the inputs that were taken back. */
+  readonly withdrawn = new Set<string | undefined>();
+  /** The runs that another has carried on from. */
+  readonly retried = new Set<string | undefined>();
   /** The run that each fork continues, by the fork's message id. */
   readonly forks = new Map<string | undefined, string>();
   /** Run ids and input ids that were cancelled before their run started. */
@@ -104,10 +111,12 @@ export class Conversation {
         return undefined;
       case "regenerate":
       case "user-part":
-        this.messageIds.add(event.messageId);
-        if (event.type === "regenerate") return undefined;
-        if (event.runId) return this.#add(this.#run(event.runId), event);
-        this.tree.addPart(event);
+        return this.#takeInput(event);
+      case "withdrawal":
+        this.waiting.delete(event.inputId);
+        this.withdrawn.add(event.inputId);
+        this.earlyCancels.add(event.inputId); // a workflow may be on its way to it
+        this.tree.withdraw(event);
         return undefined;
       case "output":
         return this.#takeOutput(event);
@@ -137,6 +146,17 @@ export class Conversation {
       }
     }
     return run;
+  }
+
+  #takeInput(input: UserPart | Regenerate): Run | undefined {
+    const isNew = !this.messageIds.has(input.messageId);
+    this.messageIds.add(input.messageId);
+    if (input.type === "user-part") {
+      if (input.runId) return this.#add(this.#run(input.runId), input);
+      this.tree.addPart(input, this.runs.get(input.afterRun));
+    }
+    if (isNew) this.waiting.set(input.messageId, input.sender);
+    return undefined;
   }
 
   #takeOutput(output: Output): Run {
@@ -182,7 +202,9 @@ export class Conversation {
     let run = this.runs.get(isStart ? this.forks.get(inputId) : runId);
     if (!run) {
       // A resume meets no run when the start has expired from the channel's history.
-      this.tree.addRun((run = new Run(opening)));
+      run = new Run(opening);
+      run.withdrawn = this.withdrawn.has(inputId);
+      this.tree.addRun(run, this.runs.get(opening.retries));
     } else if (isStart) {
       this.openRuns.delete(run.id);
       this.#renameForFork(run, opening);
@@ -192,6 +214,8 @@ export class Conversation {
         if (this.earlyCancels.delete(name)) run.cancelRequested = true;
       }
       if (inputId) this.served.set(inputId, runId);
+      this.waiting.delete(inputId);
+      this.retried.add(opening.retries);
     }
     this.runs.set(runId, run);
     this.openRuns.set(runId, run);

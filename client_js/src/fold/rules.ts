@@ -16,8 +16,9 @@ import {
   type Regenerate,
   type StepStart,
   type UserPart,
+  type Withdrawal,
 } from "../wire/events.ts";
-import { may } from "../wire/identity.ts";
+import { callerId, may } from "../wire/identity.ts";
 import { isText } from "../wire/message.ts";
 import type { Conversation } from "./conversation.ts";
 import { isPending, isResult, type Run } from "./run.ts";
@@ -45,6 +46,8 @@ export function judge(state: Conversation, event: Event): Verdict {
       return fromAgent ? IGNORE : REFUSE;
     case "cancel":
       return judgeCancel(state, event);
+    case "withdrawal":
+      return judgeWithdrawal(state, event);
     case "answer":
       return judgeAnswer(state, event);
     case "user-part":
@@ -76,10 +79,27 @@ function judgeCancel(state: Conversation, cancel: Cancel): Verdict {
   return !state.runs.has(runId) && (runId || cancel.inputId) ? COUNT : IGNORE;
 }
 
+function judgeWithdrawal(state: Conversation, { inputId, sender }: Withdrawal): Verdict {
+  if (!state.waiting.has(inputId)) return IGNORE;
+  const isOwn = callerId(sender) === callerId(state.waiting.get(inputId));
+  return sender === state.agentId || (isOwn && may(sender, "send")) ? COUNT : REFUSE;
+}
+
 function judgeInput(state: Conversation, event: UserPart | Regenerate): Verdict {
   const isIdTaken = state.messageIds.has(event.messageId) && !joins(state.openMessage, event);
   if (isIdTaken || !may(event.sender, "send")) return REFUSE;
+  if (event.type === "regenerate" && event.retries) return judgeRetry(state, event.retries);
   return event.type === "user-part" && event.runId && !state.runs.has(event.runId) ? IGNORE : COUNT;
+}
+
+function judgeRetry(state: Conversation, runId: string): Verdict {
+  const run = state.runs.get(runId);
+  if (state.retried.has(runId)) return REFUSE;
+  if (!run) return IGNORE;
+  // A fork completes the run that it continues.
+  return run.id === runId && (run.status === "error" || run.status === "cancelled")
+    ? COUNT
+    : REFUSE;
 }
 
 function joins(previous: UserPart | undefined, event: UserPart | Regenerate): boolean {
@@ -95,13 +115,14 @@ function joins(previous: UserPart | undefined, event: UserPart | Regenerate): bo
 function judgeAnswer(state: Conversation, answer: Answer): Verdict {
   const { messageId, sender, decision } = answer;
   const isApproval = decision === "approved" || decision === "denied";
-  if (!may(sender, isApproval ? "approve" : "send")) return REFUSE;
   const runId = state.answeredRun(answer);
   const run = state.openRuns.get(runId);
+  const call = run?.calls.get(answer.callId);
+  const right = isApproval || call?.approverOnly ? "approve" : "send";
+  if (!may(sender, right) && (call || !may(sender, "approve"))) return REFUSE;
   if (!run) return state.runs.has(runId) ? REFUSE : IGNORE;
 
   const { suspension } = run;
-  const call = run.calls.get(answer.callId);
   if (!call || !isPending(call) || state.hasStoppedWaiting(run)) return REFUSE;
   const isExpired =
     suspension?.expiresAt && answer.timestamp > suspension.expiresAt && sender !== state.agentId;

@@ -1,19 +1,22 @@
 /** What a viewer knows of a run: its status, its steps and their attempts, and its messages. */
 
 import type { AttemptStatus, RunStatus } from "../types.ts";
-import type {
-  Closing,
-  Decision,
-  Opening,
-  Output,
-  RunEnd,
-  RunSuspend,
-  StepEnd,
-  StepStart,
+import {
+  BUSY,
+  type Closing,
+  type Decision,
+  type Opening,
+  type Output,
+  type RunEnd,
+  type RunSuspend,
+  type StepEnd,
+  type StepStart,
 } from "../wire/events.ts";
 import { asText } from "../wire/message.ts";
+import type { ToolPart } from "../wire/ui.ts";
 import { type Draft, Transcript } from "./transcript.ts";
 
+const NOT_RUN = "Not run: the reply ended before this call was made.";
 const RESULT_KINDS: unknown[] = [
   "tool-output-available",
   "tool-output-error",
@@ -35,6 +38,8 @@ export interface Call {
   browser: boolean;
   /** Whether the agent's side has said that it will get the result: `providerExecuted`. */
   delegated: boolean;
+  /** Whether its result takes the `approve` right. */
+  approverOnly: boolean;
   asked?: boolean;
   decision?: Decision;
   resultBy?: string;
@@ -51,11 +56,18 @@ export function isPending(call: Call): boolean {
   return isUndecided && (call.asked || call.browser || !call.delegated);
 }
 
+/** Whether a tool was run for a call. One that failed or was interrupted may have had effect. */
+function hasRun({ state, errorText }: ToolPart): boolean {
+  return state === "output-error" ? errorText !== NOT_RUN : state === "output-available";
+}
+
 /** One reply, across all of its invocations. */
 export class Run {
   id: string;
   status: RunStatus = "active";
   cancelRequested = false;
+  /** Whether its input was taken back before it started. */
+  withdrawn = false;
   readonly parent: string | undefined;
   /** The events with which each invocation took the run and gave it up, oldest first. */
   readonly openings: Opening[] = [];
@@ -74,6 +86,30 @@ export class Run {
 
   get drafts(): Draft[] {
     return [...this.transcript.drafts.values()];
+  }
+
+  /** What a retry keeps: the output of the steps that finished, and every call that ran. */
+  get finishedDrafts(): Draft[] {
+    const attempts = [...this.steps.keys()].map((stepId) => this.lastAttempt(stepId) as Attempt);
+    const unfinished = new Set<string | undefined>(
+      attempts.filter(({ status }) => status !== "complete").map(({ opening }) => opening.serial),
+    );
+    const { drafts } = this.transcript.without(({ startSerial, codec }) => {
+      const call = this.transcript.calls.get(codec.toolCallId ?? "");
+      return unfinished.has(startSerial) && !(call && hasRun(call.part));
+    });
+    return [...drafts.values()].filter(({ parts }) => parts.length > 0);
+  }
+
+  /** Why it failed, if it did. */
+  get error(): string | undefined {
+    const closing = this.closings.at(-1);
+    return closing?.type === "run-end" ? closing.errorMessage : undefined;
+  }
+
+  /** Whether it did not take its input: that was withdrawn, or another run was at work. */
+  get turnedAway(): boolean {
+    return this.withdrawn || (this.error === BUSY && this.steps.size === 0);
   }
 
   lastAttempt(stepId: string | undefined): Attempt | undefined {
@@ -127,7 +163,8 @@ export class Run {
     if (kind === "tool-input" || (kind === "tool-input-error" && !calls.has(toolCallId))) {
       const browser = codec.clientExecuted === "true";
       const delegated = codec.providerExecuted === "true";
-      calls.set(toolCallId, { messageId, madeBy: stepId, browser, delegated });
+      const approverOnly = codec.approverOnly === "true";
+      calls.set(toolCallId, { messageId, madeBy: stepId, browser, delegated, approverOnly });
     }
     const call = calls.get(toolCallId);
     if (call && kind === "tool-approval-request") call.asked = true;

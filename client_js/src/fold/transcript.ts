@@ -79,6 +79,14 @@ export class Transcript {
     this.rebuild();
   }
 
+  /** A copy that lacks some outputs. */
+  without(isDropped: (output: Output) => boolean): Transcript {
+    const copy = new Transcript();
+    copy.taken = this.taken.filter((entry) => !(entry.type === "output" && isDropped(entry)));
+    copy.rename(this.#newKeys);
+    return copy;
+  }
+
   /** Gives messages the wire ids that a fork chose for its copies of them. */
   rename(newKeys: ReadonlyMap<string, string>): void {
     const earlier = [...this.#newKeys].map(([old, key]) => [old, newKeys.get(key) ?? key] as const);

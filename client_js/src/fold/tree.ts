@@ -1,6 +1,7 @@
 /** Branches: which inputs and runs are on show, once edits and regenerations give a choice. */
 
-import type { UserPart } from "../wire/events.ts";
+import type { NotTaken } from "../types.ts";
+import type { UserPart, Withdrawal, WithdrawalReason } from "../wire/events.ts";
 import { Run } from "./run.ts";
 import { Draft } from "./transcript.ts";
 
@@ -9,30 +10,54 @@ export interface Question {
   readonly id: string;
   readonly parent: string | undefined;
   readonly drafts: [Draft];
+  replies?: Node[];
+  withdrawal?: WithdrawalReason;
 }
 
 export type Node = Question | Run;
 
-/** Nodes in log order. Of each set of siblings, the one with the newest activity is shown. */
+/** A node, or the root. */
+type Parent = Node | undefined;
+
+/**
+ * A node's children are alternatives, of which the one with the newest activity is shown.
+ *
+ * A message names as its parent the last one that its sender could see. There may be more by then,
+ * or a reply with no message yet, so a question goes to the end of that parent's branch.
+ */
 export class Tree {
   /** The node that holds each message, by the message's wire id. */
   readonly owners = new Map<string | undefined, Node>();
   readonly siblings = new Map<Node, Node[]>();
   /** Nodes to show in place of their siblings, until the next message. */
   selected: Node[] = [];
-  readonly #parents = new Map<Node, Node | undefined>();
-  readonly #replies = new Map<string | undefined, Node[]>();
+  readonly #parents = new Map<Node, Parent>();
+  /** Each node's child with the newest activity. */
+  readonly #next = new Map<Parent, Node>();
+  /** The nodes of the branch with the newest activity, and its last, so that it is found at once. */
+  readonly #newest = new Set<Parent>([undefined]);
+  #end: Parent;
+  /** The first reply to each message that has expired. */
+  readonly #orphans = new Map<string | undefined, Run>();
 
   /** Adds a part to its question, which its first part brings about. */
-  addPart({ messageId: id, uiId, parent, forkOf, part }: UserPart): void {
+  addPart({ messageId: id, uiId, parent, forkOf, part }: UserPart, after: Run | undefined): void {
     let question = this.#question(id);
     if (!question) {
       const original = this.#question(forkOf);
       question = { id, parent, drafts: [new Draft(id, uiId, "user")] };
-      this.#add(question, original && this.siblings.get(original));
+      this.#add(
+        question,
+        original ? this.#parents.get(original) : this.#endOf(after ?? this.owners.get(parent)),
+      );
       this.owners.set(id, question);
     }
     question.drafts[0].parts.push(part);
+  }
+
+  withdraw({ inputId, reason }: Withdrawal): void {
+    const question = this.#question(inputId);
+    if (question) question.withdrawal = reason;
   }
 
   #question(key: string | undefined): Question | undefined {
@@ -40,55 +65,99 @@ export class Tree {
     return owner instanceof Run ? undefined : owner;
   }
 
-  addRun(run: Run): void {
-    const siblings = this.#replies.get(run.parent) ?? [];
-    if (run.parent) this.#replies.set(run.parent, siblings);
-    this.#add(run, siblings);
+  addRun(run: Run, retried: Run | undefined): void {
+    const parent = retried ?? this.owners.get(run.parent);
+    if (!parent) {
+      const first = this.#orphans.get(run.parent);
+      if (!first && run.parent) this.#orphans.set(run.parent, run);
+      this.#add(run, first ? this.#parents.get(first) : this.#end);
+    } else if (parent instanceof Run || parent.replies) {
+      this.#add(run, parent);
+    } else {
+      this.#addFirstReply(run, parent);
+    }
   }
 
-  #add(node: Node, siblings: Node[] = []): void {
+  /** What was asked while the question waited comes after this reply, and leaves with it. */
+  #addFirstReply(run: Run, question: Question): void {
+    const follower = this.#next.get(question);
+    const followers = this.#children(question);
+    this.#next.delete(question);
+    // The newest branch is unwound by the old parents, so the followers move afterwards.
+    if (follower) this.#next.set(run, follower);
+    this.#add(run, question);
+    for (const each of followers) this.#parents.set(each, run);
+    question.replies = this.siblings.get(run);
+  }
+
+  #children(parent: Parent): Node[] {
+    const child = this.#next.get(parent);
+    return (child && this.siblings.get(child)) ?? [];
+  }
+
+  #add(node: Node, parent: Parent): void {
+    const siblings = this.#children(parent);
     siblings.push(node);
     this.siblings.set(node, siblings);
-    this.#parents.set(node, this.owners.get(node.parent));
+    this.#parents.set(node, parent);
     this.selected = []; // every viewer follows new activity, so that all of them agree
+    let fork: Parent = node;
+    for (; fork && !this.#newest.has(fork); fork = this.#parents.get(fork)) {
+      this.#next.set(this.#parents.get(fork), fork);
+    }
+    for (; this.#end && this.#end !== fork; this.#end = this.#parents.get(this.#end)) {
+      this.#newest.delete(this.#end);
+    }
+    for (const each of descend(this.#next, fork)) this.#newest.add((this.#end = each));
   }
 
-  /** The visible nodes in log order, with those of their messages that were not regenerated. */
+  #endOf(node: Parent): Parent {
+    return this.#newest.has(node) ? this.#end : (descend(this.#next, node).at(-1) ?? node);
+  }
+
+  /** The visible nodes, each reply after its question, with the messages that are left standing. */
   path(): Map<Node, Draft[]> {
-    const chosen = this.#choose();
-    const replaced = this.#replacedKeys(chosen);
-    const path = new Map<Node, Draft[]>();
-    for (const [node, parent] of this.#parents) {
-      if (chosen.has(node) && !replaced.has(node.parent) && (!parent || path.has(parent))) {
-        const drafts = node.drafts.filter((draft) => !replaced.has(draft.key));
-        path.set(node, drafts);
-      }
+    const choices = new Map(this.#next);
+    for (let node of this.selected as Parent[]) {
+      for (; node; node = this.#parents.get(node)) choices.set(this.#parents.get(node), node);
     }
-    return path;
+    const nodes = descend(choices, undefined);
+    return new Map(nodes.map((node, index) => [node, standing(node, nodes[index + 1])]));
   }
+}
 
-  #choose(): Set<Node> {
-    const choices = new Map<Node[] | undefined, Node>();
-    const visited = new Set<Node>();
-    for (const start of [...this.siblings.keys(), ...this.selected].reverse()) {
-      let node: Node | undefined = start;
-      for (; node && !visited.has(node); node = this.#parents.get(node)) {
-        visited.add(node);
-        const siblings = this.siblings.get(node);
-        if (!choices.has(siblings)) choices.set(siblings, node);
-      }
+/** The runs of a branch in the order of their starts, in which they take their turns. */
+export function runsOf(path: ReadonlyMap<Node, Draft[]>): Run[] {
+  const runs = [...path.keys()].filter((node) => node instanceof Run);
+  return runs.sort((a, b) => (a.first.serial < b.first.serial ? -1 : 1));
+}
+
+/** The questions of a branch that no model reads, and why. */
+export function notTakenIn(path: ReadonlyMap<Node, Draft[]>): Map<Node, NotTaken> {
+  const reasons = new Map<Node, NotTaken>();
+  let isPassed = false;
+  for (const node of [...path.keys()].reverse()) {
+    if (node instanceof Run) {
+      isPassed = true;
+    } else if (!node.replies?.some((run) => run instanceof Run && !run.turnedAway)) {
+      const reason = node.withdrawal ?? (isPassed && (node.replies ? "busy" : "skipped"));
+      if (reason) reasons.set(node, reason);
     }
-    return new Set(choices.values());
   }
+  return reasons;
+}
 
-  /** Regenerating a later message of a run replaces that message and the rest of the run. */
-  #replacedKeys(chosen: Set<Node>): Set<string | undefined> {
-    const replaced = [...chosen].flatMap((node) => {
-      const regenerates = node instanceof Run && node.first.regenerates;
-      if (!regenerates) return [];
-      const keys = this.#parents.get(node)?.drafts.map((draft) => draft.key) ?? [];
-      return keys.includes(regenerates) ? keys.slice(keys.indexOf(regenerates)) : [];
-    });
-    return new Set(replaced);
-  }
+function descend(choices: ReadonlyMap<Parent, Node>, from: Parent): Node[] {
+  const nodes = [];
+  for (let node = choices.get(from); node; node = choices.get(node)) nodes.push(node);
+  return nodes;
+}
+
+/** A retry replaces what is unfinished. Regenerating a later message replaces it and the rest. */
+function standing(node: Node, child: Parent): Draft[] {
+  const { drafts } = node;
+  if (!(node instanceof Run && child instanceof Run)) return drafts;
+  if (child.first.retries) return node.finishedDrafts;
+  const end = drafts.findIndex(({ key }) => key === child.first.regenerates);
+  return end < 0 ? drafts : drafts.slice(0, end);
 }

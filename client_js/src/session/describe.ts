@@ -3,18 +3,18 @@
 import type { Conversation } from "../fold/conversation.ts";
 import { type Attempt as FoldedAttempt, isPending, type Run as FoldedRun } from "../fold/run.ts";
 import type { Draft } from "../fold/transcript.ts";
-import type { Attempt, Branch, Invocation, Message, PendingCall, Run } from "../types.ts";
+import type { Attempt, Branch, Invocation, Message, NotTaken, PendingCall, Run } from "../types.ts";
 import { defined } from "../wire/message.ts";
 
 export function describeRun(run: FoldedRun, conversation: Conversation, branch?: Branch): Run {
-  const { id, status, parent, cancelRequested } = run;
-  const closing = run.closings.at(-1);
+  const { id, status, parent, cancelRequested, error } = run;
   return defined({
     id,
     status,
     parent,
     cancelRequested,
-    error: closing?.type === "run-end" ? closing.errorMessage : undefined,
+    error,
+    retries: run.first.retries,
     expiresAt: run.suspension?.expiresAt,
     pendingCalls: pendingCalls(run, conversation),
     invocations: invocations(run),
@@ -60,7 +60,12 @@ function describeAttempt({ status, opening, endedAt, closing }: FoldedAttempt): 
   });
 }
 
-export function describeMessage(draft: Draft, run?: FoldedRun, branch?: Branch): Message {
+export function describeMessage(
+  draft: Draft,
+  run?: FoldedRun,
+  branch?: Branch,
+  notTaken?: NotTaken,
+): Message {
   const { key, id, role, parts, metadata } = draft;
   return defined({
     key,
@@ -69,6 +74,7 @@ export function describeMessage(draft: Draft, run?: FoldedRun, branch?: Branch):
     parts: [...parts],
     metadata,
     delivery: "sent",
+    notTaken,
     runId: run?.id,
     runStatus: run?.status,
     steer: run && role === "user" ? steerState(draft, run) : undefined,

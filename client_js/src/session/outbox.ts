@@ -1,9 +1,10 @@
 /** Gets a client's events onto the channel and to the gateway, once each and in order. */
 
-import { invalid, type StepwireError } from "../errors.ts";
+import type { StepwireError } from "../errors.ts";
 import { COUNT } from "../fold/rules.ts";
 import type { Message, Receipt } from "../types.ts";
 import { type Piece, toAbly } from "../wire/encode.ts";
+import type { WithdrawalReason } from "../wire/events.ts";
 import type { Feed } from "./feed.ts";
 import { asFailure, retrying } from "./retry.ts";
 
@@ -62,10 +63,14 @@ export class Outbox {
       .map(({ key }) => key);
   }
 
-  failed(key: string): Outgoing {
-    const event = this.events.find((each) => each.key === key && each.error);
-    if (!event) throw invalid(`Nothing with the key '${key}' has failed.`);
-    return event;
+  failed(key: string | undefined): Outgoing | undefined {
+    return this.events.find((each) => each.key === key && each.error);
+  }
+
+  /** Gives up on an event that has failed. */
+  discard(event: Outgoing): void {
+    this.remove(event);
+    void this.#withdraw(event, "discarded");
   }
 
   remove(event: Outgoing): void {
@@ -90,16 +95,38 @@ export class Outbox {
       if (!startsRun(event)) this.remove(event);
       return { runId, invocationId };
     } catch (error) {
+      const failure = asFailure(error);
+      const { kind } = failure;
+      if (kind !== "unreachable" && this.#isPublished(eventId))
+        await this.#withdraw(event, "refused");
       const { runs, served } = feed.log.conversation;
       // The gateway's replies may all have been lost, though it did as it was asked.
       const run = runs.get(served.get(event.key));
-      if (run) return { runId: run.first.runId, invocationId: run.first.invocationId ?? null };
-      event.error = asFailure(error);
-      const { kind } = event.error;
+      if (run && !run.withdrawn) {
+        return { runId: run.first.runId, invocationId: run.first.invocationId ?? null };
+      }
+      event.error = failure;
       const isShown = event.message && (kind !== "invalid" || this.#isPublished(eventId));
       if (!isShown && kind !== "unreachable") this.remove(event);
       feed.changed();
       throw event.error;
+    }
+  }
+
+  /** Takes an input back. If this fails, the input has no run, so it is in no prompt even so. */
+  async #withdraw(event: Outgoing, withdrawn: WithdrawalReason): Promise<void> {
+    const { feed } = this;
+    const transport = { "input-codec-message-id": event.key, withdrawn };
+    const eventId = newId();
+    if (!startsRun(event)) return;
+    try {
+      // Only a live log can tell whether the channel holds the input.
+      await this.until(() => feed.liveLink);
+      if (!feed.log.conversation.waiting.has(event.key)) return;
+      await this.#publish(eventId, { pieces: () => [{ name: "ai-cancel", transport }] });
+      await this.until(() => feed.log.conversation.received.has(eventId));
+    } catch {
+      // The failure to report is the input's own.
     }
   }
 
@@ -119,7 +146,7 @@ export class Outbox {
     return retrying(signal, () => gateway.post("chat", { inputEventId }));
   }
 
-  async #publish(eventId: string, event: Outgoing): Promise<void> {
+  async #publish(eventId: string, event: Pick<Outgoing, "pieces">): Promise<void> {
     const { feed } = this;
     await retrying(feed.signal, async () => {
       const link = await this.until(() => feed.liveLink);

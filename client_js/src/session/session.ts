@@ -71,7 +71,7 @@ export class LiveSession implements Session {
   }
 
   async send(content: Content): Promise<Receipt> {
-    return this.#say(content, (key) => ({ parent: this.#keyBefore(key) }));
+    return this.#say(content, (key) => this.#placeAtEnd(key));
   }
 
   async steer(content: Content): Promise<void> {
@@ -92,15 +92,8 @@ export class LiveSession implements Session {
     if (!(run instanceof Run)) throw invalid("Only a reply can be regenerated.");
     const keys = run.drafts.map(({ key }) => key);
     const index = Math.max(keys.indexOf(keyOrRunId), 0);
-    const key = newId();
-    const transport = {
-      "codec-message-id": key,
-      // A reply that replaced the rest of another has to go on hiding it.
-      "msg-regenerate": (index ? keys[index] : (run.first.regenerates ?? keys[0])) ?? run.id,
-      parent: keys[index - 1] ?? run.parent,
-    };
-    const pieces = () => [input(transport, { kind: "regenerate" })];
-    return this.#outbox.deliver({ key, kind: "regenerate", pieces });
+    const parent = keys[index - 1] ?? run.parent;
+    return this.#askAgain({ "msg-regenerate": keys[index] ?? run.id, parent });
   }
 
   async cancel(runId?: string): Promise<void> {
@@ -132,12 +125,28 @@ export class LiveSession implements Session {
     return this.#answer(toolCallId, { kind: "tool-result" }, { output });
   }
 
-  async retry(key: string): Promise<Receipt> {
-    return this.#outbox.deliver(this.#outbox.failed(key));
+  async retry(keyOrRunId = this.snapshot.runs.at(-1)?.id): Promise<Receipt> {
+    if (!keyOrRunId) throw invalid("There is no run to retry.");
+    const failed = this.#outbox.failed(keyOrRunId);
+    if (failed && !this.#conversation.withdrawn.has(keyOrRunId))
+      return this.#outbox.deliver(failed);
+    const node = this.#node(keyOrRunId);
+    if (node instanceof Run) return this.#askAgain({ "retry-of": node.id, parent: node.parent });
+
+    const { parts, notTaken } = this.snapshot.messages.find(({ key }) => key === node.id) ?? {};
+    if (!parts || !notTaken) throw invalid(`The message '${keyOrRunId}' has not failed.`);
+    if (failed) this.#outbox.remove(failed);
+    return this.send({
+      text: parts.flatMap((part) => (part.type === "text" ? part.text : [])).join("\n\n"),
+      files: parts.filter((part) => part.type === "file"),
+      data: parts.filter((part): part is DataPart => part.type.startsWith("data-")),
+    });
   }
 
   discard(key: string): void {
-    this.#outbox.remove(this.#outbox.failed(key));
+    const failed = this.#outbox.failed(key);
+    if (!failed) throw invalid(`Nothing with the key '${key}' has failed.`);
+    this.#outbox.discard(failed);
   }
 
   selectBranch(keyOrRunId: string, index: number): void {
@@ -172,6 +181,18 @@ export class LiveSession implements Session {
     return messages
       .slice(0, end < 0 ? undefined : end)
       .findLast((message) => message.delivery !== "failed" || owners.has(message.key))?.key;
+  }
+
+  /** Where a new question goes. A reply with no message cannot be its parent, so it is named. */
+  #placeAtEnd(key: string): Headers {
+    const [last, drafts] = [...this.#conversation.tree.path()].at(-1) ?? [];
+    return { parent: this.#keyBefore(key), "after-run": drafts?.length ? undefined : last?.id };
+  }
+
+  #askAgain(place: Headers): Promise<Receipt> {
+    const key = newId();
+    const pieces = () => [input({ "codec-message-id": key, ...place }, { kind: "regenerate" })];
+    return this.#outbox.deliver({ key, kind: "regenerate", pieces });
   }
 
   /** Sends a question, an edit or a steer. `place` gives the headers that say where it goes. */
@@ -224,8 +245,7 @@ export class LiveSession implements Session {
     const inputs = new Set(this.#outbox.awaitingRun);
     // A question from another tab, or from before a reload, may also be waiting for its run.
     const last = this.snapshot.messages.at(-1);
-    const isUnanswered = last && !last.runId && !this.#conversation.served.has(last.key);
-    if (isUnanswered && last.delivery === "sent") inputs.add(last.key);
+    if (last?.delivery === "sent" && this.#conversation.waiting.has(last.key)) inputs.add(last.key);
     return [...this.#openRuns(), ...[...inputs].map((key) => ({ "input-codec-message-id": key }))];
   }
 

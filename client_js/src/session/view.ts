@@ -4,7 +4,7 @@ import type { Outcome } from "../fold/conversation.ts";
 import { COUNT } from "../fold/rules.ts";
 import { Run as FoldedRun } from "../fold/run.ts";
 import type { Draft } from "../fold/transcript.ts";
-import type { Node } from "../fold/tree.ts";
+import { type Node, notTakenIn, runsOf } from "../fold/tree.ts";
 import type { Message, Run, Snapshot } from "../types.ts";
 import type { Json } from "../wire/message.ts";
 import { describeMessage, describeRun } from "./describe.ts";
@@ -57,13 +57,18 @@ export class View {
     const previous = this.#snapshot;
     const previousRuns = new Map(previous.runs.map((run) => [run.id, run]));
     const shown: Message[] = [];
-    const runs: Run[] = [];
-    for (const [node, drafts] of log.conversation.tree.path()) {
+    const path = log.conversation.tree.path();
+    const notTaken = notTakenIn(path);
+    const runs = runsOf(path).map((run) =>
+      reuse(previousRuns.get(run.id), this.#describeRun(run, this.#branch(run))),
+    );
+    for (const [node, drafts] of path) {
       const run = node instanceof FoldedRun ? node : undefined;
       const branch = this.#branch(node);
-      if (run) runs.push(reuse(previousRuns.get(run.id), this.#describeRun(run, branch)));
       shown.push(
-        ...drafts.map((draft, at) => describeMessage(draft, run, at ? undefined : branch)),
+        ...drafts.map((draft, at) =>
+          describeMessage(draft, run, at ? undefined : branch, notTaken.get(node)),
+        ),
       );
     }
     const messages = this.#withOutgoing(shown).map((message) =>

@@ -65,7 +65,12 @@ function readAgentEvent(
   };
   switch (type) {
     case "run-start":
-      return { type, regenerates: header("msg-regenerate"), ...shared };
+      return {
+        type,
+        regenerates: header("msg-regenerate"),
+        retries: header("retry-of"),
+        ...shared,
+      };
     case "run-resume":
       return { type, ...shared };
     case "run-suspend": {
@@ -127,7 +132,11 @@ function readInput(message: ChannelMessage): Meaning | Lacking {
   const runId = header("run-id");
   const eventId = header("event-id");
   if (name === "ai-cancel") {
-    return { type: "cancel", eventId, runId, inputId: header("input-codec-message-id") };
+    const inputId = header("input-codec-message-id");
+    const given = header("withdrawn");
+    if (!given) return { type: "cancel", eventId, runId, inputId };
+    const reason = given === "refused" || given === "busy" ? given : "discarded";
+    return inputId && { type: "withdrawal", eventId, inputId, reason };
   }
   if (!messageId) return undefined;
   const shared = { messageId, eventId, parent: header("parent") };
@@ -144,12 +153,14 @@ function readInput(message: ChannelMessage): Meaning | Lacking {
   }
   if ("supersedes" in transport) return undefined; // only an answer may fork a run
   if (codec.kind === "regenerate") {
-    return header("msg-regenerate") && { type: "regenerate", ...shared };
+    const retries = header("retry-of");
+    return (retries ?? header("msg-regenerate")) && { type: "regenerate", retries, ...shared };
   }
   const isUsers = codec.kind === "user-message" && (transport.role ?? "user") === "user";
   const part = isUsers && readPart(message);
   const uiId = codec.messageId || messageId;
-  return part && { type: "user-part", part, uiId, forkOf: header("fork-of"), runId, ...shared };
+  const place = { forkOf: header("fork-of"), afterRun: header("after-run"), runId };
+  return part && { type: "user-part", part, uiId, ...place, ...shared };
 }
 
 function readPart({ codec, data }: ChannelMessage): Part | undefined {

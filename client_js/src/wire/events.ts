@@ -1,11 +1,17 @@
 /** Typed events: what a channel message means. */
 
+import type { NotTaken } from "../types.ts";
 import type { ChannelMessage } from "./message.ts";
 import type { Part } from "./ui.ts";
 
 export type RunReason = "complete" | "cancelled" | "error";
 export type StepReason = "complete" | "failed" | "cancelled";
 export type Decision = "approved" | "denied" | "result" | "error";
+
+export type WithdrawalReason = Exclude<NotTaken, "skipped">;
+
+/** The error of a run that overlapped another and was turned away. Stored runs are known by it. */
+export const BUSY = "Another reply is in progress. Send this again when it has finished.";
 
 interface Stamped extends ChannelMessage {
   /** Only a client's event has one. */
@@ -24,6 +30,13 @@ export interface Cancel extends Stamped {
   inputId?: string;
 }
 
+/** Takes back an input that no run has taken. To a stock reader it is a cancel. */
+export interface Withdrawal extends Stamped {
+  type: "withdrawal";
+  inputId: string;
+  reason: WithdrawalReason;
+}
+
 interface Input extends Stamped {
   messageId: string;
   parent?: string;
@@ -36,10 +49,14 @@ export interface UserPart extends Input {
   uiId: string;
   forkOf?: string;
   runId?: string;
+  /** The run that it follows, if that has no message for `parent` to name. */
+  afterRun?: string;
 }
 
+/** Asks for another reply or, with `retries`, to carry on from the finished steps of that run. */
 export interface Regenerate extends Input {
   type: "regenerate";
+  retries?: string;
 }
 
 /** Settles a tool call. With `fork`, the run goes on as a new one, under the ids in `forkIds`. */
@@ -64,6 +81,7 @@ interface FromAgent extends Stamped {
 export interface Opening extends FromAgent {
   type: "run-start" | "run-resume";
   regenerates?: string;
+  retries?: string;
 }
 
 /** An event after which some attempts may write no more. */
@@ -112,7 +130,7 @@ export interface Output extends FromAgent {
   steers?: string[];
 }
 
-export type ClientEvent = Cancel | UserPart | Regenerate | Answer;
+export type ClientEvent = Cancel | Withdrawal | UserPart | Regenerate | Answer;
 export type AgentEvent = Opening | RunSuspend | RunEnd | StepStart | StepEnd | Output;
 export type Event = Malformed | ClientEvent | AgentEvent;
 

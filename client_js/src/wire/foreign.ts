@@ -24,4 +24,5 @@ export interface Grant extends TokenDetails {
 export interface SavedTurns {
   messages: AblyMessage[];
   hasOlder: boolean;
+  completeThrough: string;
 }

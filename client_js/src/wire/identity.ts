@@ -12,9 +12,14 @@ export function may(clientId = "", right: Right): boolean {
   return mark < 0 || clientId.includes(right.charAt(0), mark);
 }
 
+/** The caller's own id, without the rights. */
+export function callerId(clientId = ""): string {
+  return clientId.replace(/~[^~]*$/, "");
+}
+
 export function callerOf(clientId: string): Snapshot["caller"] {
   return {
-    id: clientId.replace(/~[^~]*$/, ""),
+    id: callerId(clientId),
     rights: RIGHTS.filter((right) => may(clientId, right)),
   };
 }

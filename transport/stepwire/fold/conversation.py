@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from stepwire.fold.rules import COUNT, Rules, Verdict
 from stepwire.fold.run import Attempt, Run, RunStatus
-from stepwire.fold.transcript import Draft
 from stepwire.fold.tree import Question, Tree
 from stepwire.wire.events import (
     AgentEvent,
@@ -22,6 +21,7 @@ from stepwire.wire.events import (
     StepEnd,
     StepStart,
     UserPart,
+    Withdrawal,
 )
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import Action, Message
@@ -76,8 +76,8 @@ class Conversation:
 
     @property
     def runs(self) -> list[Run]:
-        """The runs on the visible branch."""
-        return [shown.node for shown in self.tree.path() if isinstance(shown.node, Run)]
+        """The runs on the visible branch, in the order in which they started."""
+        return self.tree.runs()
 
     @property
     def settled_serial(self) -> str:
@@ -142,11 +142,11 @@ class Conversation:
             run.transcript.add(event)
             self.tree.owners.setdefault(event.message_id, run)
         elif isinstance(event, UserPart):
-            question = self.tree.owners.get(event.message_id)
-            if not isinstance(question, Question):
-                question = Question(Draft(event.message_id, event.ui_id, "user"), event.parent)
-                self.tree.add_question(question, event.fork_of)
-            question.draft.add(event.part)
+            self.tree.add_part(event, self.runs_by_id.get(event.after_run or ""))
+        elif isinstance(event, Withdrawal):
+            question = self.tree.owners.get(event.input_id)
+            if isinstance(question, Question):
+                question.withdrawn = event.withdrawn
         return run
 
     def _take_lifecycle(self, event: AgentEvent) -> Run:
@@ -177,8 +177,8 @@ class Conversation:
             run = self.runs_by_id[trunk_id]
             self._rename_for_fork(run, event)
         if run is None:
-            run = Run([event])
-            self.tree.add_run(run)
+            run = Run([event], withdrawn=event.input_id in self.state.withdrawn)
+            self.tree.add_run(run, self.runs_by_id.get(run.retries or ""))
         else:
             run.openings.append(event)
         self.runs_by_id[event.run_id] = run

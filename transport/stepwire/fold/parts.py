@@ -9,6 +9,9 @@ from stepwire.wire.integers import restore_integers, with_integers
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Approval, Part
 
+NOT_RUN = "Not run: the reply ended before this call was made."
+INTERRUPTED = "Interrupted: the reply ended while this call ran, so it may have taken effect."
+
 _CONTENT_HEADERS = {
     "file": ("mediaType",),
     "source-url": ("sourceId", "title"),
@@ -20,6 +23,13 @@ _CALL_KEYS = ("type", "toolCallId", "toolName", "title", "providerExecuted", "in
 def tool_name(part: Part) -> str:
     """The name of the tool that a tool part calls."""
     return part.get("toolName") or part["type"].removeprefix("tool-")
+
+
+def has_run(call: Part) -> bool:
+    """Whether a tool was run for a call. One that failed or was interrupted may have had effect."""
+    if call["state"] == "output-error":
+        return call["errorText"] != NOT_RUN
+    return call["state"] == "output-available"
 
 
 def new_part(output: Output) -> Part | None:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.request import urlopen
 
-from stepwire.fold.parts import tool_name
+from stepwire.fold.abandoned import abandoned_notes
+from stepwire.fold.parts import INTERRUPTED as INTERRUPTED
+from stepwire.fold.parts import NOT_RUN, tool_name
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft, Slot
-from stepwire.fold.tree import Node, Shown, Tree
+from stepwire.fold.tree import Tree
 from stepwire.wire.headers import header_text
 from stepwire.wire.message import parse_json
 from stepwire.wire.references import File, file_id, referenced_id
@@ -18,29 +20,41 @@ ChatMessage = dict[str, Any]
 Files = Callable[[str], File | str]
 """Gives the file with an id, or else says why not."""
 
-NOT_RUN = "Not run: the reply ended before this call was made."
-INTERRUPTED = "Interrupted: the reply ended while this call ran, so it may have taken effect."
+_CARRY_ON = "[A note from the system: your reply was cut off here. Carry on with it.]"
 
 
 def drafts_before(tree: Tree, run: Run) -> list[Draft]:
-    """The messages that `run` continues, its own included, each question before its reply."""
-    path = tree.path(through=run)
-    shown = {item.node: item for item in path}
-    lineage = set(tree.lineage(run))
-    runs = [item.node for item in path if isinstance(item.node, Run)]
-    runs = runs[: runs.index(run) + 1] if run in shown else [run]
-    # Questions sent at once are logged together, ahead of both replies.
-    questions = {reply: tree.owners.get(reply.parent or "") for reply in runs}
-    answered = set(questions.values())
-    ordered: dict[Node, Shown] = {}
-    for item in path:
-        if isinstance(item.node, Run) and item.node in questions:
-            if (question := questions[item.node]) and question in shown:
-                ordered.setdefault(question, shown[question])
-            ordered[item.node] = item
-        elif item.node in lineage and item.node not in answered:
-            ordered[item.node] = item
-    return [draft for item in ordered.values() for draft in _steers_in_place(item.drafts)]
+    """The messages that `run` continues, its own included. Questions that no run took are not."""
+    return [draft for _, drafts in _turns(tree, run) for draft in drafts]
+
+
+def prompt_drafts(tree: Tree, run: Run) -> list[Draft]:
+    """`drafts_before`, with the notes that only a model is given."""
+    notes = abandoned_notes(tree, run)
+    prompt: list[Draft] = []
+    for turn, drafts in _turns(tree, run):
+        if turn in notes:
+            prompt.append(notes[turn])
+        # Some providers refuse a prompt that ends with the assistant's own words.
+        if turn.retries and not turn.turned_away and _ends_with_own_words(prompt):
+            prompt.append(Draft.note(f"{turn.id}-carry-on", _CARRY_ON))
+        prompt += drafts
+    return prompt
+
+
+def _turns(tree: Tree, run: Run) -> Iterator[tuple[Run, list[Draft]]]:
+    """Each run up to `run`, with its question and its own messages."""
+    shown = dict(tree.path(through=run)) | {run: run.drafts}
+    runs = tree.runs(through=run)
+    for turn in runs[: runs.index(run) + 1]:
+        question = tree.question_of(turn)
+        asked = question.drafts if question and question.taken else []
+        yield turn, asked + ([] if turn.turned_away else _steers_in_place(shown[turn]))
+
+
+def _ends_with_own_words(drafts: list[Draft]) -> bool:
+    said = (messages for draft in reversed(drafts) if (messages := chat_messages([draft])))
+    return any(message["role"] == "assistant" for message in next(said, [])[-1:])
 
 
 def _steers_in_place(drafts: list[Draft]) -> list[Draft]:

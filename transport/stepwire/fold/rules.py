@@ -14,6 +14,7 @@ from stepwire.wire.events import (
     Input,
     Malformed,
     Output,
+    Regenerate,
     RunEnd,
     RunResume,
     RunStart,
@@ -21,8 +22,9 @@ from stepwire.wire.events import (
     StepEnd,
     StepStart,
     UserPart,
+    Withdrawal,
 )
-from stepwire.wire.identity import AGENT_ID, may
+from stepwire.wire.identity import AGENT_ID, caller_id, may
 from stepwire.wire.message import Action, Message
 
 
@@ -59,6 +61,8 @@ def judge(state: State, message: Message, event: Event | None) -> Verdict:
             return IGNORE if from_agent else _refuse(event.problem)
         case Cancel():
             return _judge_cancel(state, event)
+        case Withdrawal():
+            return _judge_withdrawal(state, event)
         case Answer():
             return _judge_answer(state, event)
         case Input():
@@ -97,15 +101,35 @@ def _judge_cancel(state: State, cancel: Cancel) -> Verdict:
     return COUNT if run_id not in state.ended and (run_id or cancel.input_id) else IGNORE
 
 
+def _judge_withdrawal(state: State, withdrawal: Withdrawal) -> Verdict:
+    if withdrawal.input_id not in state.waiting:
+        return IGNORE
+    sender = withdrawal.sender
+    is_own = caller_id(sender) == caller_id(state.waiting[withdrawal.input_id])
+    if sender == state.agent_id or (is_own and may(sender, "send")):
+        return COUNT
+    return _refuse("Only its sender may withdraw a message.")
+
+
 def _judge_input(state: State, event: Input) -> Verdict:
     if not may(event.sender, "send"):
         return _refuse("This caller may not send.")
     if event.message_id in state.message_ids and not _joins_open_message(state, event):
         return _refuse(f"The message id {event.message_id!r} is taken.")
+    if isinstance(event, Regenerate) and event.retries:
+        return _judge_retry(state, event.retries)
     steered = event.run_id if isinstance(event, UserPart) else None
     if steered and steered not in state.runs and steered not in state.ended:
         return IGNORE
     return COUNT
+
+
+def _judge_retry(state: State, run_id: str) -> Verdict:
+    if run_id in state.runs or state.ended.get(run_id) == "complete":
+        return _refuse("Only a run that failed or was stopped can be retried.")
+    if run_id in state.retried:
+        return _refuse("This run was already retried.")
+    return COUNT if run_id in state.ended else IGNORE
 
 
 def _joins_open_message(state: State, event: Input) -> bool:
@@ -120,14 +144,19 @@ def _joins_open_message(state: State, event: Input) -> bool:
 
 def _judge_answer(state: State, answer: Answer) -> Verdict:
     is_approval = answer.decision in ("approved", "denied")
-    if not may(answer.sender, "approve" if is_approval else "send"):
-        return _refuse("This caller may not answer this tool call.")
     run_id = state.answered_run(answer)
+    run = state.runs.get(run_id)
+    call = run.calls.get(answer.call_id) if run else None
+    needs_approver = is_approval or (call is not None and call.approver_only)
+    # With the call gone, an approver is told that it was decided rather than that it is forbidden.
+    is_late_approver = call is None and may(answer.sender, "approve")
+    if not (may(answer.sender, "approve" if needs_approver else "send") or is_late_approver):
+        return _refuse("This caller may not answer this tool call.")
     if run_id in state.ended:
         return _refuse("This tool call was already decided: its run has ended.")
-    if (run := state.runs.get(run_id)) is None:
+    if run is None:
         return IGNORE
-    if (call := run.calls.get(answer.call_id)) is None:
+    if call is None:
         return _refuse(f"The run has no tool call {answer.call_id!r}.")
     if not call.undecided:
         return _refuse(f"This tool call was already decided ({call.decision or 'finished'}).")

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stepwire.fold.parts import has_run
 from stepwire.fold.transcript import Draft, Transcript
-from stepwire.wire.events import RunEnd, RunResume, RunStart, StepEnd, StepStart
+from stepwire.wire.events import BUSY, Output, RunEnd, RunResume, RunStart, StepEnd, StepStart
 from stepwire.wire.ui import Part, UIMessage
 
 RunStatus = Literal["active", "suspended", "complete", "cancelled", "error"]
@@ -35,6 +36,8 @@ class Run:
     """The event with which each invocation took the run, oldest first."""
     status: RunStatus = "active"
     cancel_requested: bool = False
+    withdrawn: bool = False
+    """Whether its input was taken back before it started."""
     end: RunEnd | None = None
     steps: dict[str, list[Attempt]] = field(default_factory=dict)
     """Each step's attempts, by step id. Only the last one's output is shown."""
@@ -57,6 +60,17 @@ class Run:
     def regenerates(self) -> str | None:
         first = self.openings[0]
         return first.regenerates if isinstance(first, RunStart) else None
+
+    @property
+    def retries(self) -> str | None:
+        """The failed or stopped run from whose finished steps this one carries on."""
+        first = self.openings[0]
+        return first.retries if isinstance(first, RunStart) else None
+
+    @property
+    def turned_away(self) -> bool:
+        """Whether it did not take its input: that was withdrawn, or another run was at work."""
+        return self.withdrawn or (self.error == BUSY and not self.steps)
 
     @property
     def error(self) -> str | None:
@@ -100,6 +114,19 @@ class Run:
     @property
     def drafts(self) -> list[Draft]:
         return list(self.transcript.drafts.values())
+
+    @property
+    def finished_drafts(self) -> list[Draft]:
+        """What a retry keeps: the output of the steps that finished, and every call that ran."""
+        attempts = (tries[-1] for tries in self.steps.values())
+        unfinished = {each.start.serial for each in attempts if each.status != "complete"}
+        ran = {call_id for call_id, slot in self.transcript.calls.items() if has_run(slot.part)}
+
+        def is_dropped(output: Output) -> bool:
+            return output.start_serial in unfinished and output.call_id not in ran
+
+        drafts = self.transcript.without(is_dropped).drafts.values()
+        return [draft for draft in drafts if draft.slots]
 
     @property
     def messages(self) -> list[UIMessage]:

@@ -18,6 +18,7 @@ from stepwire.wire.events import (
     StepReason,
     StepStart,
     UserPart,
+    Withdrawal,
 )
 from stepwire.wire.identity import AGENT_ID
 
@@ -33,6 +34,11 @@ _RESULT_KINDS = (
 def is_result(output: Output) -> bool:
     """Whether `output` is the last word on its tool call."""
     return output.kind in _RESULT_KINDS and not output.flag("preliminary")
+
+
+def is_steer(event: Event) -> bool:
+    """Whether `event` adds a message to a run, rather than asking for one."""
+    return isinstance(event, UserPart) and event.run_id is not None
 
 
 @dataclass(slots=True)
@@ -53,6 +59,8 @@ class CallState:
     browser: bool
     delegated: bool = False
     """Whether the agent's side has said that it will get the result: `providerExecuted`."""
+    approver_only: bool = False
+    """Whether its result takes the `approve` right: `approverOnly`."""
     asked: bool = False
     decision: Decision | None = None
     result_by: str | None = None
@@ -97,6 +105,12 @@ class State:
     message_ids: set[str] = field(default_factory=set)
     served: dict[str, str] = field(default_factory=dict)
     """The run that answers each input, by the input's message id."""
+    waiting: dict[str, str | None] = field(default_factory=dict)
+    """The sender of each input that has no run and was not withdrawn, by its message id."""
+    withdrawn: set[str] = field(default_factory=set)
+    """The message ids of the inputs that were taken back."""
+    retried: set[str] = field(default_factory=set)
+    """The runs that another has carried on from."""
     forks: dict[str, str] = field(default_factory=dict)
     """The run that each fork continues, by the fork's message id."""
     early_cancels: set[str] = field(default_factory=set)
@@ -139,7 +153,13 @@ class State:
                     self.forks[event.message_id] = run_id
                     self.message_ids.add(event.message_id)
             case Input():
+                if event.message_id not in self.message_ids and not is_steer(event):
+                    self.waiting[event.message_id] = event.sender
                 self.message_ids.add(event.message_id)
+            case Withdrawal():
+                del self.waiting[event.input_id]
+                self.withdrawn.add(event.input_id)
+                self.early_cancels.add(event.input_id)  # a workflow may be on its way to it
             case Cancel():
                 if run := self.runs.get(self.cancelled_run(event) or ""):
                     run.cancelled = True
@@ -177,6 +197,9 @@ class State:
         self.runs[start.run_id] = run
         if start.input_id:
             self.served[start.input_id] = start.run_id
+            self.waiting.pop(start.input_id, None)
+        if start.retries:
+            self.retried.add(start.retries)
 
     def _start_step(self, start: StepStart) -> None:
         run = self.runs[start.run_id]
@@ -197,7 +220,10 @@ class State:
         kind, call_id = output.kind, output.call_id
         if kind == "tool-input" or (kind in CALL_KINDS and call_id not in calls):
             browser, delegated = output.flag("clientExecuted"), output.flag("providerExecuted")
-            calls[call_id] = CallState(output.message_id, step_id, browser, delegated)
+            approver_only = output.flag("approverOnly")
+            calls[call_id] = CallState(
+                output.message_id, step_id, browser, delegated, approver_only
+            )
         if call := calls.get(call_id):
             call.asked |= kind == "tool-approval-request"
             if is_result(output):

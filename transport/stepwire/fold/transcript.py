@@ -1,5 +1,6 @@
 """The messages of one run, built from the outputs, steers and answers that count."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -37,6 +38,13 @@ class Draft:
     steers: list[str] = field(default_factory=list)
     """The steers that this message took in."""
     _snapshot: UIMessage | None = None
+
+    @classmethod
+    def note(cls, key: str, text: str) -> "Draft":
+        """A message that is in a prompt but not on the channel."""
+        draft = cls(key, key, "user")
+        draft.add({"type": "text", "text": text})
+        return draft
 
     @property
     def message(self) -> UIMessage:
@@ -95,6 +103,13 @@ class Transcript:
             if not (isinstance(entry, Output) and entry.step_id == step_id and entry.start_serial)
         ]
         self.rebuild()
+
+    def without(self, is_dropped: Callable[[Output], bool]) -> "Transcript":
+        """A copy that lacks some outputs."""
+        copy = Transcript()
+        copy.entries = [e for e in self.entries if not (isinstance(e, Output) and is_dropped(e))]
+        copy.rename(self._new_keys)
+        return copy
 
     def rename(self, new_keys: dict[str, str]) -> None:
         """Give messages the wire ids that a fork chose for its copies of them."""

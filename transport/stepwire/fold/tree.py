@@ -1,11 +1,16 @@
 """Branches: which inputs and runs are on show, once edits and regenerations give a choice."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Literal, NamedTuple
 
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
+from stepwire.wire.events import UserPart, WithdrawalReason
+
+NotTaken = WithdrawalReason | Literal["skipped"]
+"""Why no model reads a question. `skipped`: it has no run, and a later message has."""
 
 
 @dataclass(slots=True, eq=False)
@@ -14,87 +19,156 @@ class Question:
 
     draft: Draft
     parent: str | None
+    replies: list["Node"] = field(default_factory=list)
+    withdrawn: WithdrawalReason | None = None
 
     @property
     def drafts(self) -> list[Draft]:
         return [self.draft]
+
+    @property
+    def taken(self) -> bool:
+        """Whether a run has taken it, so that models read it."""
+        return any(isinstance(run, Run) and not run.turned_away for run in self.replies)
 
 
 Node = Question | Run
 
 
 class Shown(NamedTuple):
-    """A node on the visible path, with those of its messages that were not regenerated."""
+    """A node on the visible path, with those of its messages that the next node left standing."""
 
     node: Node
     drafts: list[Draft]
 
 
 class Tree:
-    """Nodes in log order. Of each set of siblings, the one with the newest activity is shown."""
+    """A node's children are alternatives, of which the one with the newest activity is shown.
+
+    A message names as its parent the last one that its sender could see. There may be more by
+    then, or a reply with no message yet, so a question goes to the end of that parent's branch.
+    The root is None.
+    """
 
     def __init__(self) -> None:
         self.owners: dict[str, Node] = {}
         """The node that holds each message, by the message's wire id."""
         self.siblings: dict[Node, list[Node]] = {}
-        self._parents: dict[Node, Node] = {}
-        self._replies: dict[str, list[Node]] = {}
+        self._parents: dict[Node, Node | None] = {}
+        self._next: dict[Node | None, Node] = {}
+        """Each node's child with the newest activity."""
+        self._newest: dict[Node | None, None] = {None: None}
+        """The branch with the newest activity, in order, so that its end is found at once."""
+        self._orphans: dict[str, Run] = {}
+        """The first reply to each message that has expired."""
         self._selected: list[Node] = []
 
-    def add_question(self, question: Question, edits: str | None) -> None:
-        original = self.owners.get(edits or "")
-        self._add(question, self.siblings[original] if isinstance(original, Question) else [])
-        self.owners[question.draft.key] = question
+    def add_part(self, part: UserPart, after: Run | None) -> None:
+        """Add a part to its question, which its first part brings about."""
+        question = self.owners.get(part.message_id)
+        if not isinstance(question, Question):
+            question = Question(Draft(part.message_id, part.ui_id, "user"), part.parent)
+            original = self.owners.get(part.fork_of or "")
+            if isinstance(original, Question):
+                self._add(question, self._parents[original])
+            else:
+                self._add(question, self._end_of(after or self.owners.get(part.parent or "")))
+            self.owners[part.message_id] = question
+        question.draft.add(part.part)
 
-    def add_run(self, run: Run) -> None:
-        self._add(run, self._replies.setdefault(run.parent, []) if run.parent else [])
+    def add_run(self, run: Run, retried: Run | None) -> None:
+        parent = retried or self.owners.get(run.parent or "")
+        if isinstance(parent, Question) and not parent.replies:
+            self._add_first_reply(run, parent)
+        elif parent:
+            self._add(run, parent)
+        else:
+            first = self._orphans.setdefault(run.parent, run) if run.parent else run
+            self._add(run, self._end_of(None) if first is run else self._parents[first])
 
-    def _add(self, node: Node, siblings: list[Node]) -> None:
+    def _add_first_reply(self, run: Run, question: Question) -> None:
+        """What was asked while the question waited comes after this reply, and leaves with it."""
+        if follower := self._next.pop(question, None):
+            self._next[run] = follower
+            self._parents |= dict.fromkeys(self.siblings[follower], run)
+        self._add(run, question)
+        question.replies = self.siblings[run]
+
+    def _add(self, node: Node, parent: Node | None) -> None:
+        siblings = self.siblings[self._next[parent]] if parent in self._next else []
         siblings.append(node)
-        self.siblings[node] = siblings
-        if parent := self.owners.get(node.parent or ""):
-            self._parents[node] = parent
+        self.siblings[node], self._parents[node] = siblings, parent
         self._selected.clear()  # every viewer follows new activity, so that all of them agree
+        fork: Node | None = node
+        while fork is not None and fork not in self._newest:
+            self._next[self._parents[fork]] = fork
+            fork = self._parents[fork]
+        while next(reversed(self._newest)) is not fork:
+            self._newest.popitem()
+        self._newest |= dict.fromkeys(_descend(self._next, fork))
+
+    def _end_of(self, node: Node | None) -> Node | None:
+        if node in self._newest:
+            return next(reversed(self._newest))
+        return [node, *_descend(self._next, node)][-1]
 
     def select(self, node: Node) -> None:
         """Show `node` in place of its siblings, until the next message."""
         self._selected.append(node)
 
-    def lineage(self, node: Node | None) -> Iterator[Node]:
-        """`node`, its parent, and so on up to the root."""
-        while node is not None:
-            yield node
-            node = self._parents.get(node)
-
     def path(self, through: Node | None = None) -> list[Shown]:
-        """The visible nodes in log order: by default the viewer's, or else those around a node."""
-        chosen = self._choose([through] if through else self._selected)
-        replaced = self._replaced_keys(chosen)
-        path: dict[Node, Shown] = {}
-        for node in self.siblings:
-            parent = self._parents.get(node)
-            if node in chosen and node.parent not in replaced and (not parent or parent in path):
-                drafts = [draft for draft in node.drafts if draft.key not in replaced]
-                path[node] = Shown(node, drafts)
-        return list(path.values())
+        """A branch, each reply after its question: by default the viewer's, or else a node's."""
+        nodes = self._branch(through)
+        return [
+            Shown(node, _standing(node, child)) for node, child in zip_longest(nodes, nodes[1:])
+        ]
 
-    def _choose(self, preferred: list[Node]) -> set[Node]:
-        by_first_sibling: dict[Node, Node] = {}
-        visited: set[Node] = set()
-        for start in reversed([*self.siblings, *preferred]):
-            for node in self.lineage(start):
-                if node in visited:
-                    break
-                visited.add(node)
-                by_first_sibling.setdefault(self.siblings[node][0], node)
-        return set(by_first_sibling.values())
+    def runs(self, through: Node | None = None) -> list[Run]:
+        """The runs of a branch in the order of their starts, in which they take their turns."""
+        runs = [node for node in self._branch(through) if isinstance(node, Run)]
+        return sorted(runs, key=lambda run: run.openings[0].serial)
 
-    def _replaced_keys(self, chosen: set[Node]) -> set[str]:
-        """Regenerating a later message of a run replaces that message and the rest of the run."""
-        replaced: set[str] = set()
-        for node in chosen:
-            if isinstance(node, Run) and node.regenerates and node in self._parents:
-                keys = [draft.key for draft in self._parents[node].drafts]
-                if node.regenerates in keys:
-                    replaced.update(keys[keys.index(node.regenerates) :])
-        return replaced
+    def runs_before(self, run: Run) -> list[Run]:
+        """The runs whose turns `run` follows, but for those that were turned away."""
+        runs = self.runs(run)
+        return [earlier for earlier in runs[: runs.index(run)] if not earlier.turned_away]
+
+    def question_of(self, run: Run) -> Question | None:
+        """The question that `run` answers. None for one that carries on from another run."""
+        parent = self._parents[run]
+        return parent if isinstance(parent, Question) and run in parent.replies else None
+
+    def not_taken(self) -> dict[Question, NotTaken]:
+        """The questions on the viewer's branch that no model reads, and why."""
+        reasons: dict[Question, NotTaken] = {}
+        is_passed = False
+        for node in reversed(self._branch(None)):
+            if isinstance(node, Run):
+                is_passed = True
+            elif not node.taken and (node.withdrawn or is_passed):
+                reasons[node] = node.withdrawn or ("busy" if node.replies else "skipped")
+        return dict(reversed(reasons.items()))
+
+    def _branch(self, through: Node | None) -> list[Node]:
+        choices = dict(self._next)
+        node: Node | None
+        for node in [through] if through else self._selected:
+            while node is not None:
+                choices[self._parents[node]] = node
+                node = self._parents[node]
+        return list(_descend(choices, None))
+
+
+def _descend(choices: dict[Node | None, Node], node: Node | None) -> Iterator[Node]:
+    while node := choices.get(node):
+        yield node
+
+
+def _standing(node: Node, child: Node | None) -> list[Draft]:
+    """A retry replaces what is unfinished. Regenerating a message replaces it and the rest."""
+    if not (isinstance(node, Run) and isinstance(child, Run)):
+        return node.drafts
+    if child.retries:
+        return node.finished_drafts
+    keys = [draft.key for draft in node.drafts]
+    return node.drafts[: keys.index(child.regenerates) if child.regenerates in keys else None]

@@ -18,6 +18,7 @@ from stepwire.wire.events import (
     StepReason,
     StepStart,
     UserPart,
+    Withdrawal,
 )
 from stepwire.wire.headers import HEADERS, header_text, read_headers, write_headers
 from stepwire.wire.message import Action, Message
@@ -28,9 +29,10 @@ _REQUIRED: dict[type[Event], tuple[str, ...]] = {
     StepEnd: ("run_id", "step_id", "start_serial"),
     Output: ("run_id", "message_id"),
     UserPart: ("message_id",),
-    Regenerate: ("message_id", "regenerates"),
+    Regenerate: ("message_id",),
     Answer: ("message_id", "run_id"),
     Cancel: (),
+    Withdrawal: ("input_id",),
 }
 _APPROVAL, _RESULT, _FAILURE = "tool-approval-response", "tool-result", "tool-result-error"
 
@@ -48,7 +50,7 @@ def decode(message: Message) -> Event | None:
         if message.name == Input.NAME:
             event = _decode_input(message)
         elif message.name == Cancel.NAME:
-            event = _build(Cancel, message)
+            event = _build(Withdrawal if message.transport.get("withdrawn") else Cancel, message)
         elif message.name in _AGENT_TYPES:
             event = _decode_agent_event(_AGENT_TYPES[message.name], message)
         elif message.name is None and message.action is Action.APPEND:
@@ -103,6 +105,8 @@ def _decode_input(message: Message) -> Event:
     if "supersedes" in message.transport:
         raise _Unreadable("only an answer to a tool call may supersede a run")
     if kind == "regenerate":
+        if not (message.transport.get("msg-regenerate") or message.transport.get("retry-of")):
+            raise _Unreadable("it has no msg-regenerate header")
         return _build(Regenerate, message)
     if kind != "user-message":
         raise _Unreadable(f"{kind!r} is not a kind of input")

@@ -9,6 +9,7 @@ from stepwire.wire.ui import Part
 RunReason = Literal["complete", "cancelled", "error"]
 StepReason = Literal["complete", "failed", "cancelled"]
 Decision = Literal["approved", "denied", "result", "error"]
+WithdrawalReason = Literal["refused", "discarded", "busy"]
 
 BUSY = "Another reply is in progress. Send this again when it has finished."
 """The error of a run that overlapped another and was turned away. Stored runs are known by it."""
@@ -50,6 +51,16 @@ class Cancel(ClientEvent):
 
 
 @dataclass(kw_only=True, slots=True)
+class Withdrawal(ClientEvent):
+    """Takes back an input that no run has taken. To a stock reader it is a cancel."""
+
+    NAME = "ai-cancel"
+
+    input_id: str
+    withdrawn: WithdrawalReason
+
+
+@dataclass(kw_only=True, slots=True)
 class Input(ClientEvent):
     """Something for the agent to act on."""
 
@@ -62,19 +73,24 @@ class Input(ClientEvent):
 
 @dataclass(kw_only=True, slots=True)
 class UserPart(Input):
-    """One part of a user's message. With `fork_of` it is an edit, with `run_id` a steer."""
+    """One part of a user's message. With `fork_of` it is an edit, with `run_id` a steer.
+
+    `after_run` names the run that it follows, if that has no message for `parent` to name.
+    """
 
     part: Part
     ui_id: str
     fork_of: str | None = None
     run_id: str | None = None
+    after_run: str | None = None
 
 
 @dataclass(kw_only=True, slots=True)
 class Regenerate(Input):
-    """Asks for another reply in place of the message `regenerates`."""
+    """Asks for a reply in place of the message `regenerates`, or to carry on the run `retries`."""
 
-    regenerates: str
+    regenerates: str | None = None
+    retries: str | None = None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -113,6 +129,7 @@ class RunStart(AgentEvent):
 
     fork_of: str | None = None
     regenerates: str | None = None
+    retries: str | None = None
 
 
 @dataclass(kw_only=True, slots=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from stepwire.wire.events import Event
+from stepwire.wire.events import Event, WithdrawalReason
 from stepwire.wire.message import Headers, json_text, parse_json
 
 
@@ -44,6 +44,10 @@ def _texts(text: str) -> list[str] | None:
     return list(filter(_is_text, value)) if isinstance(value, list) else None
 
 
+def _withdrawal_reason(text: str) -> str:
+    return text if text in get_args(WithdrawalReason) else "discarded"
+
+
 HEADERS = {
     "event_id": Header("event-id"),
     "message_id": Header("codec-message-id"),
@@ -72,6 +76,9 @@ HEADERS = {
     "approvals": Header("step-approvals", _object_of(_is_text)),
     "stream_lengths": Header("stream-lengths", _object_of(_is_count)),
     "expires_at": Header("expires-at", _count),
+    "withdrawn": Header("withdrawn", _withdrawal_reason),
+    "retries": Header("retry-of"),
+    "after_run": Header("after-run"),
 }
 
 

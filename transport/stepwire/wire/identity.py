@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, get_args
+from uuid import NAMESPACE_URL, uuid5
 
 from stepwire.errors import InvalidInput
 
@@ -51,6 +52,11 @@ def may(client_id: str | None, right: Right) -> bool:
 def caller_id(client_id: str | None) -> str | None:
     """The caller's own id, without the rights."""
     return client_id and client_id.rsplit(_RIGHTS_MARK, 1)[0]
+
+
+def derive_id(*facts: str) -> str:
+    """An id that every process gets alike from the same facts."""
+    return str(uuid5(NAMESPACE_URL, "\n".join(("stepwire", *facts))))
 
 
 def check_session_name(name: str, *, allow_reserved: bool = False) -> str:

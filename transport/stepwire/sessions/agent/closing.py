@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from stepwire.errors import Refused
-from stepwire.fold.prompt import INTERRUPTED, NOT_RUN
+from stepwire.fold.parts import INTERRUPTED, NOT_RUN
 from stepwire.fold.run import Attempt
 from stepwire.fold.state import RunState
 from stepwire.sessions.agent.tenure import Tenure

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from uuid import NAMESPACE_URL, uuid5
 
 from stepwire.errors import InvalidInput, Refused
 from stepwire.fold.conversation import Conversation
 from stepwire.fold.run import Run
 from stepwire.sessions.feeds.feed import Feed
 from stepwire.wire.events import Answer, ClientEvent, Input, Output, UserPart
+from stepwire.wire.identity import derive_id
 
 _DELIVERY_LAG = 0.1
 
@@ -73,7 +73,7 @@ def plan(feed: Feed, event: Input, invocation_id: str | None = None) -> Plan:
         return Plan(steered.id, steered.invocation_id or "", None)
     if run_id := conversation.state.served.get(event.message_id):
         return Plan(run_id, conversation.runs_by_id[run_id].openings[0].invocation_id or "", None)
-    invocation_id = invocation_id or _derive_id(feed.name, "input", event.message_id)
+    invocation_id = invocation_id or derive_id(feed.name, "input", event.message_id)
     return Plan(invocation_id, invocation_id, event)
 
 
@@ -84,7 +84,7 @@ def _plan_continuation(feed: Feed, answer: Answer, invocation_id: str | None) ->
             return Plan(opening.run_id, opening.invocation_id or "", None)
     if run.end:
         raise Refused("This tool call's run has ended.")
-    invocation_id = invocation_id or _derive_id(feed.name, "after", run.invocation_id or run.id)
+    invocation_id = invocation_id or derive_id(feed.name, "after", run.invocation_id or run.id)
     if (trigger := final_answer(feed.conversation, run)) is None:
         return Plan(run.id, invocation_id, None, waiting=True)
     return Plan(invocation_id if trigger.fork else run.id, invocation_id, trigger)
@@ -102,7 +102,3 @@ def final_answer(conversation: Conversation, run: Run) -> Answer | None:
     ]
     # A client that forked is showing its copy, and nothing else would reach it.
     return max(answers, key=lambda answer: (answer.fork, answer.serial), default=None)
-
-
-def _derive_id(*facts: str) -> str:
-    return str(uuid5(NAMESPACE_URL, "\n".join(("stepwire", *facts))))

@@ -4,13 +4,17 @@ import asyncio
 import time
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Protocol, get_args
+from typing import Protocol
 from uuid import uuid4
 
 from stepwire.errors import InvalidInput, Refused, RunClosed
+from stepwire.failures import report_failure
+from stepwire.fold.conversation import Conversation
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import drafts_before
 from stepwire.fold.run import Run, RunStatus
+from stepwire.fold.state import is_steer
+from stepwire.options import checked_call
 from stepwire.sessions.agent import closing
 from stepwire.sessions.agent.abort import AbortSignal
 from stepwire.sessions.agent.invocation import Invocation, find_input, plan
@@ -76,6 +80,11 @@ class AgentRun:
         return caller_id(asker_of(self._ready().run))
 
     @property
+    def retries(self) -> str | None:
+        """The failed or stopped run whose finished steps are in the prompt, if this is a retry."""
+        return self._ready().run.retries
+
+    @property
     def view(self) -> list[UIMessage]:
         """The conversation up to and including this run."""
         tenure = self._ready()
@@ -111,7 +120,7 @@ class AgentRun:
             raise InvalidInput("An adopted run has already started: load it instead.")
         tenure, feed = self._tenure, self._tenure.feed
         event = await find_input(feed, self._invocation.input_event_id)
-        if not isinstance(event, Input) or (isinstance(event, UserPart) and event.run_id):
+        if not isinstance(event, Input) or is_steer(event):
             raise InvalidInput("A cancel or a steer starts no run.")
         planned = plan(feed, event, tenure.invocation_id)
         if planned.waiting:
@@ -147,6 +156,7 @@ class AgentRun:
             )
         self._watch()
 
+    @checked_call
     def create_step(
         self,
         step_id: str | None = None,
@@ -165,16 +175,24 @@ class AgentRun:
         )
         return Step(self._tenure, start)
 
+    @checked_call
     async def suspend(self, *, expires_in: timedelta | None = None) -> None:
         """Wait for clients' answers. A later invocation resumes the run under the same id."""
         expires_at = int((time.time() + expires_in.total_seconds()) * 1000) if expires_in else None
         await closing.suspend_run(self._ready(), expires_at)
 
-    async def end(self, reason: RunReason = "complete", *, error: str | None = None) -> None:
-        """End the run, unless it has ended. After a cancel, the reason is always `cancelled`."""
-        if reason not in get_args(RunReason):
-            raise InvalidInput(f"A run ends as one of {get_args(RunReason)}, not {reason!r}.")
-        await closing.end_run(self._ready(), "error" if error else reason, error)
+    @checked_call
+    async def end(
+        self, reason: RunReason = "complete", *, error: str | BaseException | None = None
+    ) -> None:
+        """End the run, unless it has ended. After a cancel, the reason is always `cancelled`.
+
+        An exception as `error` is logged, and viewers get only its kind and a reference.
+        """
+        tenure = self._ready()
+        if isinstance(error, BaseException):
+            error = report_failure(error, what="A run", session=tenure.feed.name, run_id=self.id)
+        await closing.end_run(tenure, "error" if error else reason, error)
 
     def _ready(self) -> Tenure:
         if self._watching is None:
@@ -216,7 +234,7 @@ def _opening(feed: SavedFeed, tenure: Tenure, trigger: Input) -> list[AgentEvent
         run_id=tenure.run_id,
         invocation_id=tenure.invocation_id,
         input_id=trigger.message_id,
-        parent=trigger.parent if isinstance(trigger, Regenerate) else trigger.message_id,
+        parent=trigger.message_id,
         run_client_id=trigger.run_client_id,
         input_client_id=trigger.sender,
     )
@@ -225,7 +243,24 @@ def _opening(feed: SavedFeed, tenure: Tenure, trigger: Input) -> list[AgentEvent
         opening.parent = run.parent
         if trigger.fork:  # stock readers would leave the forked run suspended for good
             return [opening, Tenure(feed, run.id, run.invocation_id).event(RunEnd)]
-    elif isinstance(opening, RunStart):
-        opening.fork_of = trigger.fork_of if isinstance(trigger, UserPart) else None
-        opening.regenerates = trigger.regenerates if isinstance(trigger, Regenerate) else None
+    elif isinstance(opening, RunStart) and isinstance(trigger, Regenerate):
+        _place_again(feed.conversation, opening, trigger)
+    elif isinstance(opening, RunStart) and isinstance(trigger, UserPart):
+        opening.fork_of = trigger.fork_of
     return [opening]
+
+
+def _place_again(conversation: Conversation, start: RunStart, trigger: Regenerate) -> None:
+    """Say where a regeneration or a retry goes, by the log rather than by its sender's screen."""
+    start.parent, start.regenerates = trigger.parent, trigger.regenerates
+    runs, name = conversation.runs_by_id, trigger.regenerates or ""
+    run = runs.get(trigger.retries or name) or conversation.tree.owners.get(name)
+    if not isinstance(run, Run):
+        return
+    keys = [draft.key for draft in run.drafts]
+    if trigger.retries and not run.turned_away:
+        start.parent, start.retries = keys[-1] if keys else run.parent, run.id
+    elif name not in keys[1:]:  # the whole run is replaced, so the new one takes its place
+        start.parent, start.retries = run.parent, run.retries
+        # A reply that replaced the rest of another has to go on hiding it.
+        start.regenerates = run.regenerates or trigger.regenerates

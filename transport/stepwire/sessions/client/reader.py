@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import orjson
@@ -13,7 +14,8 @@ from stepwire.errors import InvalidInput
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
-from stepwire.fold.tree import Node
+from stepwire.fold.tree import Node, NotTaken
+from stepwire.options import checked
 from stepwire.sessions.client.direct import DirectLedger
 from stepwire.sessions.client.gateway import GatewayClient
 from stepwire.sessions.feeds.feed import Feed
@@ -28,6 +30,7 @@ _SUBSCRIBER = Caller("subscriber", rights=["read"])
 
 
 class Reader:
+    @partial(checked, label="ClientSession")
     def __init__(
         self,
         session_name: str,
@@ -95,8 +98,14 @@ class Reader:
 
     @property
     def runs(self) -> list[Run]:
-        """The runs on the visible branch."""
+        """The runs on the visible branch, in the order in which they started."""
         return self._conversation.runs
+
+    @property
+    def not_taken(self) -> dict[str, NotTaken]:
+        """The ids of the user's messages on the visible branch that no model reads, and why."""
+        reasons = self._conversation.tree.not_taken()
+        return {question.draft.id: reason for question, reason in reasons.items()}
 
     def updates(self) -> AsyncIterator[Update]:
         """Each event that counts, from this call until the session is closed."""

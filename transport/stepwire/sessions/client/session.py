@@ -1,16 +1,24 @@
 """Taking part in a conversation: sending, stopping and answering."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, cast
 from uuid import uuid4
 
-from stepwire.errors import InvalidInput, Refused
+from stepwire.errors import GatewayError, InvalidInput, Refused, StepwireError
 from stepwire.fold.run import Run
-from stepwire.fold.transcript import Draft
 from stepwire.fold.tree import Question
 from stepwire.sessions.client.reader import Reader
 from stepwire.sessions.feeds.feed import PATIENCE
-from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, Regenerate, UserPart
+from stepwire.wire.events import (
+    Answer,
+    Cancel,
+    ClientEvent,
+    Decision,
+    Regenerate,
+    UserPart,
+    Withdrawal,
+)
 from stepwire.wire.message import json_text, well_formed
 from stepwire.wire.references import File, file_for
 from stepwire.wire.ui import Part
@@ -25,9 +33,15 @@ class ClientSession(Reader):
     _last_input_id: str | None = None
 
     async def send(self, content: str | Sequence[Part]) -> str:
-        """Send text, or text, file and data parts. Returns the id of the run that will reply."""
-        drafts = self._visible_drafts()
-        return await self._ask(_user_parts(content, parent=drafts[-1].key if drafts else None))
+        """Send text, or text, file and data parts. Returns the id of the run that will reply.
+
+        If the gateway does not take the message, it is withdrawn, so that no model reads it.
+        """
+        path = self._conversation.tree.path()
+        keys = [draft.key for shown in path for draft in shown.drafts]
+        empty = [node.id for node, drafts in path[-1:] if isinstance(node, Run) and not drafts]
+        place = {"parent": keys[-1] if keys else None, "after_run": empty[0] if empty else None}
+        return await self._ask(_user_parts(content, **place))
 
     async def edit(self, message_id: str, content: str | Sequence[Part]) -> str:
         """Start a branch with a new version of a user's message."""
@@ -43,13 +57,26 @@ class ClientSession(Reader):
         node, draft = self._find(message_id) if message_id else (self.runs[-1], None)
         if not isinstance(node, Run) or (draft and draft.role != "assistant"):
             raise InvalidInput("Only an assistant's message can be regenerated.")
-        keys = [shown.key for shown in node.drafts] or [f"{node.id}-reply"]
+        keys = [shown.key for shown in node.drafts] or [node.id]
         index = keys.index(draft.key) if draft else 0
         parent = keys[index - 1] if index else node.parent
-        # A reply that replaced the rest of another has to go on hiding it.
-        replaced = keys[index] if index else node.regenerates or keys[0]
         event = Regenerate(
-            event_id=_new_id(), message_id=_new_id(), parent=parent, regenerates=replaced
+            event_id=_new_id(), message_id=_new_id(), parent=parent, regenerates=keys[index]
+        )
+        return await self._ask([event])
+
+    async def retry(self, run_id: str | None = None) -> str:
+        """Carry on from the finished steps of a failed or stopped run: by default, the last.
+
+        Its tool calls stay, and its unfinished text is replaced. Returns the new run's id.
+        """
+        if run_id is None and not self.runs:
+            raise InvalidInput("There is no run to retry.")
+        run = self.runs[-1] if run_id is None else self._conversation.runs_by_id.get(run_id)
+        if run is None:
+            raise InvalidInput(f"The session has no run {run_id!r}.")
+        event = Regenerate(
+            event_id=_new_id(), message_id=_new_id(), parent=run.parent, retries=run.id
         )
         return await self._ask([event])
 
@@ -118,9 +145,6 @@ class ClientSession(Reader):
         await self._require_gateway().delete()
         await self._feed.until(lambda: self._conversation is not conversation, PATIENCE)
 
-    def _visible_drafts(self) -> list[Draft]:
-        return [draft for shown in self._conversation.tree.path() for draft in shown.drafts]
-
     async def _answer(self, call_id: str, decision: Decision, value: Any) -> str:
         for run in reversed(self._conversation.runs_by_id.values()):
             if slot := run.transcript.calls.get(call_id):
@@ -138,8 +162,19 @@ class ClientSession(Reader):
         raise Refused(f"The session has no tool call {call_id!r}.")
 
     async def _ask(self, events: Sequence[UserPart] | Sequence[Regenerate]) -> str:
-        self._last_input_id = events[0].message_id
-        return await self._act(events)
+        gateway, input_id = self._require_gateway(), events[0].message_id
+        self._last_input_id = input_id
+        await self._publish(*events)
+        try:
+            return await gateway.invoke(events[-1].event_id)
+        except (GatewayError, Refused):
+            with suppress(StepwireError):  # with no run, it is in no prompt even so
+                withdrawal = Withdrawal(event_id=_new_id(), input_id=input_id, withdrawn="refused")
+                await self._publish(withdrawal)
+            state = self._conversation.state
+            if input_id in state.served and input_id not in state.withdrawn:
+                return state.served[input_id]  # only the gateway's replies were lost
+            raise
 
     async def _act(self, events: Sequence[ClientEvent]) -> str:
         gateway = self._require_gateway()
