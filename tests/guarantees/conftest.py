@@ -59,8 +59,7 @@ async def stack(
     key = repr(options)
     if key not in running_stacks:
         running_stacks[key] = await Stack(
-            **options,
-            env=journal.env,
+            **options | {"env": journal.env | options.get("env", {})},
             temporal=stepwire_temporal_server,
             directory=tmp_path_factory.mktemp("stack"),
         ).__aenter__()

@@ -62,10 +62,43 @@ async def test_a_fast_stream_stays_within_the_rate(hosted, channel):
     assert await hosted.data(channel) == ["x" * 300]
 
 
-async def test_the_plain_namespace_has_no_serials(hosted):
+@pytest.mark.parametrize("name", ["plain:chat", "chats:1", "0b7e5c1e-a-bare-name"])
+async def test_a_namespace_without_the_rule_has_no_serials(hosted, name):
     async with hosted.client() as client:
-        await client.attach("plain:chat")
-        assert await client.publish("plain:chat", {"data": "x"}) == [None]
+        await client.attach(name)
+        assert await client.publish(name, {"data": "x"}) == [None]
         assert "serial" not in await client.message()
-        assert (await client.refusal("plain:chat", append("any", "x"))).code == 93002
-    assert "serial" not in (await hosted.history("plain:chat"))[0]
+        assert (await client.refusal(name, append("any", "x"))).code == 93002
+    assert "serial" not in (await hosted.history(name))[0]
+
+
+async def test_namespaces_can_be_chosen(tmp_path):
+    with Relay(f"sqlite:///{tmp_path}/relay.db", hosted=True, namespaces=["support"]) as relay:
+        async with relay.client() as client:
+            assert await client.publish("support:1", {"data": "x"}) != [None]
+            assert await client.publish("stepwire:child:1", {"data": "x"}) == [None]
+
+
+async def test_each_connection_sees_its_own_message_ahead_of_one_that_it_crossed(
+    hosted, channel, monkeypatch
+):
+    monkeypatch.setattr("stepwire.relay.hosted.CROSSING_S", 1)
+    async with hosted.client() as one, hosted.client() as two:
+        await one.attach(channel)
+        attached = await two.attach(channel)
+        await one.publish(channel, {"data": "first"})
+        await two.publish(channel, {"data": "second"})
+        overtaking, late = await two.next(Op.MESSAGE), await two.next(Op.MESSAGE)
+        assert [(await one.message())["data"] for _ in range(2)] == ["first", "second"]
+    assert [frame["messages"][0]["data"] for frame in (overtaking, late)] == ["second", "first"]
+    assert overtaking["channelSerial"] == attached["channelSerial"]  # a resume skips nothing
+    assert await hosted.data(channel) == ["first", "second"]
+
+
+async def test_another_region_cannot_read_history_up_to_an_attachment(hosted):
+    async with hosted.client() as client:
+        position = (await client.attach("chat:1-elsewhere"))["channelSerial"]
+    path = "/channels/chat:1-elsewhere/messages"
+    refused = await hosted.request("GET", path, params={"fromSerial": position})
+    assert refused.json()["error"]["code"] == 40024
+    assert (await hosted.request("GET", path)).json() == []

@@ -4,11 +4,12 @@ import { invalid, StepwireError } from "../errors.ts";
 import type { Outcome } from "../fold/conversation.ts";
 import { REFUSE } from "../fold/rules.ts";
 import type { Connection, ConnectOptions, Snapshot } from "../types.ts";
+import { decode } from "../wire/decode.ts";
 import type { Grant } from "../wire/foreign.ts";
 import { callerOf } from "../wire/identity.ts";
 import type { ChannelMessage } from "../wire/message.ts";
 import { Gateway } from "./gateway.ts";
-import { isErasure, pageBefore } from "./history.ts";
+import { isErasure, ledgerEnd, pageBefore } from "./history.ts";
 import { Link, type Page } from "./link.ts";
 import { Log } from "./log.ts";
 import { asFailure, backOff, retrying } from "./retry.ts";
@@ -24,6 +25,8 @@ export class Feed {
   /** Live messages, held back while history is read. */
   #held?: ChannelMessage[];
   #failures = 0;
+  /** Up to this serial the channel is known to lack messages, so the ledger is read instead. */
+  #savedThrough = "";
   #extending: Promise<unknown> = Promise.resolve();
 
   /** `changed` gets the outcome of a delivery, or nothing when anything may have changed. */
@@ -69,17 +72,18 @@ export class Feed {
     const extended = this.#extending.then(async () => {
       const { log } = this;
       while (log.hasOlder && !log.refold(older)) {
-        log.prepend(await retrying(this.signal, () => this.#pageBefore(log.oldest)));
+        log.prepend(await retrying(this.signal, () => this.#pageBefore(log)));
       }
       this.changed();
+      if (log.incomplete) void this.#checkAgainstLedger();
     });
     this.#extending = extended.catch(() => undefined);
     return extended;
   }
 
-  #pageBefore(message?: ChannelMessage): Promise<Page> {
+  #pageBefore({ savedThrough, oldest }: Log): Promise<Page> {
     if (!this.#link) throw new StepwireError("unreachable", "The session is not connected.");
-    return pageBefore(this.#link, this.gateway, message);
+    return pageBefore(this.#link, this.gateway, savedThrough, oldest);
   }
 
   #report(error: StepwireError | undefined): void {
@@ -142,34 +146,68 @@ export class Feed {
   /** Reads what came before the live messages. A later call makes an earlier one give up. */
   async #synchronize(signal: AbortSignal): Promise<void> {
     const held: ChannelMessage[] = (this.#held = []);
-    const settled = this.log.conversation.settledSerial;
-    const fresh = new Log();
-    let missed: ChannelMessage[] = [];
+    const isCurrent = () => this.#held === held;
+    const { newest } = this.log;
+    let past: Log | ChannelMessage[] | undefined;
     try {
-      for (;;) {
-        const page = await this.#pageBefore(fresh.oldest);
-        if (this.#held !== held) return;
-        fresh.prepend(page);
-        missed = [...page.messages, ...missed];
-        if (missed.some(({ serial }) => !serial)) throw noSerials();
-        if (missed.some(({ serial }) => serial === settled)) break;
-        const isPast = !!fresh.oldest && fresh.oldest.serial < settled;
-        // If history no longer holds what is shown, show what a newcomer would see.
-        if ((!settled || isPast || !page.hasOlder) && fresh.refold()) {
-          this.log = fresh;
-          missed = [];
-          break;
+      past = await this.#readPast(isCurrent);
+      if (past instanceof Log && newest && !past.holds(newest)) {
+        // What was shown has gone from the channel, but the ledger may have it.
+        const savedThrough = await ledgerEnd(this.gateway);
+        if (isCurrent() && savedThrough > this.#savedThrough) {
+          this.#savedThrough = savedThrough;
+          past = await this.#readPast(isCurrent);
         }
+        if (past instanceof Log && savedThrough < newest.serial) past.succeed(this.log);
       }
     } catch (error) {
-      if (this.#held === held) await this.#recover(asFailure(error), signal);
+      if (isCurrent()) await this.#recover(asFailure(error), signal);
       return;
     }
+    if (!past || !isCurrent()) return;
     this.#held = undefined;
     this.#failures = 0;
-    for (const message of missed) if (message.serial >= settled) this.#receive(message);
-    for (const message of held) this.#receive(message);
+    if (past instanceof Log) this.log = past;
+    for (const message of past instanceof Log ? held : [...past, ...held]) this.#receive(message);
     this.changed();
+    if (past instanceof Log) void this.#checkAgainstLedger();
+  }
+
+  /** The messages that the log may have missed or, if history no longer holds it, a new log. */
+  async #readPast(isCurrent: () => boolean): Promise<Log | ChannelMessage[] | undefined> {
+    const { conversation, newest, savedThrough } = this.log;
+    const fresh = new Log(this.#savedThrough);
+    const [known = ""] =
+      newest && savedThrough === fresh.savedThrough
+        ? [conversation.settledSerial, newest.serial].sort()
+        : [];
+    let missed: ChannelMessage[] = [];
+    for (;;) {
+      const page = await this.#pageBefore(fresh);
+      if (!isCurrent()) return undefined;
+      fresh.prepend(page);
+      missed = [...page.messages, ...missed];
+      if (missed.some(({ serial }) => !serial)) throw noSerials();
+      // Hosted Ably loses nothing, but one region's history may lag what another has delivered.
+      const isWhole = newest && (fresh.holds(newest) || this.#link?.isHosted);
+      if (isWhole && missed.some(({ serial }) => serial === known)) return missed;
+      const isPast = !!fresh.oldest && fresh.oldest.serial <= known;
+      if ((!known || isPast || !page.hasOlder) && fresh.refold()) return fresh;
+    }
+  }
+
+  /** A channel that has lost messages looks whole, so read again if the ledger knows better. */
+  async #checkAgainstLedger(): Promise<void> {
+    const { log, signal } = this;
+    const serial = await ledgerEnd(this.gateway).catch(() => "");
+    if (log !== this.log || !this.liveLink || serial <= this.#savedThrough) return;
+    const isMissing =
+      serial > (log.oldest?.serial ?? serial) && !log.holds({ serial, version: "" });
+    if (!isMissing && !log.incomplete) return;
+    this.#savedThrough = serial;
+    this.#dropLink();
+    this.changed();
+    await this.#connect(signal);
   }
 
   #receive(message: ChannelMessage): void {
@@ -179,13 +217,11 @@ export class Feed {
       return;
     }
     if (isErasure(message)) {
-      this.log = new Log();
-      this.log.prepend({ messages: [], hasOlder: false, beginsWhole: true });
-      this.log.refold();
+      this.log.erase(message.serial);
       return this.changed();
     }
     const outcome = this.log.fold(message);
-    const { event, verdict } = outcome;
+    const { event, verdict } = outcome ?? { event: decode(message) };
     const isNew = event && message.action !== "append" && verdict !== REFUSE;
     if (isNew && this.log.reachesBack(event)) {
       const { signal } = this;
@@ -200,5 +236,8 @@ export class Feed {
 }
 
 function noSerials(): StepwireError {
-  return invalid("The channel's messages have no serials: switch on Ably's mutableMessages rule.");
+  return invalid(
+    "The channel's messages have no serials. Switch on Ably's mutableMessages rule for the " +
+      "namespace stepwire and, if the session's name has a colon, for the part before it.",
+  );
 }

@@ -8,16 +8,19 @@ import type {
   PaginatedResult,
   RealtimeChannel,
   RealtimeClient,
+  RealtimeHistoryParams,
 } from "ably";
 
 import { invalid, StepwireError } from "../errors.ts";
 import type { Grant } from "../wire/foreign.ts";
 import { type ChannelMessage, fromAbly } from "../wire/message.ts";
+import { bySerial } from "./deliveries.ts";
 import { errorKind } from "./gateway.ts";
 import { createRealtime } from "./realtime.ts";
 import { asFailure } from "./retry.ts";
 
 const PAGE_SIZE = 200;
+const ANOTHER_REGION = 40024;
 
 /** A stretch of history, oldest first. */
 export interface Page {
@@ -27,6 +30,8 @@ export interface Page {
   beginsWhole: boolean;
   /** Whether there may be older turns in a ledger that could not be asked. */
   isDoubted?: boolean;
+  /** The serial of the erasure with which the conversation begins, if the page met it. */
+  erasedAt?: string;
 }
 
 export interface LinkHandlers {
@@ -41,13 +46,13 @@ export interface LinkHandlers {
 }
 
 export class Link {
+  /** Whether it leads to hosted Ably or the relay's imitation of it. Known once it is up. */
+  isHosted = false;
   readonly #client: RealtimeClient;
-  readonly #channel: RealtimeChannel;
-  readonly #isRelay: boolean;
+  #attached?: RealtimeChannel;
   #cursor?: { serial: string | undefined; page: PaginatedResult<InboundMessage> };
 
   constructor(session: string, { relayUrl, ...token }: Grant, handlers: LinkHandlers) {
-    this.#isRelay = Boolean(relayUrl);
     this.#client = createRealtime({
       ...(relayUrl && relayOptions(new URL(relayUrl))),
       tokenDetails: token,
@@ -61,14 +66,29 @@ export class Link {
       suspendedRetryTimeout: 5000,
       logLevel: 0,
     });
-    this.#channel = this.#client.channels.get(session);
-    this.#client.connection.on(({ current, reason }) => {
+    const { connection } = this.#client;
+    connection.once("connected", () => {
+      this.isHosted = !relayUrl || Boolean(connection.id?.startsWith("hosted-"));
+      // There, a name with no colon would be a namespace of its own, which no rule covers.
+      const isBare = this.isHosted && !session.includes(":");
+      this.#attach(isBare ? `stepwire:session:${session}` : session, handlers);
+    });
+    connection.on(({ current, reason }) => {
       if (current === "failed" || current === "closed") {
         handlers.broken(asFailure(reason ?? current));
       } else if (current !== "connected") {
         handlers.down(reason && asFailure(reason));
       }
     });
+  }
+
+  get #channel(): RealtimeChannel {
+    if (this.#attached) return this.#attached;
+    throw new StepwireError("unreachable", "The session is not connected.");
+  }
+
+  #attach(name: string, handlers: LinkHandlers): void {
+    this.#attached = this.#client.channels.get(name);
     this.#channel.on(({ current, resumed, reason }) => {
       if (current === "attached") handlers.up(resumed);
       else if (current === "failed") handlers.broken(asFailure(reason ?? current));
@@ -93,26 +113,34 @@ export class Link {
   async pageBefore(before?: ChannelMessage): Promise<Page> {
     const cursor = this.#cursor;
     this.#cursor = undefined;
-    const bound = before ? { end: before.timestamp } : { untilAttach: true };
-    let page = await (before && cursor?.serial === before.serial
-      ? cursor.page.next()
-      : this.#channel.history({ ...bound, limit: PAGE_SIZE }));
+    const read = (bound: RealtimeHistoryParams) =>
+      this.#channel.history({ ...bound, limit: PAGE_SIZE });
+    const end = before?.timestamp;
+    const first =
+      before && cursor?.serial === before.serial
+        ? cursor.page.next()
+        : read(before ? { end } : { untilAttach: true });
+    let page = await first.catch((error: unknown) => {
+      // Only the attachment's own region knows where it began. The log drops what comes twice.
+      if ((error as ErrorInfo).code !== ANOTHER_REGION) throw error;
+      return read(before ? { end } : {});
+    });
+    const messages: ChannelMessage[] = [];
     for (; page; page = await page.next()) {
-      const messages = page.items
-        .map(fromAbly)
-        .filter(({ serial }) => !before || serial < before.serial)
-        .reverse();
-      if (messages.length > 0) {
-        this.#cursor = { serial: messages[0]?.serial, page };
-        return { messages, hasOlder: page.hasNext(), beginsWhole: this.#isRelay && !before };
+      // Hosted Ably gives these in the order in which its region saw them.
+      messages.push(...page.items.map(fromAbly));
+      const [oldest] = messages.sort(bySerial);
+      if (oldest && (!before || oldest.serial < before.serial)) {
+        this.#cursor = { serial: oldest.serial, page };
+        return { messages, hasOlder: page.hasNext(), beginsWhole: !this.isHosted && !before };
       }
     }
     return { messages: [], hasOlder: false, beginsWhole: true };
   }
 
   close(): void {
-    this.#channel.off();
-    this.#channel.unsubscribe();
+    this.#attached?.off();
+    this.#attached?.unsubscribe();
     this.#client.connection.off();
     this.#client.close();
   }

@@ -1,12 +1,14 @@
 /** The loaded part of a channel, and the fold of as much of it as can stand alone. */
 
 import { Conversation, type Outcome } from "../fold/conversation.ts";
-import { REFUSE } from "../fold/rules.ts";
+import { COUNT } from "../fold/rules.ts";
 import { decode } from "../wire/decode.ts";
 import { type Event, isAgentEvent } from "../wire/events.ts";
 import { AGENT_ID } from "../wire/identity.ts";
-import { asText, type ChannelMessage } from "../wire/message.ts";
+import type { ChannelMessage } from "../wire/message.ts";
+import { type Arrival, Deliveries } from "./deliveries.ts";
 import type { Page } from "./link.ts";
+import { isLostEnding, lostEnding } from "./losses.ts";
 
 export class Log {
   conversation = new Conversation();
@@ -14,9 +16,17 @@ export class Log {
   foldedFrom?: string;
   /** The oldest message loaded. There is no gap after it. */
   oldest?: ChannelMessage;
+  /** The newest delivery that is stored: the first to go if the channel loses its tail. */
+  newest?: ChannelMessage;
   #lastPage?: Page;
-  /** Each message at its latest version, as history would give it. */
-  readonly #messages = new Map<string, ChannelMessage>();
+  readonly #deliveries = new Deliveries();
+  #hasGap = false;
+  #hasLostRun = false;
+  /** The starts and ends that stand in for each run that was seen here, and then lost. */
+  #standIns = new Map<string, ChannelMessage[]>();
+
+  /** Up to `savedThrough`, its pages come from the ledger alone. */
+  constructor(readonly savedThrough = "") {}
 
   get hasOlder(): boolean {
     return Boolean(this.foldedFrom);
@@ -26,15 +36,52 @@ export class Log {
   get incomplete(): boolean {
     const { siblings, owners } = this.conversation.tree;
     const hasOrphan = [...siblings.keys()].some(({ parent }) => parent && !owners.has(parent));
+    if (this.#hasGap || this.#hasLostRun) return true;
     return this.#lastPage?.isDoubted ?? (hasOrphan && !this.hasOlder);
   }
 
-  /** Folds a delivery that follows all of the earlier ones. */
-  fold(message: ChannelMessage): Outcome {
-    const outcome = this.conversation.fold(message);
-    const isRefusedChange = outcome.verdict === REFUSE && this.#messages.has(message.serial);
-    if (!message.isEphemeral && !isRefusedChange) this.#keep(message);
-    return outcome;
+  /** Folds a delivery. Gives nothing if it came late, so that everything was folded afresh. */
+  fold(message: ChannelMessage): Outcome | undefined {
+    // It changes nothing, so its place does not matter.
+    if (message.isEphemeral) return this.conversation.fold({ ...message, serial: "" });
+    const { serial, version } = message;
+    const { streams, lastSerial } = this.conversation;
+    const isChange = this.#deliveries.has(serial);
+    const arrival = this.#keep(message);
+    if (arrival === "known" || serial < (this.foldedFrom ?? "")) return {};
+    const isLate = isChange ? !streams.has(serial) && version < lastSerial : serial < lastSerial;
+    if (!isLate && arrival === "in order") return this.#fold(message);
+    this.#foldFrom(this.foldedFrom ?? "");
+    return undefined;
+  }
+
+  /** Whether it has this version of a message or a later one, or the erasure of it. */
+  holds({ serial, version }: Pick<ChannelMessage, "serial" | "version">): boolean {
+    return this.#deliveries.has(serial, version);
+  }
+
+  /** Drops all that came before an erasure. */
+  erase(serial: string): void {
+    if (serial <= this.#deliveries.erasedAt) return;
+    this.#deliveries.erase(serial);
+    this.#hasGap = false;
+    this.#standIns.clear();
+    this.#lastPage = { messages: [], hasOlder: false, beginsWhole: true };
+    this.oldest = this.newest = undefined;
+    this.#foldFrom("");
+  }
+
+  /**
+   * Takes over from a log whose tail is lost, and shows the runs that are wholly gone as failed.
+   * A run that the channel still has is left for a worker or a gateway to end.
+   */
+  succeed(lost: Log): void {
+    const start = this.foldedFrom ?? "";
+    this.#hasGap = true;
+    for (const run of lost.conversation.runs.values()) {
+      if (run.first.serial >= start) this.#standIns.set(run.id, lostEnding(run));
+    }
+    this.#foldFrom(start);
   }
 
   /** Whether `event` builds on something from before the fold's start. */
@@ -48,6 +95,7 @@ export class Log {
     for (const message of page.messages) this.#keep(message);
     this.oldest = page.messages[0] ?? this.oldest;
     this.#lastPage = page;
+    if (page.erasedAt) this.#deliveries.erase(page.erasedAt);
   }
 
   /**
@@ -56,34 +104,39 @@ export class Log {
    */
   refold(older = false): boolean {
     const floor = this.oldest?.serial ?? "";
-    const loaded = [...this.#messages.values()].sort((a, b) => (a.serial < b.serial ? -1 : 1));
-    const messages = loaded.filter(({ serial }) => serial >= floor);
+    const messages = this.#deliveries.inOrder(floor);
     const page = this.#lastPage;
     const start = page && (page.hasOlder ? firstWholeTurn(messages, page.beginsWhole) : "");
     if (start === undefined) return false;
     if (start && this.foldedFrom && (older ? start >= this.foldedFrom : start > this.foldedFrom))
       return false;
-
-    const { selected } = this.conversation.tree;
-    const conversation = new Conversation();
-    for (const message of messages) if (message.serial >= start) conversation.fold(message);
-    const { tree, runs } = conversation;
-    tree.selected = selected.flatMap(({ id }) => runs.get(id) ?? tree.owners.get(id) ?? []);
-    this.conversation = conversation;
-    this.foldedFrom = start;
+    this.#foldFrom(start);
     return true;
   }
 
-  #keep(message: ChannelMessage): void {
-    const kept = this.#messages.get(message.serial);
-    if (kept && message.version <= kept.version) return;
-    if (message.action !== "append") {
-      this.#messages.set(message.serial, message);
-    } else if (kept) {
-      const data = asText(kept.data) + asText(message.data);
-      const { name, sender } = kept;
-      this.#messages.set(message.serial, { ...message, action: "update", name, sender, data });
+  #foldFrom(start: string): void {
+    const { selected } = this.conversation.tree;
+    const { tree, runs } = (this.conversation = new Conversation());
+    this.#hasLostRun = false;
+    for (const message of this.#deliveries.inOrder(start)) this.#fold(message);
+    for (const [runId, messages] of this.#standIns) {
+      if (!runs.has(runId)) for (const message of messages) this.#fold(message);
     }
+    tree.selected = selected.flatMap(({ id }) => runs.get(id) ?? tree.owners.get(id) ?? []);
+    this.foldedFrom = start;
+  }
+
+  #fold(message: ChannelMessage): Outcome {
+    const outcome = this.conversation.fold(message);
+    this.#hasLostRun ||= outcome.verdict === COUNT && isLostEnding(message);
+    return outcome;
+  }
+
+  #keep(message: ChannelMessage): Arrival {
+    const arrival = this.#deliveries.add(message);
+    if (arrival !== "known" && message.version > (this.newest?.version ?? ""))
+      this.newest = message;
+    return arrival;
   }
 }
 

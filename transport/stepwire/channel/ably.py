@@ -12,6 +12,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from types import SimpleNamespace
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
@@ -22,7 +23,7 @@ from ably.http import http as ably_http
 from ably.types.tokendetails import TokenDetails
 from websockets import WebSocketException
 
-from stepwire.channel.link import Attachment
+from stepwire.channel.link import IMITATION_PREFIX, Attachment, hosted_channel
 from stepwire.channel.pacing import Pacer
 from stepwire.channel.tls import tls_context
 from stepwire.channel.tokens import Token
@@ -33,10 +34,11 @@ T = TypeVar("T")
 
 REQUEST_TIMEOUT = 10.0
 _ERROR, _ATTACH, _ATTACHED, _DETACH, _DETACHED, _MESSAGE = 9, 10, 11, 12, 13, 15
-_MUTABLE_MESSAGES_OFF = 93002
+_MUTABLE_MESSAGES_OFF, _ANOTHER_REGION = 93002, 40024
 _NEEDS_MUTABLE_MESSAGES = (
     "This channel's messages cannot be appended to (Ably error 93002). Switch on the "
-    "mutableMessages rule for its namespace, which is the session name up to the first colon."
+    "mutableMessages rule for the namespace stepwire and, if a session's name has a colon, for "
+    "the part before it."
 )
 
 # It logs every refusal as an error, and URLs with tokens in them. We raise what matters.
@@ -48,6 +50,7 @@ class AblyLink:
 
     def __init__(self, token: Token, renew: Callable[[], Awaitable[Token]]) -> None:
         self.lost = asyncio.Event()
+        self._is_hosted = token.relay_url is None
         self._place = token.relay_url or "hosted Ably"
         self._failure: StepwireError = ChannelUnavailable(f"No connection to {self._place}.")
         self._receivers: dict[str, Callable[[Message], None]] = {}
@@ -88,6 +91,10 @@ class AblyLink:
         except BaseException:
             self._lose()
             raise
+        self._is_hosted |= (self._manager.connection_id or "").startswith(IMITATION_PREFIX)
+
+    def _channel(self, session: str) -> str:
+        return hosted_channel(session) if self._is_hosted else session
 
     def _watch_transport(self, transport: Any) -> None:
         # The package notices a refused or dropped socket only by timeout.
@@ -118,6 +125,7 @@ class AblyLink:
         transport.on_protocol_message = on_protocol_message
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
+        channel = self._channel(channel)
         self._receivers[channel] = deliver
         reply = await self._ask({"action": _ATTACH, "channel": channel, **self._attach_options})
         if reply["action"] != _ATTACHED:
@@ -130,6 +138,7 @@ class AblyLink:
         return Attachment(reply.get("channelSerial"), guarded)
 
     async def detach(self, channel: str) -> None:
+        channel = self._channel(channel)
         self._receivers.pop(channel, None)
         self._recent.pop(channel, None)
         await self._bounded(self._send({"action": _DETACH, "channel": channel}))
@@ -143,7 +152,7 @@ class AblyLink:
                 message["id"] = f"{batch_id}:{index}"
         if self._pacer:
             await self._pacer.admit(len(raw))
-        frame = {"action": _MESSAGE, "channel": channel, "messages": raw}
+        frame = {"action": _MESSAGE, "channel": self._channel(channel), "messages": raw}
         serials: list[str] = (await self._bounded(self._send(frame))).serials
         if batch_id and not (serials and all(serials)):
             raise ConfigurationError(_NEEDS_MUTABLE_MESSAGES)
@@ -152,7 +161,7 @@ class AblyLink:
     async def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:
-        oldest = ""
+        channel, oldest = self._channel(channel), ""
         if until and (recent := self._recent.pop(channel, None)):
             for message in map(Message.from_ably, recent["messages"]):
                 yield message
@@ -162,17 +171,25 @@ class AblyLink:
         path = f"/channels/{quote(channel, safe='')}/messages"
         query = {"limit": page_size} | ({"fromSerial": until} if until else {})
         page = await self._bounded(self._client.request("GET", path, version="5", params=query))
+        given: set[str] = set()
         while page is not None:
             if not page.success:
                 code = int(page.error_code or page.status_code * 100)
+                if code == _ANOTHER_REGION and until:  # only the attachment's own knows `until`
+                    async with aclosing(self.history(channel, page_size=page_size)) as unbounded:
+                        async for message in unbounded:
+                            if message.serial not in given:
+                                yield message
+                    return
                 raise _translate(AblyException(page.error_message, page.status_code, code))
             for message in map(Message.from_ably, page.items):
                 if not oldest or message.serial < oldest:
+                    given.add(message.serial)
                     yield message
             page = await self._bounded(page.next())
 
     async def erase(self, channel: str) -> None:
-        path = f"/channels/{quote(channel, safe='')}"
+        path = f"/channels/{quote(self._channel(channel), safe='')}"
         await self._bounded(self._client.http.delete(path))
 
     async def close(self) -> None:

@@ -6,6 +6,14 @@ from typing import NamedTuple, Protocol
 
 from stepwire.wire.message import Message
 
+IMITATION_PREFIX = "hosted-"
+"""Starts a connection's id on a relay that imitates hosted Ably."""
+
+
+def hosted_channel(session: str) -> str:
+    """A session's channel on hosted Ably, where a name with no colon would be its own namespace."""
+    return session if ":" in session else f"stepwire:session:{session}"
+
 
 class Attachment(NamedTuple):
     """Where live delivery begins, and whether the server enforces our rules."""
@@ -24,7 +32,10 @@ class Link(Protocol):
     lost: asyncio.Event
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
-        """Start live delivery, in channel order and without gaps until the link is lost."""
+        """Start live delivery, without gaps until the link is lost.
+
+        It is in serial order if the attachment is guarded, and else in each publisher's order.
+        """
 
     async def detach(self, channel: str) -> None:
         """Stop live delivery."""
@@ -37,7 +48,9 @@ class Link(Protocol):
     def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:
-        """Stored messages, newest first, up to the last attachment's position if that is given."""
+        """Stored messages, newest first. Those after `until`, an attachment's position, may be
+        left out.
+        """
 
     async def erase(self, channel: str) -> None:
         """Delete a channel's history. Only the relay can."""

@@ -9,6 +9,7 @@ from typing import Any
 import jwt
 import orjson
 
+from stepwire.channel.link import hosted_channel
 from stepwire.settings import ChannelAccess
 from stepwire.wire.identity import AGENT_ID, Caller
 
@@ -57,7 +58,9 @@ def caller_token(
     operations = ["subscribe", "history"]
     if set(caller.rights) - {"read"}:
         operations.append("publish")
-    return _sign(access, caller.client_id, {session: operations}, life)
+    # Only a connection can tell whether a relay imitates hosted Ably.
+    channels = [session, hosted_channel(session)] if access.relay_url else [hosted_channel(session)]
+    return _sign(access, caller.client_id, dict.fromkeys(channels, operations), life)
 
 
 def _sign(

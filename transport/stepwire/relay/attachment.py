@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from stepwire.relay.channel import Channel, unavailable
 from stepwire.relay.feed import Delivery
+from stepwire.relay.hosted import Crossing
 from stepwire.relay.limits import MAX_REWIND
 from stepwire.relay.protocol import (
     ATTACH_RESUME,
@@ -51,6 +52,7 @@ class Attachment:
         self._saw_creates_from = ""
         self._saw_whole: set[str] = set()
         self._task: asyncio.Task[None] | None = None
+        self._crossing = None if "stepwireRules" in params else Crossing(self._arrive)
         self._feed.attachments.add(self)
 
     def start(self, resume_from: object, flags: int) -> None:
@@ -60,20 +62,29 @@ class Attachment:
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
+        if self._crossing:
+            self._crossing.drop_all()
         self._feed.live.pop(self, None)
         self._feed.attachments.remove(self)
         self._channel.__exit__()
 
     def receive(self, delivery: Delivery) -> None:
+        is_own = delivery.record.connection == self._connection.id
+        if self._crossing and not is_own:
+            self._crossing.send(delivery)
+        elif self._connection.echo or not is_own:
+            self._arrive(delivery)
+
+    def _arrive(self, delivery: Delivery) -> None:
         connection = self._connection
-        if not connection.echo and delivery.record.connection == connection.id:
-            return
         if connection.outbound and not connection.outbound.take(len(delivery.record.messages)):
             self._start_afresh(connection.over_outbound_rate())
         else:
             self._send(delivery)
 
     def fall_behind(self, position: int) -> None:
+        if self._crossing:
+            self._crossing.land_all()
         self._run(lambda: self._replay(position))
 
     def _send(self, delivery: Delivery) -> None:
@@ -84,7 +95,14 @@ class Attachment:
             if delivery.whole is None:
                 return  # A later version is in the log, and will bring this text along.
             self._saw_whole.add(target)
-        self._connection.write(delivery.frame(self._connection.format, whole))
+        form = self._connection.format
+        overtaken = self._crossing and self._crossing.oldest
+        if overtaken and overtaken.record.position < delivery.record.position:
+            # A client resumes from a frame's position, and must not skip what it overtook.
+            frame = self._feed.frame(overtaken.record.previous, delivery.messages(whole), form)
+        else:
+            frame = delivery.frame(form, whole)
+        self._connection.write(frame)
 
     def _has(self, serial: str) -> bool:
         return serial > self._saw_creates_from or serial in self._saw_whole
@@ -183,6 +201,8 @@ class Attachment:
 
     def _start_afresh(self, reason: Rejection) -> None:
         """Go on from now. ATTACHED without RESUMED tells the client that it missed something."""
+        if self._crossing:
+            self._crossing.drop_all()
         self._confirm(self._feed.position, 0, reason)
         self._feed.live[self] = None
 

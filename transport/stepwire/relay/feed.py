@@ -29,11 +29,14 @@ class Delivery:
         self._feed = feed
         self._frames: list[bytes | None] = [None] * 4
 
+    def messages(self, whole: bool) -> list[Json]:
+        return [self.whole] if whole and self.whole else self.record.messages
+
     def frame(self, form: Format, whole: bool = False) -> bytes:
         variant = (form is Format.JSON) + 2 * whole
         frame = self._frames[variant]
         if frame is None:
-            messages = [self.whole] if whole and self.whole else self.record.messages
+            messages = self.messages(whole)
             frame = self._frames[variant] = self._feed.frame(self.record.position, messages, form)
         return frame
 

@@ -26,10 +26,6 @@ _ROLLUP_WINDOWS = {str(ms): ms / 1000 for ms in range(501)}
 _EXTRAS = {"ai", "ephemeral", "headers", "push", "ref", "privileged"}
 
 
-def has_serials(channel: str) -> bool:
-    return channel.partition(":")[0] in NAMESPACES
-
-
 def without_serials(message: Json) -> Json:
     return {name: value for name, value in message.items() if name not in ("serial", "version")}
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,10 +20,20 @@ from stepwire.errors import (
     StepwireError,
 )
 from stepwire.fold.conversation import Conversation, Update
+from stepwire.sessions.feeds import losses
 from stepwire.sessions.feeds.mirror import Mirror
-from stepwire.sessions.feeds.recall import Archive, Past, has_orphans, no_archive, read_tail, recall
+from stepwire.sessions.feeds.recall import (
+    Archive,
+    Past,
+    has_orphans,
+    no_archive,
+    read_tail,
+    read_unordered_tail,
+    recall,
+)
 from stepwire.wire.codec import encode
-from stepwire.wire.events import Event
+from stepwire.wire.events import Answer, Event, RunEnd, RunResume, RunStart, StepStart
+from stepwire.wire.history import Entry
 from stepwire.wire.message import Message, checked_size
 
 T = TypeVar("T")
@@ -31,13 +41,16 @@ log = logging.getLogger(__name__)
 
 PATIENCE = 20.0
 """Seconds for which a write waits out an outage before it fails."""
+CROSSING_TIME = 0.5
+"""Seconds that we allow for a message to reach us from another of hosted Ably's regions."""
+_DELIVERY_LAG = 0.1
 _FIRST_RETRY, _LAST_RETRY = 0.05, 1.0
 _MESSAGES_PER_SLICE = 100
 
 
 @dataclass(kw_only=True, slots=True)
 class Reloaded(Event):
-    """Not from the channel: the session was deleted or has a gap, so the fold began again."""
+    """Not from the channel: the fold began again, after a deletion, a gap or a late message."""
 
 
 class Feed:
@@ -46,7 +59,7 @@ class Feed:
     def __init__(self, connection: Connection, name: str, archive: Archive = no_archive) -> None:
         self.name = name
         self.guarded = True
-        """Whether the server enforces the rules, as the relay does and hosted Ably does not."""
+        """Whether the server enforces the rules and one order: the relay, but not hosted Ably."""
         self._connection = connection
         self._archive = archive
         self._mirror = self._new_mirror()
@@ -55,7 +68,8 @@ class Feed:
         self._link: Link | None = None
         self._syncing = asyncio.Lock()
         self._listeners: list[Callable[[Update | None], None]] = []
-        self._refusals: deque[tuple[str, str]] = deque(maxlen=256)
+        self._answered_at = 0.0
+        """When the last answer that counted arrived, by the monotonic clock."""
 
     @property
     def conversation(self) -> Conversation:
@@ -65,7 +79,9 @@ class Feed:
     def incomplete(self) -> bool:
         """Whether a part of the conversation is lost, or may be in a ledger that is out."""
         may_have_expired = self._is_doubted and not self._mirror.first_serial
-        return may_have_expired or self._mirror.has_gap or has_orphans(self.conversation)
+        if may_have_expired or self._mirror.has_gap:
+            return True
+        return has_orphans(self.conversation) or losses.has_lost_run(self.conversation)
 
     @property
     def live(self) -> bool:
@@ -121,25 +137,35 @@ class Feed:
 
         attachment = await link.attach(self.name, deliver)
         self.guarded = attachment.guarded
-        read_back_to = partial(read_tail, link, self.name, attachment.position)
-        known = "" if self._is_doubted else self.conversation.settled_serial
-        if known and (tail := await read_back_to(known)).reaches:
+        read = read_tail if self.guarded else read_unordered_tail
+        read_back_to = partial(read, link, self.name, attachment.position)
+        newest, settled = self._mirror.newest, self.conversation.settled_serial
+        known = "" if self._is_doubted else min(settled, newest.serial or settled)
+        tail = await read_back_to(known) if known else None
+        # Hosted Ably loses nothing, but one region's history may lag what another has delivered.
+        if tail and tail.reaches and not (self.guarded and tail.has_lost(newest)):
             missed = tail.messages
         else:
-            past = await recall(self._archive, read_back_to, self._mirror.first_serial)
-            missed = await self._take_past(past)
+            missed = []
+            await self._take_past(
+                await recall(self._archive, read_back_to, self._mirror.first_serial)
+            )
         backlog, held = [*missed, *(held or ())], None
-        for message in backlog:
-            self._apply(message)
+        self._apply_all(backlog)
 
-    async def _take_past(self, past: Past) -> list[Message]:
-        """Fold the past from its start if need be, or else return the part that is new."""
-        if past.continues(self._mirror):
-            self._is_doubted, known = past.saved is None, self.conversation.settled_serial
-            return [message for message in past.messages if message.serial >= known]
+    async def _take_past(self, past: Past) -> None:
+        """Fold the past from its start if need be, or else the part that is new."""
+        before, has_lost = self.conversation, past.has_lost(self._mirror.newest)
+        if not has_lost and past.continues(self._mirror):
+            self._is_doubted = past.saved is None
+            known = before.settled_serial if self.guarded else ""
+            self._apply_all([message for message in past.messages if message.serial >= known])
+            self._mend_cut(past)
+            return
         # Listeners must never see a session that they know with only a part of its past.
         is_first, mirror = not self._mirror.first_serial, self._new_mirror(past.saved_through)
-        has_lost = past.has_lost(self._mirror.last_serial)
+        if not self.guarded:
+            mirror.expect_disorder()
         if is_first:
             self._mirror, self._is_doubted = mirror, True
         for count, message in enumerate(past.messages, 1):
@@ -147,26 +173,62 @@ class Feed:
             if not count % _MESSAGES_PER_SLICE:
                 await asyncio.sleep(0)  # other sessions are streaming
         self._mirror, self._is_doubted = mirror, past.saved is None
-        state = mirror.conversation.state
-        state.last_serial = max(state.last_serial, past.saved_through)
+        mirror.close_through(past.saved_through)
         mirror.has_gap = has_lost or past.is_broken(mirror.conversation)
         if self.incomplete and past.saved:
             log.warning("Session %s has a gap: a part is in neither ledger nor channel.", self.name)
+        if has_lost:
+            self._end_lost(losses.lost_runs(self.name, before, mirror.conversation), [])
+        self._mend_cut(past)
         if not is_first:
             self._notify(Update(Reloaded()))
-        return []
+
+    def _mend_cut(self, past: Past) -> None:
+        """The relay judges by what it has, so it must hear of the endings that it has lost."""
+        if self.guarded and (runs := past.cut_short(self.conversation)):
+            starts = [losses.start_of(run, run.id) for run in runs if not run.end]
+            self._end_lost(starts, [run.end for run in runs if run.end])
+
+    def _end_lost(self, starts: list[RunStart], missed_ends: list[RunEnd]) -> None:
+        """End the runs that the channel has lost a part of. A viewer can only in its own fold."""
+        losses.end_in_fold(self.conversation, starts)
 
     def _new_mirror(self, saved_through: str = "") -> Mirror:
         return Mirror(keeps_unsaved=False)
 
     def _apply(self, message: Message) -> None:
-        conversation = self.conversation
-        verdict, update = self._mirror.apply(message)
-        if verdict and verdict.reason:
-            self._refusals.append((message.version, verdict.reason))
+        conversation, was_stale = self.conversation, self._mirror.is_stale
+        _, update = self._mirror.apply(message)
+        if self._mirror.is_stale and not was_stale:
+            asyncio.get_running_loop().call_soon(self._refold)  # once for all that came together
         self._notify(update if self.conversation is conversation else Update(Reloaded()))
 
+    def _apply_all(self, messages: list[Message]) -> None:
+        for message in messages:
+            self._apply(message)
+        self._refold()
+
+    def _refold(self) -> None:
+        if self._mirror.is_stale:
+            for update in [*self._mirror.refold(), Update(Reloaded())]:
+                self._notify(update)
+
+    async def _read_again(self, link: Link, back_to: str) -> None:
+        """Take from history whatever is still on its way here from another region."""
+        self._apply_all((await read_unordered_tail(link, self.name, None, back_to)).messages)
+
+    async def _settled(self) -> list[Entry]:
+        """What can be saved. The ledger only grows, so nothing earlier may be yet to come."""
+        if self.guarded or not self._mirror.backlog:
+            return self._mirror.settled()
+        through = self.conversation.state.last_serial
+        await asyncio.sleep(CROSSING_TIME)
+        await self._read_again(await self._connection.link(), self._mirror.saved_through)
+        return [entry for entry in self._mirror.settled() if entry.message.serial <= through]
+
     def _notify(self, update: Update | None) -> None:
+        if update and isinstance(update.event, Answer):
+            self._answered_at = time.monotonic()
         for listener in tuple(self._listeners):
             listener(update)
 
@@ -204,18 +266,52 @@ class Feed:
         return bool(condition())
 
     async def reach(self, serial: str) -> None:
-        """Wait until the fold has everything up to `serial`."""
-        if not await self.until(lambda: self.conversation.state.last_serial >= serial, PATIENCE):
+        """Wait until the fold has the message `serial`, and all that was delivered before it."""
+        if not await self.until(lambda: self._mirror.has_folded(serial), PATIENCE):
             raise ChannelUnavailable(f"Session {self.name} has stopped delivering.")
 
     async def refresh(self) -> None:
         """Wait until the fold has all that the channel has stored by now."""
 
         async def newest_serial() -> str:
-            async with aclosing((await self.sync()).history(self.name, page_size=1)) as messages:
+            link = await self.sync()
+            if not self.guarded:
+                await self._read_again(link, self.conversation.settled_serial)
+                return ""
+            async with aclosing(link.history(self.name, page_size=1)) as messages:
                 return (await anext(messages, Message())).serial
 
         await self.reach(await self.patiently(newest_serial))
+
+    async def await_verdict(self, event_id: str) -> None:
+        """Wait until a client's event, if it was published, has a verdict that can be acted on."""
+
+        def is_here() -> bool:
+            return event_id in self.conversation.received
+
+        if not await self.until(is_here, _DELIVERY_LAG):
+            await self.refresh()
+        if self.guarded or not await self.until(is_here, CROSSING_TIME):
+            return
+        # A tool cannot be taken back, so an earlier denial or Stop gets its time to arrive.
+        if isinstance(self.conversation.received[event_id].event, Answer):
+            while (pause := self._answered_at + CROSSING_TIME - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+
+    async def end_if_lost(self, run_id: str, invocation_id: str) -> None:
+        """For a workflow that opened a run, and may be the only one left to know that it did."""
+
+        def is_known() -> bool:
+            run = self.conversation.runs_by_id.get(run_id)
+            return bool(run and any(o.invocation_id == invocation_id for o in run.openings))
+
+        if not is_known():
+            await self.refresh()
+        is_deleted = self.conversation.state.last_serial and not self._mirror.first_serial
+        if not (is_known() or is_deleted):
+            await losses.end_on_channel(
+                self, [RunStart(run_id=run_id, invocation_id=invocation_id)]
+            )
 
     async def send(self, messages: Sequence[Message]) -> list[str]:
         """Publish new messages exactly once, and return their serials."""
@@ -236,7 +332,9 @@ class Feed:
             await self.refresh()
             raise
         await self.reach(serials[-1])
-        for serial, reason in self._refusals:
+        if not self.guarded and isinstance(events[0], RunStart | RunResume | StepStart):
+            await self.refresh()  # work begins on the strength of these, and an echo may overtake
+        for serial, reason in self._mirror.refusals:
             if serial in serials:
                 raise Refused(reason)
         return serials

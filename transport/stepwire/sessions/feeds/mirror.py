@@ -1,12 +1,22 @@
 """A fold, with the messages that counted in it and that the ledger may not have yet."""
 
+from collections import deque
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.rules import Verdict
+from stepwire.sessions.feeds.deliveries import Deliveries
 from stepwire.wire.events import Answer, Output, Regenerate, UserPart
 from stepwire.wire.history import Entry, is_erasure
 from stepwire.wire.message import Action, Message
+
+
+class Version(NamedTuple):
+    """One version of one message."""
+
+    serial: str = ""
+    version: str = ""
 
 
 @dataclass(slots=True)
@@ -38,7 +48,16 @@ class Mirror:
         self.saved_through = saved_through
         self.first_serial = self.last_serial = ""
         """Of the messages that counted and are stored."""
+        self.newest = Version()
+        """The last delivery that counted and is stored: the first to go if a tail is lost."""
         self.has_gap = False
+        self.is_stale = False
+        """Whether a delivery came out of order, and waits for `refold`."""
+        self.refusals: deque[tuple[str, str]] = deque(maxlen=256)
+        """The newest refused versions, with the reasons."""
+        self._deliveries: Deliveries | None = None
+        self._reported: dict[str, int] = {}
+        """How much text the updates have given of each message that counted, by serial."""
         self._keeps_unsaved = keeps_unsaved
         self._unsaved: dict[str, _Unsaved] = {}
 
@@ -46,7 +65,67 @@ class Mirror:
     def backlog(self) -> int:
         return len(self._unsaved)
 
+    def expect_disorder(self) -> None:
+        """Keep what is delivered from now on, so that a late message can take its place."""
+        self._deliveries = Deliveries()
+
+    def close_through(self, serial: str) -> None:
+        """Take it that the fold has all that counts up to `serial`."""
+        state = self.conversation.state
+        state.last_serial = max(state.last_serial, serial)
+        if self._deliveries:
+            self._deliveries.closed_through = max(self._deliveries.closed_through, serial)
+
+    def has_folded(self, serial: str) -> bool:
+        if self._deliveries and (self.is_stale or serial not in self._deliveries):
+            return False
+        return self.conversation.state.last_serial >= serial
+
     def apply(self, message: Message) -> tuple[Verdict | None, Update | None]:
+        """Take in one delivery. Both results are None if it is known, or waits for `refold`."""
+        if self._deliveries is None:
+            return self._fold(message)
+        state = self.conversation.state
+        if message.ephemeral:  # it changes nothing, so its place does not matter
+            verdict, update = self._fold(replace(message, serial=""))
+            if update:
+                update.event.serial = message.serial
+            return verdict, update
+        is_change = message.serial in self._deliveries
+        if (arrival := self._deliveries.add(message)) == "known":
+            return None, None
+        if is_change:
+            is_late = message.serial not in state.streams and message.version < state.last_serial
+        else:
+            is_late = message.serial < state.last_serial
+        self.is_stale |= is_late or arrival == "out of order"
+        return (None, None) if self.is_stale else self._fold(message)
+
+    def refold(self) -> list[Update]:
+        """Fold all deliveries afresh, in serial order. Gives what no update has given before."""
+        reported, last_serial = self._reported, self.conversation.state.last_serial
+        self._start_over()
+        self.is_stale = False
+        folded: list[tuple[Update, Output | None]] = []
+        for message in self._deliveries.in_order() if self._deliveries else ():
+            _, update = self._fold(message)
+            if is_erasure(message):
+                folded.clear()
+            elif update:
+                folded.append((update, _stream_of(update) if update.text else None))
+        state = self.conversation.state
+        state.last_serial = max(state.last_serial, last_serial)
+        updates = []
+        for update, stream in folded:
+            serial = update.event.serial
+            if stream:  # whose text a later event may have cut
+                update.text = stream.data[reported.get(serial, 0) :]
+                self._reported[serial] = len(stream.data)
+            if update.text or serial not in reported:
+                updates.append(update)
+        return updates
+
+    def _fold(self, message: Message) -> tuple[Verdict | None, Update | None]:
         state = self.conversation.state
         if is_erasure(message) and message.serial > state.last_serial:
             self._erase(message.serial)
@@ -54,12 +133,20 @@ class Mirror:
         is_new = message.serial > state.last_serial
         was_at_rest = not (state.runs or state.open_message)
         verdict, update = self.conversation.apply(message)
-        if update is None:
-            return verdict, None
+        if verdict and verdict.reason:
+            self.refusals.append((message.version, verdict.reason))
+        if update is None or (isinstance(update.event, Output) and update.event.transient):
+            return verdict, update
+        if message.version > self.newest.version:
+            self.newest = Version(message.serial, message.version)
+        if self._deliveries:
+            self._reported[message.serial] = self._reported.get(message.serial, 0) + len(
+                update.text
+            )
         if not is_new:
             if unsaved := self._unsaved.get(message.serial):
                 unsaved.version = message.version
-        elif not (isinstance(update.event, Output) and update.event.transient):
+        else:
             self.first_serial, self.last_serial = (
                 self.first_serial or message.serial,
                 message.serial,
@@ -82,20 +169,33 @@ class Mirror:
         self._unsaved = {key: item for key, item in self._unsaved.items() if key > through}
 
     def _keep(self, message: Message, update: Update, was_at_rest: bool) -> None:
-        event, stream = update.event, None
-        if isinstance(event, Output) and event.status and update.run:
-            entry = update.run.transcript.entries[-1]
-            stream = entry if isinstance(entry, Output) else None
-        elif isinstance(event, Answer) and event.fork_ids:
+        event = update.event
+        if isinstance(event, Answer) and event.fork_ids:
             seed = {"messages": [{"codecMessageId": copy_id} for copy_id in event.fork_ids]}
             message = replace(message, data=message.data | {"forkSeed": seed})
         is_question = isinstance(event, UserPart | Regenerate) and update.run is None
         self._unsaved[message.serial] = _Unsaved(
-            message, was_at_rest and is_question, message.version, stream
+            message, was_at_rest and is_question, message.version, _stream_of(update)
         )
 
     def _erase(self, serial: str) -> None:
-        self.conversation = Conversation()
+        self._start_over()
         self.conversation.state.last_serial = serial
+        self.has_gap = False
+        if self._deliveries:
+            self._deliveries.forget_through(serial)
+
+    def _start_over(self) -> None:
+        self.conversation = Conversation()
         self.first_serial = self.last_serial = ""
-        self._unsaved, self.has_gap = {}, False
+        self.newest = Version()
+        self._unsaved, self._reported = {}, {}
+        self.refusals.clear()
+
+
+def _stream_of(update: Update) -> Output | None:
+    """The fold's own entry for the stream that `update` has just created, if it has."""
+    if isinstance(update.event, Output) and update.event.status and update.run:
+        entry = update.run.transcript.entries[-1]
+        return entry if isinstance(entry, Output) else None
+    return None

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from stepwire.channel.link import Link
 from stepwire.errors import LedgerUnavailable
 from stepwire.fold.conversation import Conversation
-from stepwire.sessions.feeds.mirror import Mirror
+from stepwire.fold.run import Run
+from stepwire.sessions.feeds.mirror import Mirror, Version
 from stepwire.wire.codec import decode
-from stepwire.wire.events import AgentEvent, Answer, Input, RunStart, UserPart
+from stepwire.wire.events import AgentEvent, Answer, Input, RunEnd, RunStart, UserPart
 from stepwire.wire.history import Page, is_erasure
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import Message
@@ -22,6 +23,8 @@ Archive = Callable[[], Awaitable[Page]]
 """Gives all that the ledger holds of one session, directly or through a gateway."""
 
 _LEDGER_WAIT = 2.0
+_OVERLAP_MS = 2000
+"""How much further back to read where a message may have been overtaken by later ones."""
 
 
 class Tail(NamedTuple):
@@ -30,6 +33,14 @@ class Tail(NamedTuple):
     messages: list[Message]
     reaches: bool
     """Whether the channel still goes back to the serial that was asked for."""
+
+    def has_lost(self, seen: Version) -> bool:
+        """Whether a version that was once seen is gone, other than by the session's deletion."""
+        return bool(seen.serial) and not any(
+            (message.serial == seen.serial and message.version >= seen.version)
+            or (is_erasure(message) and message.serial > seen.serial)
+            for message in self.messages
+        )
 
 
 class Past(NamedTuple):
@@ -58,12 +69,25 @@ class Past(NamedTuple):
             and (self.saved is None or self.saved_through >= mirror.saved_through)
         )
 
-    def has_lost(self, serial: str) -> bool:
-        """Whether a message that was once seen is gone, other than by the session's deletion."""
-        messages = self.tail.messages
-        return serial > self.saved_through and not any(
-            message.serial == serial or is_erasure(message) for message in messages
-        )
+    def has_lost(self, seen: Version) -> bool:
+        """Whether a version that was once seen is in neither the ledger nor the channel."""
+        return seen.serial > self.saved_through and self.tail.has_lost(seen)
+
+    def cut_short(self, conversation: Conversation) -> list[Run]:
+        """The runs that the channel has left open, though the ledger goes further than it does."""
+        if not (self.tail.reaches and self.saved and self.saved.messages):
+            return []
+        if (cut := self.tail.messages[0].serial) >= self.saved.messages[-1].serial:
+            return []
+        ended = {e.run_id for e in map(decode, self.tail.messages) if isinstance(e, RunEnd)}
+        return [
+            run
+            for run_id, run in conversation.runs_by_id.items()
+            if run.id == run_id
+            and run_id not in ended
+            and run.openings[0].serial <= cut
+            and (run.end is None or run.end.serial > cut)
+        ]
 
     def is_broken(self, conversation: Conversation) -> bool:
         """Whether something was lost between the ledger and the channel, by all that shows."""
@@ -87,6 +111,24 @@ async def read_tail(link: Link, name: str, until: str | None, back_to: str) -> T
             if message.serial <= back_to or is_erasure(message):
                 return Tail(messages[::-1], reaches=True)
     return Tail(messages[::-1], reaches=False)
+
+
+async def read_unordered_tail(link: Link, name: str, until: str | None, back_to: str) -> Tail:
+    """`read_tail` with some overlap, for a channel that gives its messages in a region's order."""
+    messages: list[Message] = []
+    reached_at: int | None = None
+    async with aclosing(
+        link.history(name, until=until, page_size=200 if back_to else 1000)
+    ) as pages:
+        async for message in pages:
+            if reached_at is not None and message.timestamp < reached_at - _OVERLAP_MS:
+                break
+            messages.append(message)
+            if reached_at is None and (message.serial <= back_to or is_erasure(message)):
+                reached_at = message.timestamp
+    messages.sort(key=lambda message: message.serial)
+    erasures = [index for index, message in enumerate(messages) if is_erasure(message)]
+    return Tail(messages[max(erasures, default=0) :], reaches=reached_at is not None)
 
 
 async def no_archive() -> Page:

@@ -1,0 +1,137 @@
+"""Ending the runs whose messages a channel has lost, as when its store goes back in time."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+from uuid import NAMESPACE_URL, uuid5
+
+from stepwire.errors import Refused
+from stepwire.fold.conversation import Conversation
+from stepwire.fold.prompt import INTERRUPTED
+from stepwire.fold.run import Run
+from stepwire.wire.codec import encode
+from stepwire.wire.events import AgentEvent, Output, Regenerate, RunEnd, RunStart, UserPart
+from stepwire.wire.identity import AGENT_ID
+
+if TYPE_CHECKING:
+    from stepwire.sessions.feeds.feed import Feed
+
+LOST_CODE = "90003"
+"""The error code of such an ending: Ably's, for messages that cannot be recovered."""
+LOST = "The channel lost this run's newest messages. Its work may have taken effect."
+
+
+def derive_id(*facts: str) -> str:
+    return str(uuid5(NAMESPACE_URL, "\n".join(("stepwire", *facts))))
+
+
+def has_lost_run(conversation: Conversation) -> bool:
+    ends = (run.end for run in conversation.runs_by_id.values())
+    return any(end and end.error_code == LOST_CODE for end in ends)
+
+
+def lost_runs(session: str, before: Conversation, after: Conversation) -> list[RunStart]:
+    """A start for each run that was known or due before a loss, and has no ending after it."""
+    starts = [
+        start_of(run, run_id)
+        for run_id, run in before.runs_by_id.items()
+        if run_id not in after.state.ended
+    ]
+    for event_id, received in before.received.items():
+        event = received.event
+        if received.verdict.kind != "count" or event_id in after.received:
+            continue
+        if isinstance(event, Regenerate):
+            parent = event.parent
+        elif isinstance(event, UserPart) and not event.run_id:
+            parent = event.message_id
+        else:
+            continue
+        if event.message_id not in before.state.served:
+            run_id = derive_id(session, "input", event.message_id)
+            starts.append(RunStart(run_id=run_id, invocation_id=run_id, parent=parent))
+    return starts
+
+
+def start_of(run: Run, run_id: str) -> RunStart:
+    """What stands in for a run's start, so that there is something to end."""
+    return RunStart(
+        run_id=run_id,
+        invocation_id=run.invocation_id,
+        parent=run.parent,
+        regenerates=run.regenerates,
+    )
+
+
+def end_in_fold(conversation: Conversation, starts: list[RunStart]) -> None:
+    """For a viewer, which may not publish: show the runs that are wholly gone as failed.
+
+    A run that the channel still has is left for a worker or a gateway to end.
+    """
+    for start in starts:
+        if start.run_id not in conversation.runs_by_id:
+            for event in (start, _end(start)):
+                conversation.apply(encode(replace(event, sender=AGENT_ID)))
+
+
+async def end_on_channel(
+    feed: "Feed", starts: Sequence[RunStart], missed_ends: Sequence[RunEnd] = ()
+) -> None:
+    """For the agent: end the runs for every viewer. Safe to repeat.
+
+    `missed_ends` are in the ledger alone. Their repeats change no fold that has read the ledger,
+    and tell the others that they should.
+    """
+    for end in missed_ends:
+        with suppress(Refused):
+            await feed.publish(
+                RunEnd(
+                    run_id=end.run_id,
+                    parent=end.parent,
+                    reason=end.reason,
+                    error_code=LOST_CODE,
+                    error_message=end.error_message,
+                )
+            )
+    for start in starts:
+        for batch in _closing(feed.conversation, start):
+            with suppress(Refused):  # another process was first
+                await feed.publish(*batch)
+
+
+def _end(start: RunStart) -> RunEnd:
+    return RunEnd(
+        run_id=start.run_id,
+        parent=start.parent,
+        reason="error",
+        error_code=LOST_CODE,
+        error_message=LOST,
+    )
+
+
+def _closing(conversation: Conversation, start: RunStart) -> list[list[AgentEvent]]:
+    run_id, end = start.run_id, _end(start)
+    if run_id in conversation.state.ended:
+        return []
+    if (state := conversation.state.runs.get(run_id)) is None:
+        return [[start, end]]
+    transcript = conversation.runs_by_id[run_id].transcript
+    attempts = {step.start_serial for step in state.steps.values() if not step.ending}
+    end.stream_lengths = {
+        entry.serial: len(entry.data)
+        for entry in transcript.entries
+        if isinstance(entry, Output) and entry.status and entry.start_serial in attempts
+    }
+    results = [
+        Output(
+            run_id=run_id,
+            parent=start.parent,
+            message_id=transcript.calls[call_id].draft.key,
+            codec={"kind": "tool-output-error", "toolCallId": call_id},
+            data={"errorText": INTERRUPTED},
+        )
+        for call_id, call in state.calls.items()
+        if call.result_by is None
+    ]
+    return [[event] for event in (*results, end)]
