@@ -48,7 +48,7 @@ async def test_a_stale_attempt_can_neither_save_nor_claim(records):
 
 
 async def test_a_newer_format_is_refused(records):
-    await records.put("s", "graph.head", "run", {"run": "run", "format": 2})
+    await records.put("s", "graph.head", "run", {"run": "run", "format": 3})
     with pytest.raises(ConfigurationError, match="Upgrade stepwire"):
         await read_heads(records, "s")
 

@@ -7,7 +7,8 @@ from stepwire.errors import ConfigurationError, Refused
 from stepwire.ledger.records import Records
 from stepwire_temporal.langgraph.driver.protocol import MEMORY_PREFIX, Changes, Interrupt, State
 
-FORMAT = 1
+FORMAT = 2
+"""2 added the records of unfinished tasks, which say who asked what."""
 
 _CLAIM, _HEAD, _STATE, _RESULT = "graph.claim", "graph.head", "graph.state", "graph.result"
 _STATEFUL = "graph.stateful"
@@ -127,6 +128,7 @@ class Checkpoints:
 
     async def save(self) -> None:
         head, in_use = self.head, set(self._filed_under.values())
+        head.format = FORMAT
         head.lineage = [run for run in dict.fromkeys([*head.lineage, head.run]) if run in in_use]
         changes, self._unsaved = self._unsaved | {(_HEAD, head.run): asdict(head)}, {}
         self._check(await self._records.change(self._session, changes, (_CLAIM, self._rank)))

@@ -10,6 +10,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Overwrite
 
+from stepwire_temporal.langgraph.driver.namespaces import tasks_in
 from stepwire_temporal.langgraph.driver.plain import plain
 from stepwire_temporal.langgraph.driver.protocol import IN_TOOL, Output
 
@@ -68,10 +69,11 @@ class TokenListener(BaseCallbackHandler):
 
     def _task_of(self, details: dict[str, Any]) -> tuple[str, str] | None:
         """The id and the label of the innermost task, from a callback's arguments."""
-        namespace = (details.get("metadata") or {}).get("langgraph_checkpoint_ns", "")
-        *outer, (node, _, task) = (level.rpartition(":") for level in namespace.split("|"))
-        tools = [self._tools[caller] for *_, caller in outer if caller in self._tools]
-        return (task, IN_TOOL.join([*tools[-1:], node])) if node else None
+        if not (tasks := tasks_in(details)):
+            return None
+        *outer, (node, task) = tasks
+        tools = [self._tools[caller] for _, caller in outer if caller in self._tools]
+        return task, IN_TOOL.join([*tools[-1:], node])
 
     def _check(self) -> None:
         if self.stopped:

@@ -12,8 +12,10 @@ from langgraph.pregel import Pregel
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, StateSnapshot
 
+from stepwire_temporal.langgraph.driver.answers import Answers, is_task_record
 from stepwire_temporal.langgraph.driver.display import MESSAGES, Display, Token, TokenListener
 from stepwire_temporal.langgraph.driver.memory import ThreadMemory, is_memory
+from stepwire_temporal.langgraph.driver.ordering import ToolOrder
 from stepwire_temporal.langgraph.driver.plain import plain
 from stepwire_temporal.langgraph.driver.protocol import (
     Custom,
@@ -69,8 +71,13 @@ class _Attempt:
         self._loop = asyncio.get_running_loop()
         self._request = request
         self._memory = memory
-        saved = {key: record for key, record in request["records"].items() if not is_memory(key)}
-        self._saver = ReportingSaver(saved, self._enqueue)
+        records = request["records"]
+        saved = {
+            key: records[key] for key in records if not (is_memory(key) or is_task_record(key))
+        }
+        self._answers = Answers(records, request["invocation_id"])
+        self._order = ToolOrder(self._answers)
+        self._saver = ReportingSaver(saved, self._answers, self._enqueue)
         self._graph = graph.copy({"checkpointer": self._saver, "store": memory or graph.store})
         self._thread: RunnableConfig = {"configurable": {"thread_id": request["thread_id"]}}
         self._listener = TokenListener(self._enqueue)
@@ -127,6 +134,7 @@ class _Attempt:
 
     async def stop(self) -> None:
         self._listener.stopped = True
+        self._order.close()
         if self._running:
             self._running.cancel()
             self._running.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -165,7 +173,7 @@ class _Attempt:
             # An answer that is given twice would also answer the node's next question.
             unused = {
                 answer["interrupt"]["id"]: answer["value"]
-                for answer in self._request["answers"]
+                for answer in self._answers.take(self._request["answers"])
                 if answer["interrupt"]["fingerprint"]
                 == self._saver.fingerprint(answer["interrupt"]["id"])
             }
@@ -180,29 +188,36 @@ class _Attempt:
         return given
 
     async def _run(self, given: Any) -> None:
+        try:
+            await self._stream(given)
+            while (tasks := self._answers.prepare_rerun()) is not None:
+                for task in tasks:
+                    self._saver.forget_subgraphs(self._request["thread_id"], task)
+                await self._stream(None)
+        finally:
+            self._enqueue(None)
+
+    async def _stream(self, given: Any) -> None:
         request, asked = self._request, self._request["config"]
         identity = {"thread_id": request["thread_id"], "langgraph_auth_user_id": request["caller"]}
         config: RunnableConfig = {
             "configurable": asked.get("configurable", {}) | identity,
             "metadata": {"run_id": request["invocation_id"]},
-            "callbacks": [self._listener],
+            "callbacks": [self._listener, *self._order.handlers()],
         }
         if "recursion_limit" in asked:
             config["recursion_limit"] = asked["recursion_limit"]
-        try:
-            # The messages mode is what makes a model stream when its node only invokes it.
-            async for *_, mode, data in self._graph.astream(
-                given,
-                config,
-                context=request["context"],
-                stream_mode=["messages", "custom"],
-                subgraphs=True,
-                durability="sync",
-            ):
-                if mode == "custom":
-                    self._enqueue(Custom(type="custom", data=plain(data)))
-        finally:
-            self._enqueue(None)
+        # The messages mode is what makes a model stream when its node only invokes it.
+        async for *_, mode, data in self._graph.astream(
+            given,
+            config,
+            context=request["context"],
+            stream_mode=["messages", "custom"],
+            subgraphs=True,
+            durability="sync",
+        ):
+            if mode == "custom":
+                self._enqueue(Custom(type="custom", data=plain(data)))
 
 
 def _state(graph: Graph, snapshot: StateSnapshot) -> State:

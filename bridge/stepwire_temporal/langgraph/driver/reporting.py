@@ -8,18 +8,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.constants import START
 
-from stepwire_temporal.langgraph.driver.protocol import (
-    Changes,
-)
+from stepwire_temporal.langgraph.driver.answers import Answers
+from stepwire_temporal.langgraph.driver.namespaces import place_of
+from stepwire_temporal.langgraph.driver.protocol import Changes
 from stepwire_temporal.langgraph.driver.saver import RecordSaver
 
 Writes = Sequence[tuple[str, Any]]
 
-_ERROR, _HANDLED_ERROR = "__error__", "__error_source_node__"
+_HANDLED_ERROR = "__error_source_node__"
 
 
 @dataclass
@@ -38,10 +44,27 @@ class Put:
 class ReportingSaver(RecordSaver):
     """Its async methods wait for the host. The others may not: they can be holding up the loop."""
 
-    def __init__(self, records: Mapping[str, str], report: Callable[[Put], None]) -> None:
+    def __init__(
+        self, records: Mapping[str, str], answers: Answers, report: Callable[[Put], None]
+    ) -> None:
         super().__init__(records)
+        self._answers = answers
         self._report = report
         self._lock = threading.Lock()
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        saved = super().get_tuple(config)
+        if place := place_of(config["configurable"].get("checkpoint_ns", "")):
+            self._answers.open_subgraph(*place, has_checkpoint=saved is not None)
+        if saved is None or not (writes := saved.pending_writes):
+            return saved
+        stored = {task: value for task, channel, value in writes if channel == RESUME}
+        asked = {task for task, channel, _ in writes if channel == INTERRUPT}
+        answers = [
+            (task, RESUME, self._answers.for_task(task, stored.get(task, []))) for task in asked
+        ]
+        others = [write for write in writes if write[1] != RESUME or write[0] not in asked]
+        return saved._replace(pending_writes=others + answers)
 
     def put(self, *arguments: Any, **named: Any) -> RunnableConfig:
         return self._put(*arguments, **named)[0]
@@ -56,13 +79,17 @@ class ReportingSaver(RecordSaver):
     ) -> None:
         channels = {channel for channel, _ in writes}
         # To a retry, a task that raised must look like one whose worker died.
-        if _ERROR in channels and _HANDLED_ERROR not in channels:
+        if ERROR in channels and _HANDLED_ERROR not in channels:
             return
         is_root = not config["configurable"].get("checkpoint_ns")
         node = task_path.partition("pull, ")[2]
         with self._lock:
             InMemorySaver.put_writes(self, config, writes, task_id, task_path)
-            self._report(Put(self.changes(), is_root, writes, task_id, node, node == START))
+            for channel, value in writes:
+                if channel == INTERRUPT:
+                    self._answers.note_asked(task_id, value)
+            changes = self.changes() | self._answers.changes(is_step_over=False)
+            self._report(Put(changes, is_root, writes, task_id, node, node == START))
 
     def _put(
         self,
@@ -77,6 +104,8 @@ class ReportingSaver(RecordSaver):
             self.forget_before(place["thread_id"], place["checkpoint_ns"], checkpoint["id"])
             values = list(checkpoint["channel_values"].items())
             is_input = metadata.get("source") == "input"
-            put = Put(self.changes(), not place["checkpoint_ns"], values, is_input=is_input)
+            is_root = not place["checkpoint_ns"]
+            changes = self.changes() | self._answers.changes(is_step_over=is_root)
+            put = Put(changes, is_root, values, is_input=is_input)
             self._report(put)
         return saved, put

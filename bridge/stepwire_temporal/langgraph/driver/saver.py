@@ -69,6 +69,16 @@ class RecordSaver(InMemorySaver):
             for key in [key for key in list(table) if is_stale(key, needs(key))]:
                 del table[key]
 
+    def forget_subgraphs(self, thread_id: str, task_id: str) -> None:
+        """Drop the checkpoints of the subgraphs that a task has run, so that they start anew."""
+        namespaces = self.storage[thread_id]
+        for namespace in [name for name in list(namespaces) if task_id in name]:
+            del namespaces[namespace]
+        tables: list[dict[Any, Any]] = [self.writes, self.blobs, self.transcripts]
+        for table in [*tables, self.transcript_entries]:
+            for key in [key for key in list(table) if task_id in key[1]]:
+                del table[key]
+
     def fingerprint(self, interrupt_id: str) -> str:
         """Names the tasks, in the graph and its subgraphs, that are waiting on an interrupt."""
         waiting = sorted(
