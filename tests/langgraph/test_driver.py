@@ -28,28 +28,42 @@ FORMAT_1 = Path(__file__).parents[1] / "data" / "formats" / "graph-records-1.jso
 class Host:
     """Stores what it is told to, through JSON. Its `dies_at`-th save is its last."""
 
-    def __init__(self, graph, dies_at=None, records=None):
+    def __init__(self, graph, dies_at=None, records=None, **options):
         self.graph, self.dies_at, self.records = graph, dies_at, records or {}
+        self.options = options
         self.saves = 0
         self.interrupts = []
         self.shown = []
+        self.events = []
         self._invocations = count()
 
     async def invoke(self, given=None, answer=None):
-        answers = [{"interrupt": each, "value": answer} for each in self.interrupts]
-        request = {"thread_id": "t", "caller": None, "config": {}, "context": None}
-        request |= {"invocation_id": str(next(self._invocations)), "answers": answers}
-        end = await self._attempt(request | {"input": given})
-        end = end or await self._attempt(request | {"input": None})
+        end = await self._invoke(given, answer)
         assert end["type"] == "end", end["traceback"]
         self.interrupts = end["interrupts"]
         return end["state"]
 
+    async def fail(self, given=None, answer=None):
+        end = await self._invoke(given, answer)
+        assert end["type"] == "failure"
+        return end
+
+    async def _invoke(self, given, answer):
+        answers = [{"interrupt": each, "value": answer} for each in self.interrupts]
+        request = {"thread_id": "t", "caller": None, "config": {}, "context": None}
+        request |= {"invocation_id": str(next(self._invocations)), "answers": answers}
+        end = await self._attempt(request | {"input": given})
+        return end or await self._attempt(request | {"input": None})
+
     async def _attempt(self, request):
         held = {}
-        async with aclosing(drive(self.graph, request | {"records": self.records})) as events:
+        request = request | {"records": self.records}
+        async with aclosing(drive(self.graph, request, **self.options)) as events:
             async for event in events:
                 event = json.loads(json.dumps(event, allow_nan=False))
+                self.events.append(event)
+                if event["type"] == "handled":
+                    continue
                 if event["type"] == "output":
                     self.shown.append(event["chunk"].get("delta"))
                     continue
@@ -240,6 +254,18 @@ async def test_a_graph_keeps_a_store_of_its_own():
     other_thread = await Host(graph).invoke({"messages": [{"role": "user", "content": "Now?"}]})
 
     assert contents(other_thread) == ["Now?", "Hello"]
+
+
+async def test_a_value_that_a_threads_store_would_change_is_refused():
+    graph = chain(lambda state, *, store: store.put(("notes",), "key", {"image": b"\xff"}))
+    assert "cannot keep a bytes" in (await Host(graph).fail(HELLO))["shown"]
+
+
+async def test_a_guest_refuses_a_write_to_a_subgraphs_own_store():
+    own = InMemoryStore()
+    inner = chain(lambda state: own.put(("notes",), "key", {}), store=own)
+    failure = await Host(chain(inner), store_lasts=False).fail(HELLO)
+    assert "subgraph 'n0' would be lost" in failure["shown"]
 
 
 async def test_a_store_of_format_1_still_opens():

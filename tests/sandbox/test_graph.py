@@ -128,10 +128,10 @@ async def test_a_store_outlasts_its_guest_and_stays_in_its_thread(start_stack, p
     stack = await start_stack("notes:graph", sandbox="policy.toml")
     client, stranger = await stack.client(), await stack.client()
 
-    for session, text in ((client, "secret"), (client, "again"), (stranger, "pry")):
+    for session, text in ((client, "secret"), (client, "direct"), (client, "?"), (stranger, "pry")):
         await session.wait(await session.send(text))
 
-    assert texts(client) == ["secret", "built in", "again", "built in, secret"]
+    assert texts(client)[1::2] == ["built in", "built in, secret", "built in, direct, secret"]
     assert texts(stranger) == ["pry", "built in"]
 
 

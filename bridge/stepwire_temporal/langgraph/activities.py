@@ -1,6 +1,5 @@
 """The host's side of a run: it gives a driver its request, and stores and shows what comes back."""
 
-import logging
 from contextlib import aclosing
 from typing import Any
 
@@ -8,6 +7,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import InvalidInput, RunCancelled
+from stepwire.failures import RemoteError, report_failure
 from stepwire.fold.run import Run
 from stepwire.sessions.agent.run import AgentRun, tenure_of
 from stepwire.sessions.agent.step import Step
@@ -19,6 +19,7 @@ from stepwire_temporal.langgraph.driver.protocol import (
     Driver,
     End,
     Failure,
+    Handled,
     Interrupt,
     Request,
     Save,
@@ -33,14 +34,10 @@ from stepwire_temporal.langgraph.store import (
     read_stateful,
 )
 from stepwire_temporal.langgraph.workflow import POLICY, RUN, GraphPolicy
-from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.runs.contracts import attempt_rank
 from stepwire_temporal.runs.steps import adopted_run, attempt
 
-log = logging.getLogger(__name__)
-
 _BREAKPOINT = "breakpoint"
-_MAX_ERROR_LENGTH = 2000
 _RESERVED_SETTINGS = ("__", "checkpoint", "langgraph_", "thread_id", "run_id")
 _CANNOT_REWIND = (
     "This graph keeps only its latest state, so it cannot go back to this point. Return to the "
@@ -174,11 +171,22 @@ class _Attempt:
                     self._screen.flash(event["data"])
                 elif event["type"] == "save":
                     await self._save(event)
+                elif event["type"] == "handled":
+                    self._log(event)
                 elif event["type"] == "failure":
                     raise _as_error(event)
                 else:
                     return await self._rest(event)
         raise ApplicationError("The graph ended without a result.")
+
+    def _log(self, handled: Handled) -> None:
+        report_failure(
+            RemoteError(handled["error_type"], handled["traceback"]),
+            session=self._feed.name,
+            run_id=self._tenure.run.id,
+            what="A part of the graph",
+            reference=handled["reference"],
+        )
 
     async def _save(self, save: Save) -> None:
         """Show, then save, then end the step. A retry can mend a crash at either seam."""
@@ -235,7 +243,6 @@ def _safe_config(config: Any) -> dict[str, Any]:
     return {"configurable": own} | ({"recursion_limit": limit} if isinstance(limit, int) else {})
 
 
-def _as_error(failure: Failure) -> ApplicationError:
-    log.warning("The graph failed:\n%s", redact(failure["traceback"]))
-    message = redact(failure["message"])[:_MAX_ERROR_LENGTH]
-    return ApplicationError(message, type=failure["error_type"], non_retryable=failure["final"])
+def _as_error(failure: Failure) -> RemoteError:
+    kind, trace = failure["error_type"], failure["traceback"]
+    return RemoteError(kind, trace, shown=failure["shown"], final=failure["final"])

@@ -10,10 +10,10 @@ from uuid import uuid4
 
 from stepwire.errors import StepwireError
 from stepwire.fold.run import AUDIT_STEP_PREFIX
+from stepwire.redaction import redact
 from stepwire.sessions.agent.run import AgentRun, tenure_of
 from stepwire.sessions.agent.tenure import Tenure
 from stepwire.wire.events import StepEnd, StepStart
-from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.sandbox.identity import Principal
 
 log = logging.getLogger(__name__)

@@ -86,16 +86,23 @@ class _End(_Plain):
     interrupts: list[_Interrupt]
 
 
+class _Handled(_Plain):
+    type: Literal["handled"]
+    error_type: _Name
+    traceback: str
+    reference: _Key
+
+
 class _Failure(_Plain):
     type: Literal["failure"]
-    message: str
+    shown: str | None
     error_type: _Name
     traceback: str
     final: bool
 
 
 _EVENT: TypeAdapter[Any] = TypeAdapter(
-    Annotated[_Output | _Custom | _Save | _End | _Failure, Field(discriminator="type")]
+    Annotated[_Output | _Custom | _Save | _Handled | _End | _Failure, Field(discriminator="type")]
 )
 
 

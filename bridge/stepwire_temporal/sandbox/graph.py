@@ -10,9 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from temporalio.exceptions import ApplicationError
-
 from stepwire.errors import ConfigurationError
+from stepwire.options import checked
 from stepwire_temporal.app import App
 from stepwire_temporal.langgraph.app import graph_app
 from stepwire_temporal.langgraph.driver.protocol import Event, Request
@@ -26,6 +25,7 @@ from stepwire_temporal.sandbox.identity import Denied
 from stepwire_temporal.sandbox.policy import Policy, load_policy
 
 
+@checked
 def sandboxed_graph(graph: str, policy: str | os.PathLike[str], **options: Any) -> App:
     """The app for a compiled graph that only guests will import.
 
@@ -75,7 +75,7 @@ class _Guests:
                     guest.close()
                     self._top_up()
         except GuestFailed as error:
-            raise ApplicationError(str(error), type="Sandbox", non_retryable=error.final) from None
+            raise error.for_activity(final=error.final) from None
 
     async def _converse(self, guest: Guest, request: Request) -> AsyncGenerator[Event, None]:
         counts: Counter[str] = Counter()

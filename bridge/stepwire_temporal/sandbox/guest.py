@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from stepwire.errors import StepwireError
+from stepwire.failures import RemoteError
 from stepwire_temporal.sandbox.audit import Audit, Decision, decide
 from stepwire_temporal.sandbox.broker.proxy import Proxy
 from stepwire_temporal.sandbox.broker.rules import PORT, Loan
@@ -28,11 +29,20 @@ _LAST_WORDS_SECONDS = 1
 
 
 class GuestFailed(StepwireError):
-    """The guest is gone. `final` is whether it broke a rule, which a retry would do again."""
+    """The guest is gone. `final` is whether it broke a rule, which a retry would do again.
 
-    def __init__(self, message: str, *, final: bool) -> None:
+    `is_private` is whether the message quotes an exception or the output of a process.
+    """
+
+    def __init__(self, message: str, *, final: bool, is_private: bool = False) -> None:
         super().__init__(message)
         self.final = final
+        self.is_private = is_private
+
+    def for_activity(self, *, final: bool) -> RemoteError:
+        """The error for an activity to raise. Viewers read our own messages, and no other."""
+        shown = None if self.is_private else str(self)
+        return RemoteError("Sandbox", str(self), shown=shown, final=final)
 
 
 class Guest:
@@ -69,7 +79,8 @@ class Guest:
             with self._deadline(_START_SECONDS, f"did not start in {_START_SECONDS} seconds"):
                 await self._connect(settings)
                 if (problem := (await self._read()).get("body")) is not None:
-                    raise GuestFailed(f"In the sandbox: {str(problem)[:2000]}", final=True)
+                    message = f"In the sandbox: {str(problem)[:2000]}"
+                    raise GuestFailed(message, final=True, is_private=True)
         except BaseException:
             self.close()
             self._process.socket.close()
@@ -144,7 +155,8 @@ class Guest:
         if listener is None:
             await asyncio.wait([self.exited], timeout=_LAST_WORDS_SECONDS)
             cause = " ".join(self._process.last_output.split()) or "bubblewrap gave no reason"
-            raise self._fail(f"The sandbox cannot start, and runs nothing unconfined: {cause}")
+            message = f"The sandbox cannot start, and runs nothing unconfined: {cause}"
+            raise self._fail(message, is_private=True)
         server = await asyncio.start_server(self._proxy.accept, sock=listener)
         self._cleanup.callback(server.close)
         self._reader, self._writer = await asyncio.open_unix_connection(
@@ -207,9 +219,9 @@ class Guest:
             self.record("going on", f"the guest {problem}")
             self._fail(f"The sandbox ended the guest, which {problem}.")
 
-    def _fail(self, message: str, *, final: bool = True) -> GuestFailed:
+    def _fail(self, message: str, *, final: bool = True, is_private: bool = False) -> GuestFailed:
         """End the guest. The first cause stands."""
-        self._failure = self._failure or GuestFailed(message, final=final)
+        self._failure = self._failure or GuestFailed(message, final=final, is_private=is_private)
         if self.identity:
             self.identity.revoke()
         self._process.kill()

@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from stepwire_temporal.model.redaction import secrets_in
+from stepwire.redaction import secrets_in
 from stepwire_temporal.sandbox.broker.rules import Loan
 from stepwire_temporal.sandbox.guest import Guest
 from stepwire_temporal.sandbox.identity import new_placeholder

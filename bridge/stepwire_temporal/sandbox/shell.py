@@ -12,7 +12,7 @@ from uuid import uuid4
 from pydantic import BaseModel, Field, ValidationError
 from temporalio.exceptions import ApplicationError
 
-from stepwire.errors import ConfigurationError
+from stepwire.options import checked
 from stepwire.sessions.agent.run import AgentRun, tenure_of
 from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources.resource import Lease, Resource
@@ -32,6 +32,7 @@ _IDLE_SECONDS = 3600
 _REPLACED = "This is a new sandbox: the files of earlier commands are gone."
 
 
+@checked
 def shell_tool(
     policy: str | os.PathLike[str], *, name: str = "shell", **options: Any
 ) -> Tool[..., Any]:
@@ -43,8 +44,8 @@ def shell_tool(
     async def shell(command: str, context: ToolContext) -> dict[str, Any]:
         try:
             return await shells.run(context.resource(resource), command)
-        except (GuestFailed, ConfigurationError) as error:
-            raise ApplicationError(str(error), type="Sandbox", non_retryable=True) from None
+        except GuestFailed as error:
+            raise error.for_activity(final=True) from None
 
     shell.__doc__ = _describe(loaded)
     defaults: dict[str, Any] = {

@@ -9,7 +9,8 @@ notes.put(("notes",), "built in", {})
 
 def note(state, *, store):
     known = sorted(item.key for item in store.search(("notes",)))
-    store.put(("notes",), state["messages"][-1].text, {})
+    said = state["messages"][-1].text
+    (notes if said.startswith("direct") else store).put(("notes",), said, {})
     return {"messages": [("ai", ", ".join(known))]}
 
 

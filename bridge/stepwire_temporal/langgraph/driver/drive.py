@@ -1,27 +1,27 @@
 """One attempt at running a graph until it rests."""
 
 import asyncio
-import traceback
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import EmptyInputError, GraphRecursionError, InvalidUpdateError
 from langgraph.pregel import Pregel
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, StateSnapshot
 
+from stepwire.errors import InvalidInput
 from stepwire_temporal.langgraph.driver.answers import Answers, is_task_record
 from stepwire_temporal.langgraph.driver.display import MESSAGES, Display, Token, TokenListener
-from stepwire_temporal.langgraph.driver.memory import ThreadMemory, is_memory
+from stepwire_temporal.langgraph.driver.errors import ErrorFilter, failure_of
+from stepwire_temporal.langgraph.driver.memory import ThreadMemory, is_memory, refuse_writes
 from stepwire_temporal.langgraph.driver.ordering import ToolOrder
 from stepwire_temporal.langgraph.driver.plain import plain
 from stepwire_temporal.langgraph.driver.protocol import (
     Custom,
     End,
     Event,
-    Failure,
+    Handled,
     Interrupt,
     Request,
     Save,
@@ -30,13 +30,9 @@ from stepwire_temporal.langgraph.driver.protocol import (
 from stepwire_temporal.langgraph.driver.reporting import Put, ReportingSaver, Writes
 
 Graph = Pregel[Any, Any, Any, Any]
+_Item = Token | Put | Custom | Handled
 
-_PASSING_STATUSES = (408, 409, 429)
 _SECONDS_TO_UNWIND = 0.2
-
-
-class UnfitInput(Exception):
-    """The graph cannot take what it was sent."""
 
 
 async def drive(
@@ -48,6 +44,12 @@ async def drive(
     """
     has_store = store_lasts and graph.store is not None
     memory = None if has_store else ThreadMemory(graph.store or InMemoryStore())
+    if memory and graph.store:
+        memory.keep_direct_writes()
+    if not store_lasts:
+        for name, subgraph in graph.get_subgraphs(recurse=True):
+            if (store := getattr(subgraph, "store", None)) and store is not graph.store:
+                refuse_writes(store, name)
     attempt = _Attempt(graph, request, memory)
     try:
         await attempt.start()
@@ -58,7 +60,7 @@ async def drive(
                 attempt.release(item)
         yield await attempt.end()
     except Exception as error:
-        yield _failure(error)
+        yield failure_of(error)
     finally:
         await attempt.stop()
 
@@ -67,7 +69,7 @@ class _Attempt:
     """Tokens and saves share one queue, so that a task's output always precedes its save."""
 
     def __init__(self, graph: Graph, request: Request, memory: ThreadMemory | None) -> None:
-        self.queue: asyncio.Queue[Token | Put | Custom | None] = asyncio.Queue()
+        self.queue: asyncio.Queue[_Item | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._request = request
         self._memory = memory
@@ -77,7 +79,8 @@ class _Attempt:
         }
         self._answers = Answers(records, request["invocation_id"])
         self._order = ToolOrder(self._answers)
-        self._saver = ReportingSaver(saved, self._answers, self._enqueue)
+        self._errors = ErrorFilter(self._enqueue)
+        self._saver = ReportingSaver(saved, self._answers, self._errors, self._enqueue)
         self._graph = graph.copy({"checkpointer": self._saver, "store": memory or graph.store})
         self._thread: RunnableConfig = {"configurable": {"thread_id": request["thread_id"]}}
         self._listener = TokenListener(self._enqueue)
@@ -95,7 +98,7 @@ class _Attempt:
             await self._recall()
         self._running = asyncio.create_task(self._run(self._input()))
 
-    async def events_for(self, item: Token | Put | Custom) -> list[Event]:
+    async def events_for(self, item: _Item) -> list[Event]:
         if isinstance(item, Token):
             return [self._display.token(item)]
         if not isinstance(item, Put):
@@ -142,7 +145,7 @@ class _Attempt:
                 self.release(put)
             await asyncio.wait([self._running], timeout=_SECONDS_TO_UNWIND)
 
-    def _enqueue(self, item: Token | Put | Custom | None) -> None:
+    def _enqueue(self, item: _Item | None) -> None:
         if isinstance(item, Put):
             self._unreleased[id(item)] = item
             if self._listener.stopped:
@@ -181,7 +184,7 @@ class _Attempt:
         channels = self._graph.channels
         is_only_messages = isinstance(given, dict) and given.keys() == {MESSAGES}
         if is_only_messages and MESSAGES not in channels and hasattr(self._graph, "builder"):
-            raise UnfitInput(
+            raise InvalidInput(
                 f"This graph's state has no {MESSAGES!r} key, so it cannot take a chat message. "
                 "Give it its input through the thread routes."
             )
@@ -203,7 +206,7 @@ class _Attempt:
         config: RunnableConfig = {
             "configurable": asked.get("configurable", {}) | identity,
             "metadata": {"run_id": request["invocation_id"]},
-            "callbacks": [self._listener, *self._order.handlers()],
+            "callbacks": [self._errors, self._listener, *self._order.handlers()],
         }
         if "recursion_limit" in asked:
             config["recursion_limit"] = asked["recursion_limit"]
@@ -228,19 +231,4 @@ def _state(graph: Graph, snapshot: StateSnapshot) -> State:
         values=plain(snapshot.values),
         next=list(snapshot.next),
         hidden=[key for key in keys if key not in output],
-    )
-
-
-def _failure(error: Exception) -> Failure:
-    status = getattr(error, "status_code", None)
-    is_refusal = isinstance(status, int) and 400 <= status < 500 and status not in _PASSING_STATUSES
-    hopeless = (UnfitInput, GraphRecursionError, InvalidUpdateError, EmptyInputError)
-    name = type(error).__name__
-    message = str(error) if isinstance(error, UnfitInput) else f"{name}: {error}".removesuffix(": ")
-    return Failure(
-        type="failure",
-        message=plain(message),
-        error_type=name,
-        traceback=plain("".join(traceback.format_exception(error))),
-        final=is_refusal or isinstance(error, hopeless),
     )

@@ -82,16 +82,28 @@ class End(TypedDict):
     interrupts: list[Interrupt]
 
 
+class Handled(TypedDict):
+    """An exception that the graph has carried on from. Its messages hold only the reference."""
+
+    type: Literal["handled"]
+    error_type: str
+    traceback: str
+    reference: str
+
+
 class Failure(TypedDict):
+    """An exception that ended the graph. Its traceback is for the log alone."""
+
     type: Literal["failure"]
-    message: str
+    shown: str | None
+    """Its text, if it was raised to be shown."""
     error_type: str
     traceback: str
     final: bool
     """Whether trying again cannot help."""
 
 
-Event = Output | Custom | Save | End | Failure
+Event = Output | Custom | Save | Handled | End | Failure
 
 Driver = Callable[[Request], AsyncGenerator[Event, None]]
 """Runs a graph. The last event is an `End` or a `Failure`. Closing it stops the graph."""

@@ -19,6 +19,7 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.constants import START
 
 from stepwire_temporal.langgraph.driver.answers import Answers
+from stepwire_temporal.langgraph.driver.errors import ErrorFilter
 from stepwire_temporal.langgraph.driver.namespaces import place_of
 from stepwire_temporal.langgraph.driver.protocol import Changes
 from stepwire_temporal.langgraph.driver.saver import RecordSaver
@@ -45,10 +46,15 @@ class ReportingSaver(RecordSaver):
     """Its async methods wait for the host. The others may not: they can be holding up the loop."""
 
     def __init__(
-        self, records: Mapping[str, str], answers: Answers, report: Callable[[Put], None]
+        self,
+        records: Mapping[str, str],
+        answers: Answers,
+        errors: ErrorFilter,
+        report: Callable[[Put], None],
     ) -> None:
         super().__init__(records)
         self._answers = answers
+        self._errors = errors
         self._report = report
         self._lock = threading.Lock()
 
@@ -81,6 +87,10 @@ class ReportingSaver(RecordSaver):
         # To a retry, a task that raised must look like one whose worker died.
         if ERROR in channels and _HANDLED_ERROR not in channels:
             return
+        writes = [
+            (channel, self._errors.for_storage(value) if channel == ERROR else value)
+            for channel, value in writes
+        ]
         is_root = not config["configurable"].get("checkpoint_ns")
         node = task_path.partition("pull, ")[2]
         with self._lock:
@@ -106,6 +116,8 @@ class ReportingSaver(RecordSaver):
             is_input = metadata.get("source") == "input"
             is_root = not place["checkpoint_ns"]
             changes = self.changes() | self._answers.changes(is_step_over=is_root)
+            if is_root:
+                self._errors.forget()
             put = Put(changes, is_root, values, is_input=is_input)
             self._report(put)
         return saved, put
