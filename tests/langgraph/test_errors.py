@@ -48,7 +48,7 @@ def tools(ask, number=1, **options):
 class Model(FakeMessagesListChatModel):
     """Fails once it has no reply left. Until then, it notes each prompt."""
 
-    prompts: list = []
+    prompts: list
 
     def bind_tools(self, *_, **__):
         return self

@@ -145,7 +145,8 @@ async def test_a_failed_or_stopped_subgraph_keeps_its_finished_work(stack, journ
     client = await stack.client()
 
     run = await say(client, "fail")
-    assert (run.status, run.error) == ("error", "RuntimeError: the printer is on fire")
+    assert run.status == "error"
+    assert run.error.startswith("An unexpected error occurred (RuntimeError). Reference: ")
     assert [len(journal.entries(node)) for node in ("first", "fail")] == [1, 3]
 
     run_id = await client.send("blocking")

@@ -38,7 +38,6 @@ from stepwire_temporal.runs.contracts import attempt_rank
 from stepwire_temporal.runs.steps import adopted_run, attempt
 
 _BREAKPOINT = "breakpoint"
-_RESERVED_SETTINGS = ("__", "checkpoint", "langgraph_", "thread_id", "run_id")
 _CANNOT_REWIND = (
     "This graph keeps only its latest state, so it cannot go back to this point. Return to the "
     "version that you came from, or run the graph with keep_history=True."
@@ -117,7 +116,7 @@ class _Attempt:
             records=await self._store.load(thread.key_of(run), base, outdated),
             input=None if own else await self._input(earlier, base, asked.get("input")),
             answers=await self._answers(own) if own else [],
-            config=_safe_config(asked.get("config")),
+            config=thread.safe_config(asked.get("config")),
             context=asked.get("context"),
         )
 
@@ -232,15 +231,6 @@ def _card(invocation_id: str, interrupt: Interrupt) -> Chunk:
         "input": shown,
         "clientExecuted": True,
     }
-
-
-def _safe_config(config: Any) -> dict[str, Any]:
-    """A client may set the graph's own settings, but not choose a checkpoint or an identity."""
-    config = config if isinstance(config, dict) else {}
-    settings = given if isinstance(given := config.get("configurable"), dict) else {}
-    own = {key: value for key, value in settings.items() if not key.startswith(_RESERVED_SETTINGS)}
-    limit = config.get("recursion_limit")
-    return {"configurable": own} | ({"recursion_limit": limit} if isinstance(limit, int) else {})
 
 
 def _as_error(failure: Failure) -> RemoteError:

@@ -9,7 +9,7 @@ from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.message import json_text
 from stepwire.wire.references import MAX_INLINE_BYTES, file_for
 from stepwire.wire.ui import Part
-from stepwire_temporal.gateway.threads.bodies import Json, NewRun
+from stepwire_temporal.gateway.threads.bodies import Json, NewRun, unprocessable
 from stepwire_temporal.gateway.threads.dialect import Dialect, as_values, listed, user_parts
 from stepwire_temporal.langgraph import thread
 from stepwire_temporal.langgraph.store import read_heads, read_result, read_state
@@ -40,6 +40,14 @@ class GraphDialect(Dialect):
             {"type": "text", "text": shown},
             {"type": thread.REQUEST_PART, "data": file.reference if file else request},
         ]
+
+    async def check_resume(self, feed: SavedFeed, run: Run, body: NewRun) -> None:
+        asked = await thread.request_of(feed, run)
+        had, given = map(thread.safe_config, (asked.get("config"), body.config.model_dump()))
+        is_same = given["configurable"].items() <= had["configurable"].items()
+        is_same &= given.get("recursion_limit") in (None, had.get("recursion_limit"))
+        if not is_same or (body.context and body.context != asked.get("context")):
+            raise unprocessable("A resume cannot change the run's config or context.")
 
     async def state(self, feed: SavedFeed, runs: Sequence[Run]) -> tuple[Any, list[str]]:
         records, last = feed.ledger.records, runs[-1]

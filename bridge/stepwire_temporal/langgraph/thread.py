@@ -20,6 +20,7 @@ CARD_PREFIX = "interrupt-"
 """Starts the id of a tool call that stands for an interrupt."""
 REQUEST_PART = "data-run"
 """The part of a user's message that holds the `input`, `config` and `context` of an HTTP run."""
+_RESERVED_SETTINGS = ("__", "checkpoint", "langgraph_", "thread_id", "run_id")
 
 
 def key_of(run: Run) -> str:
@@ -43,6 +44,15 @@ async def request_of(feed: SavedFeed, run: Run) -> dict[str, Any]:
                 request = await whole_value(feed, slot.part["data"])
                 return request if isinstance(request, dict) else {}
     return {}
+
+
+def safe_config(config: Any) -> dict[str, Any]:
+    """A client may set the graph's own settings, but not choose a checkpoint or an identity."""
+    config = config if isinstance(config, dict) else {}
+    settings = given if isinstance(given := config.get("configurable"), dict) else {}
+    own = {key: value for key, value in settings.items() if not key.startswith(_RESERVED_SETTINGS)}
+    limit = config.get("recursion_limit")
+    return {"configurable": own} | ({"recursion_limit": limit} if isinstance(limit, int) else {})
 
 
 async def question_of(feed: SavedFeed, run: Run) -> list[ChatMessage]:
