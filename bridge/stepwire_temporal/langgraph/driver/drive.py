@@ -60,7 +60,7 @@ async def drive(
                 attempt.release(item)
         yield await attempt.end()
     except Exception as error:
-        yield failure_of(error)
+        yield failure_of(error, request["input"])
     finally:
         await attempt.stop()
 

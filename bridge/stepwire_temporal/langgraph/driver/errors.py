@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 from langchain_core.tools import ToolException
 from langgraph.errors import (
     EmptyInputError,
@@ -35,9 +35,9 @@ _DISTINCT_LENGTH = 12
 """A shorter text may be in a message by chance."""
 
 
-def failure_of(error: Exception) -> Failure:
-    """The event for an exception that ended the graph."""
-    cause = first_error(error)
+def failure_of(error: Exception, given: Any) -> Failure:
+    """The event for an exception that ended a graph, whose input was `given`."""
+    cause = _fault_in(given, error) or first_error(error)
     status = getattr(cause, "status_code", None)
     is_refusal = isinstance(status, int) and 400 <= status < 500 and status not in _PASSING_STATUSES
     is_marked = _is_application_error(cause) and getattr(cause, "non_retryable", False)
@@ -88,7 +88,7 @@ class ErrorFilter(BaseCallbackHandler):
     def on_chain_end(self, outputs: Any, **_: Any) -> None:
         self._rewrite(outputs)
 
-    def on_chat_model_start(self, _: Any, messages: Any, **__: Any) -> None:
+    def on_chat_model_start(self, serialized: Any, messages: Any, **_: Any) -> None:
         self._rewrite(messages)
 
     def for_storage(self, error: BaseException) -> BaseException:
@@ -140,6 +140,17 @@ class ErrorFilter(BaseCallbackHandler):
         reference = new_reference()
         self._report(Handled(type="handled", error_type=kind, traceback=trace, reference=reference))
         return hidden_text(kind, reference)
+
+
+def _fault_in(given: Any, error: Exception) -> InvalidInput | None:
+    """The caller's mistake, if `error` is just what reading their messages raises."""
+    messages = given.get("messages", []) if isinstance(given, dict) else []
+    try:
+        convert_to_messages(messages if isinstance(messages, list) else [messages])
+    except Exception as fault:
+        if str(fault) == str(error):
+            return InvalidInput(f"The graph cannot read a message of its input: {fault}")
+    return None
 
 
 def _shown(error: BaseException) -> str | None:

@@ -63,17 +63,17 @@ class ToolOrder(BaseCallbackHandler):
             changed, self._changed = self._changed, futures.Future()
         changed.set_result(None)
 
-    def on_chain_start(self, _: Any, given: Any, **details: Any) -> None:
+    def on_chain_start(self, serialized: Any, inputs: Any, **details: Any) -> None:
         self.begin(None, details)
         if tasks := tasks_in(details):
             task = self._answers.task(tasks[-1][1])
-            task.input = given if task.input is None else task.input
+            task.input = inputs if task.input is None else task.input
 
     def on_chain_end(self, *_: Any, run_id: UUID, **__: Any) -> None:
         self._runs.pop(run_id, None)
 
-    def on_tool_start(self, serialized: dict[str, Any], text: str, **details: Any) -> None:
-        self.begin((serialized, text), details)
+    def on_tool_start(self, serialized: dict[str, Any], input_str: str, **details: Any) -> None:
+        self.begin((serialized, input_str), details)
 
     def on_tool_end(self, *_: Any, run_id: UUID, **__: Any) -> None:
         self._end_call(run_id, None)
@@ -183,8 +183,10 @@ class _AsyncHold(BaseCallbackHandler):
         self._order.begin(None, details)
         await self._wait(details["run_id"], at_end=False)
 
-    async def on_tool_start(self, serialized: dict[str, Any], text: str, **details: Any) -> None:
-        self._order.begin((serialized, text), details)
+    async def on_tool_start(
+        self, serialized: dict[str, Any], input_str: str, **details: Any
+    ) -> None:
+        self._order.begin((serialized, input_str), details)
         await self._wait(details["run_id"], at_end=False)
 
     async def on_chain_end(self, *_: Any, run_id: UUID, **__: Any) -> None:
@@ -214,8 +216,8 @@ class _Hold(BaseCallbackHandler):
         self._order.begin(None, details)
         self._wait(details["run_id"], at_end=False)
 
-    def on_tool_start(self, serialized: dict[str, Any], text: str, **details: Any) -> None:
-        self._order.begin((serialized, text), details)
+    def on_tool_start(self, serialized: dict[str, Any], input_str: str, **details: Any) -> None:
+        self._order.begin((serialized, input_str), details)
         self._wait(details["run_id"], at_end=False)
 
     def on_chain_end(self, *_: Any, run_id: UUID, **__: Any) -> None:

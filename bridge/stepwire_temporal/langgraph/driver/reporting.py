@@ -95,9 +95,7 @@ class ReportingSaver(RecordSaver):
         node = task_path.partition("pull, ")[2]
         with self._lock:
             InMemorySaver.put_writes(self, config, writes, task_id, task_path)
-            for channel, value in writes:
-                if channel == INTERRUPT:
-                    self._answers.note_asked(task_id, value)
+            self._answers.note_asked(task_id, dict(writes).get(INTERRUPT, ()))
             changes = self.changes() | self._answers.changes(is_step_over=False)
             self._report(Put(changes, is_root, writes, task_id, node, node == START))
 
