@@ -27,7 +27,11 @@ async def test_a_worker_with_a_wrong_setting_never_becomes_ready(start_stack, tm
         refused("no namespace 'absent'", TEMPORAL_NAMESPACE="absent"),
         refused("Profile 'absent' not found", TEMPORAL_PROFILE="absent"),
         refused("refused us", STEPWIRE_KEY="test.key:" + "w" * 32),
-        refused("cannot be written", STEPWIRE_LEDGER=f"sqlite:///{tmp_path}/absent/ledger.db"),
+        refused(
+            "cannot be written",
+            STEPWIRE_LEDGER=f"sqlite:///{tmp_path}/absent/ledger.db",
+            STEPWIRE_LEDGER_NAME="apart",
+        ),
     )
 
 
