@@ -6,10 +6,11 @@ from stepwire.channel.connection import Connection
 from stepwire.errors import LedgerUnavailable
 from stepwire.fold.conversation import Update
 from stepwire.ledger import Ledger
+from stepwire.sessions.feeds import losses
 from stepwire.sessions.feeds.feed import Feed
 from stepwire.sessions.feeds.mirror import Mirror
 from stepwire.sessions.feeds.saver import Saver
-from stepwire.wire.events import Closing
+from stepwire.wire.events import Closing, RunEnd, RunStart
 from stepwire.wire.history import SAVED
 from stepwire.wire.message import Message
 from stepwire.wire.references import File
@@ -58,8 +59,9 @@ class SavedFeed(Feed):
             await super().reload()
 
     async def _append(self) -> bool:
+        entries = await self._settled()  # on hosted Ably this waits for late messages
         mirror = self._mirror
-        if entries := mirror.settled():
+        if entries:
             if not await self.ledger.turns.append(self.name, mirror.saved_through, entries):
                 return False
             mirror.mark_saved(entries[-1].message.serial)
@@ -82,6 +84,14 @@ class SavedFeed(Feed):
         if self._mirror.backlog or self._is_doubted:
             return self._mirror.saved_through
         return self.conversation.state.last_serial
+
+    def _end_lost(self, starts: list[RunStart], missed_ends: list[RunEnd]) -> None:
+        async def write() -> None:
+            if not self._is_retired:
+                await losses.end_on_channel(self, starts, missed_ends)
+                await self.write_settled()
+
+        self._saver.start(self.name, write)
 
     def _new_mirror(self, saved_through: str = "") -> Mirror:
         return Mirror(keeps_unsaved=True, saved_through=saved_through)
