@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from stepwire_temporal import ToolError
 from stepwire_temporal.testing.model import ToolCall
 from tests.support import publish_only, texts
 
@@ -38,6 +39,13 @@ async def test_the_agent(start_stack, save, page):
 
     assert texts(client) == ["Weather?", "Clear."]
     assert "clear in Oslo" in script.requests[1].tool_results[0]
+
+
+def test_the_tool_error(save):
+    cancel_order = runpy.run_path(save("docs/agents.md", 1))["cancel_order"]
+
+    with pytest.raises(ToolError, match="shipped"):
+        cancel_order("S-1")
 
 
 async def test_the_own_workflow_and_the_client(start_stack, save, capsys):

@@ -17,8 +17,8 @@ from tests.support import calls, history_events, texts
 VARIABLE = "STEPWIRE_ENCRYPTION_KEYS"
 OLD, NEW = (base64.b64encode(os.urandom(32)).decode() for _ in range(2))
 
-# Planted in a message, a reply, a tool's result, a tool's exception and a denial's header.
-MARKERS = ["aardvark", "bandicoot", "value of capybara", "printer is on fire", "echidna"]
+# Planted in a message, a reply, a tool's result, a tool's failure and a denial's header.
+MARKERS = ["aardvark", "bandicoot", "value of capybara", "unexpected error", "echidna"]
 
 
 async def converse(stack):
@@ -54,11 +54,12 @@ async def stored_markers(stack, run):
 async def test_no_store_holds_a_marker(start_stack, monkeypatch):
     plain = await start_stack("tests.apps.agents:agent")
     found = await stored_markers(plain, (await converse(plain))[1])
-    assert found == {"temporal": ["printer is on fire"], "relay": MARKERS, "ledger": MARKERS}
+    assert found == {"temporal": ["unexpected error"], "relay": MARKERS, "ledger": MARKERS}
 
     encrypted = await start_stack("tests.apps.agents:agent", env={VARIABLE: NEW})
     found = await stored_markers(encrypted, (await converse(encrypted))[1])
     assert found == {"temporal": [], "relay": [], "ledger": []}
+    assert encrypted.worker.log.count(" failed (reference ") == 3  # once for each attempt
 
 
 async def test_keys_rotate_and_a_wrong_one_destroys_nothing(start_stack):
