@@ -2,8 +2,7 @@
 
 from stepwire_temporal.model.errors import ModelError
 from stepwire_temporal.model.loading import preload, warm_up
-from stepwire_temporal.model.redaction import redact
 from stepwire_temporal.model.stream import stream_reply
 from stepwire_temporal.model.tool_calls import ToolSpec
 
-__all__ = ["ModelError", "ToolSpec", "preload", "redact", "stream_reply", "warm_up"]
+__all__ = ["ModelError", "ToolSpec", "preload", "stream_reply", "warm_up"]
