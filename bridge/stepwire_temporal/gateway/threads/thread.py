@@ -40,8 +40,7 @@ class Thread:
 
     def runs(self, through: Run | None = None) -> list[Run]:
         """Those on the visible branch, or else those that lead up to one."""
-        path = self.feed.conversation.tree.path(through=through)
-        runs = [shown.node for shown in path if isinstance(shown.node, Run)]
+        runs = self.feed.conversation.tree.runs(through)
         return runs[: runs.index(through) + 1] if through in runs and through else runs
 
     @property

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 from stepwire.errors import InvalidInput, Refused, RunCancelled, StepwireError
 from stepwire.fold.conversation import Update
 from stepwire.fold.parts import tool_name
-from stepwire.fold.prompt import ChatMessage, chat_messages, drafts_before
+from stepwire.fold.prompt import ChatMessage, chat_messages, prompt_drafts
 from stepwire.fold.state import StepState
 from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.abort import AbortSignal
@@ -197,7 +197,7 @@ class Step:
         self._expect("open", "read the prompt of")
         run = self._tenure.run
         self._steers = run.transcript.pending_steers or self._steers
-        return drafts_before(self._tenure.feed.conversation.tree, run)
+        return prompt_drafts(self._tenure.feed.conversation.tree, run)
 
     def _input_of(self, call_id: str) -> Any:
         if (slot := self._tenure.run.transcript.calls.get(call_id)) is None:
