@@ -39,6 +39,8 @@ async def test_runs_interrupts_and_cancels(stack, connect):
     assert (await sdk.threads.get_state(thread))["next"] == ["together"]
     with pytest.raises(UnprocessableEntityError, match="answer each"):
         await sdk.runs.create(thread, "nested", command={"resume": "yes"})
+    with pytest.raises(UnprocessableEntityError, match="cannot change"):
+        await sdk.runs.create(thread, "nested", command={"resume": answers}, context={"plan": 1})
     values = await sdk.runs.wait(thread, "nested", command={"resume": answers})
     assert said(values)[-2:] == [("ai", "A? a?. "), ("ai", "B? b?. ")]
     with pytest.raises(ConflictError, match="no interrupt"):

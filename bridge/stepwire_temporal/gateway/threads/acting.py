@@ -10,7 +10,7 @@ from stepwire.errors import Refused
 from stepwire.fold.run import Run
 from stepwire.sessions.agent.invocation import find_input, plan
 from stepwire.wire.codec import encode
-from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, UserPart
+from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, UserPart, Withdrawal
 from stepwire.wire.message import checked_size, json_text
 from stepwire.wire.references import file_for
 from stepwire.wire.ui import Part
@@ -37,7 +37,8 @@ async def start(backend: Backend, thread: Thread, body: NewRun) -> ThreadRun:
         await _cancel(backend, thread, in_the_way)
     rejects = body.multitask_strategy == "reject"
     if rejects and isinstance(event, UserPart) and _has_lost_a_race(thread, event):
-        await thread.feed.publish(Cancel(event_id=str(uuid4()), input_id=event.message_id))
+        withdrawal = Withdrawal(event_id=str(uuid4()), input_id=event.message_id, withdrawn="busy")
+        await thread.feed.publish(withdrawal)
         raise Refused(_BUSY)
     planned = await backend.act(thread.feed, event)
     assert planned is not None
@@ -124,6 +125,7 @@ async def _answers(thread: Thread, body: NewRun) -> Sequence[ClientEvent]:
         if body.command:
             raise Refused("This thread has no interrupt to resume.")
         raise unprocessable("A run needs an input.")
+    await thread.dialect.check_resume(thread.feed, run, body)
     interrupts = await thread.interrupts(run)
     ids, given = [interrupt["id"] for interrupt in interrupts], body.command.get("resume")
     if isinstance(given, dict) and given.keys() == set(ids):
