@@ -1,5 +1,6 @@
 """Carries the open run from a workflow to its activities, and keeps their exceptions private."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
@@ -104,7 +105,10 @@ def _pass_subject_on(
 
 
 class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
-    _local_count = 0
+    def __init__(self, next: worker.WorkflowOutboundInterceptor) -> None:
+        super().__init__(next)
+        self._local_count = 0
+        self._id_uses: Counter[str] = Counter()
 
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
         return self._start(input, self.next.start_activity)
@@ -140,6 +144,10 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
         elif isinstance(input, worker.StartLocalActivityInput) and not input.activity_id:
             self._local_count += 1
             slot = f"local{self._local_count}"
+        elif input.activity_id:  # Temporal lets a finished activity's id be used again
+            self._id_uses[input.activity_id] += 1
+            if (uses := self._id_uses[input.activity_id]) > 1:
+                slot = f"{input.activity_id}~{uses}"
         origin = Origin(run._ref if run else None, current_generation(), slot)
         if origin != Origin():
             input.headers = {**input.headers, HEADER: origin.to_payload()}
