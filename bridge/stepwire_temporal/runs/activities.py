@@ -21,6 +21,7 @@ from stepwire_temporal.runs.contracts import Opened, RunRef
 from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.steps import adopted_run
 from stepwire_temporal.runs.upkeep import Upkeep, seconds_to_expiry
+from stepwire_temporal.runs.watching import worker_pool
 
 _TENDING_INTERVAL = 2.0
 _INTERRUPT_GRACE = 0.3
@@ -125,7 +126,12 @@ async def _seal(tenure: Tenure, step_id: str, rank: str) -> None:
 
 @activity.defn(name=contracts.CLOSE)
 async def close_run(closing: contracts.Closing) -> None:
-    async with adopted_run(closing.ref) as run:
+    ref = closing.ref
+    if closing.ending != "cancelled":  # a stopped run's session may have been deleted since
+        with final_errors():
+            async with worker_pool().feed(ref.session_name) as feed:
+                await feed.end_if_lost(ref.run_id, ref.invocation_id)
+    async with adopted_run(ref) as run:
         await tenure_of(run).feed.refresh()  # another worker may have run the last step
         if closing.ending == "suspend" or (closing.ending == "complete" and run.needs_input):
             seconds = closing.expiry_seconds
