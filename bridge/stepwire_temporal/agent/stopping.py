@@ -18,10 +18,10 @@ from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.children.cards import unreported
 from stepwire_temporal.agent.children.parenting import collect, wait_on_children
 from stepwire_temporal.agent.contracts import StopRequest
+from stepwire_temporal.agent.control.requests import reason_of
 from stepwire_temporal.runs.steps import adopted_run, attempt
 
 _ABORT_GRACE = 1.0
-_MAX_FINDINGS_LENGTH = 100_000  # they are the workflow's result, and Temporal limits its size
 _MAX_NOTES_LENGTH = 4000
 REQUEST = (
     "You have been told to stop. Call no more tools. Sum up your findings for whoever carries on: "
@@ -35,7 +35,8 @@ async def halt(request: StopRequest) -> None:
     """Publish the stop. That is what aborts the run's other steps, and its children."""
     async with adopted_run(concluding=True) as run:
         async with attempt(run, step_id=STOP_STEP, label="stop") as step:
-            step.write({"type": "data-stop", "data": {"reason": request.reason, "by": request.by}})
+            reason = await reason_of(tenure_of(run).feed, request)
+            step.write({"type": "data-stop", "data": {"reason": reason, "by": request.by}})
         tenure = tenure_of(run)
         await tenure.feed.until(lambda: not tenure.run.active_attempts, _ABORT_GRACE)
         await abandon_work(tenure)
@@ -92,4 +93,4 @@ def _without_model(run: Run) -> str:
 def _result(tenure: Tenure) -> str:
     if tenure.cancelled:
         raise RunCancelled("The run was cancelled while it summed up.")
-    return (tenure.run.findings or "")[:_MAX_FINDINGS_LENGTH]
+    return ""  # the findings are in the log: history would outlive a deletion

@@ -1,4 +1,4 @@
-"""The agent's loop. It carries ids: every word but a stop's is in the channel."""
+"""The agent's loop. It carries ids: every word is in the channel or the ledger."""
 
 import asyncio
 from collections.abc import Coroutine
