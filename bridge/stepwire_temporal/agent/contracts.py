@@ -79,9 +79,7 @@ class Assignment:
     """False if the model had finished by then, so that only news calls it again."""
 
 
-def check_retry(name: str, policy: object) -> None:
-    if not isinstance(policy, RetryPolicy):
-        raise ConfigurationError(f"{name} must be a Temporal RetryPolicy, not {policy!r}.")
+def check_retry(name: str, policy: RetryPolicy) -> None:
     for interval in (policy.initial_interval, policy.maximum_interval or timedelta(0)):
         if not isinstance(interval, timedelta):
             raise ConfigurationError(f"The intervals of {name} are timedeltas, not {interval!r}.")
@@ -197,11 +195,13 @@ class Admission:
 class StopRequest:
     reason: str
     by: str | None = None
+    record: str | None = None
+    """The key of a ledger record with the real reason, since history outlives a deletion."""
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a stopped run had established. It is also the result of the run's workflow."""
+    """What a stopped run had established. As a workflow's result, it has none of the words."""
 
     reason: str
     text: str

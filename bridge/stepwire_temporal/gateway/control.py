@@ -44,9 +44,9 @@ def control_routes(backend: Backend, door: Door) -> list[Route]:
                 by=caller.id,
                 task_queue=upkeep.task_queue,
             )
-        if body.get("wait") is not True:
-            return JSONResponse({"runId": run.id}, 202)
-        findings = await requests.findings_of(upkeep.temporal, workflow_id)
+            if body.get("wait") is not True:
+                return JSONResponse({"runId": run.id}, 202)
+            findings = await requests.findings_of(upkeep.temporal, feed, run.id, workflow_id)
         return JSONResponse({"runId": run.id, "findings": findings.text if findings else None})
 
     return [

@@ -35,7 +35,7 @@ class Controls(Reach):
         temporal = await self._client()
         async with self._pool() as pool, pool.feed(self.name) as feed:
             await feed.refresh()
-            _, workflow_id = await requests.stop(
+            run, workflow_id = await requests.stop(
                 temporal, feed, reason, run_id=run_id, task_queue=self._task_queue
             )
-        return await requests.findings_of(temporal, workflow_id)
+            return await requests.findings_of(temporal, feed, run.id, workflow_id)

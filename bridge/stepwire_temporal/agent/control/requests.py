@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable
-from contextlib import suppress
 from uuid import uuid4
 
 from temporalio.client import (
@@ -32,6 +31,7 @@ from stepwire_temporal.runs.failures import describe
 from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.upkeep import settle_calls
 
+STOP_RECORD = "stop"
 MAX_REASON_LENGTH = 1000
 _MAX_ID_LENGTH = 200
 _PATIENCE = 10.0
@@ -124,13 +124,26 @@ async def stop(
     raise Refused(_OVER)
 
 
-async def findings_of(temporal: Client, workflow_id: str) -> Findings | None:
-    """Wait for a stopping workflow's result. None if a cancel or a terminate cut it short."""
-    with suppress(WorkflowFailureError):
+async def reason_of(feed: SavedFeed, request: StopRequest) -> str:
+    record = request.record and await feed.ledger.records.get(
+        feed.name, STOP_RECORD, request.record
+    )
+    return record.value if record else request.reason
+
+
+async def findings_of(
+    temporal: Client, feed: SavedFeed, run_id: str, workflow_id: str
+) -> Findings | None:
+    """Wait for a stopping workflow to end. None if a cancel or a terminate cut it short."""
+    try:
         handle = temporal.get_workflow_handle(workflow_id, result_type=Findings | None)  # type: ignore[arg-type]
-        findings: Findings | None = await handle.result()
-        return findings
-    return None
+        has_summed_up = await handle.result() is not None
+    except WorkflowFailureError:
+        return None
+    await feed.refresh()
+    runs = feed.conversation.runs_by_id
+    run = runs.get(workflow_id) or runs.get(run_id)  # a fork has its workflow's id
+    return Findings(run.stop_reason or "", run.findings or "") if run and has_summed_up else None
 
 
 def target_run(feed: SavedFeed, run_id: str | None) -> Run:
