@@ -16,6 +16,7 @@ from stepwire_temporal.app import App
 from stepwire_temporal.langgraph.app import graph_app
 from stepwire_temporal.langgraph.driver.protocol import Event, Request
 from stepwire_temporal.machine.locating import locate, split_spec
+from stepwire_temporal.runs.naming import name_in_spec
 from stepwire_temporal.runs.steps import adopted_run
 from stepwire_temporal.sandbox.audit import principal_of, timeline
 from stepwire_temporal.sandbox.callbacks import checked_event
@@ -35,6 +36,8 @@ def sandboxed_graph(graph: str, policy: str | os.PathLike[str], **options: Any) 
         options: Those of `stepwire_temporal.langgraph.durable`.
     """
     guests = _Guests(graph, load_policy(policy))
+    if options.get("name") is None:
+        options["name"] = name_in_spec(graph)
     return replace(graph_app(guests.drive, True, **options), prepare=guests.prepare)
 
 
