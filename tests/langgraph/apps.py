@@ -19,6 +19,7 @@ QUICK = {
 assistant = durable(graphs.assistant, **QUICK)
 nested = durable(graphs.nested, **QUICK)
 steps = durable(graphs.SCENES["steps"], **QUICK)
+choosy = durable(graphs.assistant, overlap="reject")
 rewindable = durable(graphs.counter, keep_history=True)
 
 

@@ -106,6 +106,18 @@ async def fail(state):
     raise RuntimeError("the printer is on fire")
 
 
+async def flaky(state):
+    await Journal().pass_through("flaky")
+    if not Journal().entries("mended"):
+        raise OSError("the vault's word is swordfish")
+    return {"messages": [AIMessage("Mended.")]}
+
+
+def half_done():
+    graph = StateGraph(MessagesState).add_node("left", speaker("left")).add_node(flaky)
+    return graph.add_edge(START, "left").add_edge(START, "flaky").compile()
+
+
 class Counted(MessagesState):
     turns: Annotated[int, operator.add]
 
@@ -121,6 +133,7 @@ SCENES = {
     "together": ask_together(),
     "blocking": chain(("blocking", blocking)),
     "rephrase": chain(("rephrase", rephrase)),
+    "half": half_done(),
     "fail": chain(("first", speaker("first")), ("fail", fail)),
 }
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepwire.fold.prompt import INTERRUPTED
+from stepwire.fold.parts import INTERRUPTED
 from stepwire_temporal.testing.model import ToolCall
 from tests.langgraph.support import (
     assert_screen_matches_state,

@@ -8,11 +8,14 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import InvalidInput, RunCancelled
 from stepwire.failures import RemoteError, report_failure
+from stepwire.fold.parts import tool_name
 from stepwire.fold.run import Run
 from stepwire.sessions.agent.run import AgentRun, tenure_of
 from stepwire.sessions.agent.step import Step
 from stepwire.sessions.feeds.large import whole_value
+from stepwire.wire import events
 from stepwire.wire.chunks import Chunk
+from stepwire.wire.identity import may
 from stepwire_temporal.langgraph import thread
 from stepwire_temporal.langgraph.driver.protocol import (
     Answer,
@@ -21,6 +24,7 @@ from stepwire_temporal.langgraph.driver.protocol import (
     Failure,
     Handled,
     Interrupt,
+    Output,
     Request,
     Save,
     State,
@@ -75,6 +79,8 @@ class _Attempt:
         self._keep_history = keep_history
         self._is_guest = is_guest
         self._feed = tenure.feed
+        self._retried = thread.tries_of(tenure.feed.conversation, tenure.run)[:-1]
+        self._calls_shown: set[str] = set()
         self._screen = Screen(run, main, rank)
         self._records = tenure.feed.ledger.records
         # Runs take turns in the order of their starts, which no worker's clock can disturb.
@@ -85,7 +91,6 @@ class _Attempt:
         await self._store.claim()
         request = await self._request()
         head = self._store.head
-        head.by_guest = self._is_guest
         try:
             await self._screen.tidy(head.last_step)
             if head.rested_in != self._run.invocation_id:
@@ -100,25 +105,45 @@ class _Attempt:
 
     async def _request(self) -> Request:
         conversation, run = self._feed.conversation, self._tenure.run
-        path = [s.node for s in conversation.tree.path(through=run) if isinstance(s.node, Run)]
-        earlier = path[: path.index(run)]
+        earlier = conversation.tree.runs_before(run)
         heads = await read_heads(self._records, self._feed.name)
         if not self._is_guest and any(head.by_guest for head in heads.values()):
             raise ApplicationError(_NEEDS_SANDBOX, type="Sandbox", non_retryable=True)
         own = heads.get(thread.key_of(run))
         base = own or thread.base_head(conversation, earlier, heads)
         asked = await thread.request_of(self._feed, run)
-        outdated = await self._outdated(heads, path)
+        outdated = await self._outdated(heads, conversation.tree.runs(through=run))
+        records = await self._store.load(thread.key_of(run), base, outdated)
+        self._store.head.by_guest = self._is_guest
+        retried = next((t for t in self._retried if base and thread.key_of(t) == base.run), None)
+        if base and retried:
+            await self._carry_on(retried, base)
         return Request(
             thread_id=self._feed.name,
             invocation_id=self._run.invocation_id,
             caller=self._run.caller,
-            records=await self._store.load(thread.key_of(run), base, outdated),
-            input=None if own else await self._input(earlier, base, asked.get("input")),
+            records=records,
+            input=None if own or retried else await self._input(earlier, base, asked.get("input")),
             answers=await self._answers(own) if own else [],
             config=thread.safe_config(asked.get("config")),
             context=asked.get("context"),
         )
+
+    async def _carry_on(self, retried: Run, base: Head) -> None:
+        """Make this run a retry that starts where `retried` had got to."""
+        head = self._store.head
+        head.serial = base.serial
+        self._store.add({}, await read_state(self._records, self._feed.name, base))
+        await self._keep_at_breakpoint(retried, base)
+
+    async def _keep_at_breakpoint(self, run: Run, head: Head) -> None:
+        """To carry on is to pass a breakpoint, so one that nobody has passed is shown again."""
+        for interrupt in head.interrupts:
+            card_id = _card_id(head.rested_in, interrupt)
+            if interrupt["id"] == _BREAKPOINT and not _is_answered(run, card_id):
+                own = self._store.head
+                own.rested_in, own.interrupts = self._run.invocation_id, head.interrupts
+                await self._store.save()
 
     async def _outdated(self, heads: dict[str, Head], path: list[Run]) -> list[Head]:
         """The end of another branch stays if the screen could not bring its state back."""
@@ -132,17 +157,17 @@ class _Attempt:
         return [head for key, head in heads.items() if key not in kept]
 
     async def _input(self, earlier: list[Run], base: Head | None, given: Any) -> Any:
-        feed, session = self._feed, self._feed.name
+        feed, session, run = self._feed, self._feed.name, self._tenure.run
         state = await read_state(self._records, session, base)
         if earlier and not base:
             # The screen can stand in for a state that was pruned only if messages are all of it.
             stateful = await read_stateful(self._records, session)
             if not stateful.isdisjoint(map(thread.key_of, earlier)):
                 raise InvalidInput(_CANNOT_REWIND)
-        question = await thread.question_of(feed, self._tenure.run)
+        question = await thread.question_of(feed, run)
         if given is None or question or (isinstance(given, dict) and _has_messages(state)):
-            unsaved = await thread.unsaved_messages(feed, earlier, base, state)
-            messages = thread.with_real_results([*unsaved, *question])
+            unsaved = await thread.unsaved_messages(feed, earlier, base, state, run)
+            messages = thread.with_real_results(unsaved if self._retried else unsaved + question)
             if given is None or messages:
                 return (given or {}) | {"messages": messages}
         return given
@@ -153,19 +178,21 @@ class _Attempt:
             return []
         answers = []
         for interrupt in head.interrupts:
-            part = run.transcript.calls[_card_id(head.rested_in, interrupt)].part
+            card_id = _card_id(head.rested_in, interrupt)
+            part = run.transcript.calls[card_id].part
             if part["state"] != "output-available":
                 raise RunCancelled("The interrupt was declined.")
-            if interrupt["id"] != _BREAKPOINT:
+            if interrupt["id"] != _BREAKPOINT and _is_answered(run, card_id):
                 value = await whole_value(self._feed, part.get("output"))
                 answers.append(Answer(interrupt=interrupt, value=value))
+        await self._keep_at_breakpoint(run, head)
         return answers
 
     async def _follow(self, driver: Driver, request: Request) -> None:
-        async with aclosing(driver(request)) as events:
-            async for event in events:
+        async with aclosing(driver(request)) as stream:
+            async for event in stream:
                 if event["type"] == "output":
-                    await self._screen.show(event["task"], event["node"], event["chunk"])
+                    await self._show(event)
                 elif event["type"] == "custom":
                     self._screen.flash(event["data"])
                 elif event["type"] == "save":
@@ -177,6 +204,20 @@ class _Attempt:
                 else:
                     return await self._rest(event)
         raise ApplicationError("The graph ended without a result.")
+
+    async def _show(self, output: Output) -> None:
+        """A retry shows an earlier try's call again, so that its result has a call to go with."""
+        task, node, chunk = output["task"], output["node"], output["chunk"]
+        if self._retried and chunk and (call_id := chunk.get("toolCallId")):
+            is_result = chunk["type"] != "tool-input-available"
+            is_here = call_id in self._calls_shown or call_id in self._tenure.run.transcript.calls
+            if is_result and not is_here and (slot := thread.call_in(self._retried, call_id)):
+                given = await whole_value(self._feed, slot.part.get("input"))
+                call = {"toolCallId": call_id, "toolName": tool_name(slot.part), "input": given}
+                call |= {"type": "tool-input-available", "providerExecuted": True}
+                await self._screen.show(task, node, call)
+            self._calls_shown.add(call_id)
+        await self._screen.show(task, node, chunk)
 
     def _log(self, handled: Handled) -> None:
         report_failure(
@@ -217,6 +258,15 @@ def _has_messages(state: State | None) -> bool:
     return isinstance(values, dict) and isinstance(values.get("messages"), list)
 
 
+def _is_answered(run: Run, card_id: str) -> bool:
+    """By a caller who may approve. The fold does not see to that for a card of format 1."""
+    return any(
+        entry.decision == "result" and may(entry.sender, "approve")
+        for entry in run.transcript.entries
+        if isinstance(entry, events.Answer) and entry.call_id == card_id
+    )
+
+
 def _card_id(invocation_id: str | None, interrupt: Interrupt) -> str:
     return f"{thread.CARD_PREFIX}{interrupt['id']}-{invocation_id}"
 
@@ -230,6 +280,7 @@ def _card(invocation_id: str, interrupt: Interrupt) -> Chunk:
         "toolName": _BREAKPOINT if interrupt["id"] == _BREAKPOINT else "interrupt",
         "input": shown,
         "clientExecuted": True,
+        "approverOnly": True,
     }
 
 

@@ -4,11 +4,13 @@ A run that was stopped or that failed showed more than its graph saved. The next
 to the graph ahead of its own question, so that the two agree and each tool call has a result.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from stepwire.fold.abandoned import abandoned_notes
 from stepwire.fold.conversation import Conversation
-from stepwire.fold.prompt import INTERRUPTED, ChatMessage
+from stepwire.fold.parts import INTERRUPTED
+from stepwire.fold.prompt import ChatMessage
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft, Slot
 from stepwire.sessions.feeds.large import whole_prompt, whole_value
@@ -26,6 +28,17 @@ _RESERVED_SETTINGS = ("__", "checkpoint", "langgraph_", "thread_id", "run_id")
 def key_of(run: Run) -> str:
     """A run's first id. The stock client's answers give a run new ones."""
     return run.openings[0].run_id
+
+
+def tries_of(conversation: Conversation, run: Run) -> list[Run]:
+    """The failed or stopped runs that `run` carries on from, oldest first, and then itself."""
+    return [each for each in _all_tries(conversation, run) if each is run or not each.turned_away]
+
+
+def call_in(runs: Sequence[Run], call_id: str) -> Slot | None:
+    """A tool call, as the last of `runs` to have it shows it."""
+    slots = (run.transcript.calls.get(call_id) for run in reversed(runs))
+    return next(filter(None, slots), None)
 
 
 def base_head(
@@ -65,19 +78,41 @@ async def question_of(feed: SavedFeed, run: Run) -> list[ChatMessage]:
 
 
 async def unsaved_messages(
-    feed: SavedFeed, runs: Sequence[Run], base: Head | None, state: State | None
+    feed: SavedFeed,
+    runs: Sequence[Run],
+    base: Head | None,
+    state: State | None,
+    upcoming: Run | None = None,
 ) -> list[ChatMessage]:
-    """What `runs` show beyond `state`, which is the state at `base`."""
-    keys = [key_of(run) for run in runs]
-    first = keys.index(base.run) if base and base.run in keys else None
-    base_run = None if first is None else runs[first]
-    messages = [await _result(feed, base_run, call_id) for call_id in _unanswered_calls(state)]
-    for index, run in enumerate(runs[first:], first or 0):
-        messages += [] if run is base_run else await _question_again(feed, runs[index:])
-        messages += await whole_prompt(
-            feed, _steps(run, base.serial if base and run is base_run else "")
-        )
-        messages += await _user_messages(feed, [d for d in run.drafts if d.role == "user"])
+    """What `runs` show beyond `state`, which is the state at `base`.
+
+    With `upcoming`, the run that follows them, this is all that goes ahead of its own question.
+    """
+    conversation, last = feed.conversation, upcoming or runs[-1]
+    runs = [run for run in runs if not run.turned_away]
+    shown = dict(conversation.tree.path(through=last))
+    notes = abandoned_notes(conversation.tree, last)
+    base_run = next((run for run in runs if base and key_of(run) == base.run), None)
+    # A retry took over the state of the tries before it, and what they had shown beyond that.
+    saved = [run for run in tries_of(conversation, base_run) if run in runs] if base_run else []
+    first = runs.index(saved[0]) if saved else 0
+    open_calls = _unanswered_calls(state)
+    messages = [await _result(feed, saved, call_id) for call_id in open_calls]
+    for index, run in enumerate(runs[first:], first):
+        drafts = shown.get(run, run.drafts)
+        if base and run in saved:
+            steps = _steps(run, drafts, base.serial, open_calls)
+        else:
+            messages += await _user_messages(feed, [notes[run]] if run in notes else [])
+            if upcoming and tries_of(conversation, upcoming)[0] is run:
+                messages += await question_of(feed, run)
+            elif tries_of(conversation, run)[0] is run:
+                messages += await _question_again(feed, runs[index:])
+            steps = _steps(run, drafts, "", [])
+        messages += await whole_prompt(feed, steps)
+        messages += await _user_messages(feed, [draft for draft in drafts if draft.role == "user"])
+    if upcoming in notes:
+        messages += await _user_messages(feed, [notes[last]])
     return with_real_results(messages)
 
 
@@ -110,8 +145,15 @@ async def _question_again(feed: SavedFeed, runs: Sequence[Run]) -> list[ChatMess
 
 
 def _question(conversation: Conversation, run: Run) -> list[Draft]:
-    asker = conversation.tree.owners.get(run.parent or "")
-    return [] if asker is None or isinstance(asker, Run) else asker.drafts
+    question = conversation.tree.question_of(_all_tries(conversation, run)[0])
+    return question.drafts if question else []
+
+
+def _all_tries(conversation: Conversation, run: Run) -> list[Run]:
+    tries = [run]
+    while earlier := conversation.runs_by_id.get(tries[-1].retries or ""):
+        tries.append(earlier)
+    return tries[::-1]
 
 
 async def _user_messages(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessage]:
@@ -122,19 +164,16 @@ async def _user_messages(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessa
     ]
 
 
-def _steps(run: Run, after: str) -> list[Draft]:
+def _steps(run: Run, drafts: list[Draft], after: str, saved_calls: list[str]) -> list[Draft]:
     """A draft for each step, since the parts of parallel tasks are mixed in the reply."""
     steps: dict[str | None, Draft] = {}
     private = {key for key, tries in run.steps.items() if IN_TOOL in (tries[0].start.label or "")}
-    for slot in _replies(run):
-        is_card = slot.part.get("toolCallId", "").startswith(CARD_PREFIX)
-        if slot.source and slot.source.serial > after and not is_card:
+    for slot in (slot for draft in drafts if draft.role == "assistant" for slot in draft.slots):
+        call_id = slot.part.get("toolCallId", "")
+        is_new = not (call_id.startswith(CARD_PREFIX) or (run.retries and call_id in saved_calls))
+        if slot.source and slot.source.serial > after and is_new:
             steps.setdefault(slot.source.step_id, Draft("", "", "assistant")).slots.append(slot)
     return [draft for key, draft in steps.items() if key not in private]
-
-
-def _replies(run: Run) -> Iterator[Slot]:
-    return (slot for draft in run.drafts if draft.role == "assistant" for slot in draft.slots)
 
 
 def _unanswered_calls(state: State | None) -> list[str]:
@@ -152,7 +191,7 @@ def _unanswered_calls(state: State | None) -> list[str]:
     return []
 
 
-async def _result(feed: SavedFeed, run: Run | None, call_id: str) -> ChatMessage:
-    if slot := run and run.transcript.calls.get(call_id):
+async def _result(feed: SavedFeed, tries: list[Run], call_id: str) -> ChatMessage:
+    if slot := call_in(tries, call_id):
         return (await whole_prompt(feed, [Draft("", "", "assistant", [slot])]))[-1]
     return {"role": "tool", "tool_call_id": call_id, "content": INTERRUPTED}
