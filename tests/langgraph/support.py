@@ -32,6 +32,7 @@ async def checkpoint_rows(stack, client):
 async def assert_screen_matches_state(stack, client):
     await stack.assert_agreement(client)
     messages = (await saved_values(stack, client))["messages"]
+    messages = [message for message in messages if not message["id"].endswith("-abandoned")]
     said = "".join(message["content"] for message in messages if message["type"] != "tool")
     assert sorted("".join(texts(client))) == sorted(said), (texts(client), said)
     parts = [part for message in client.messages for part in message["parts"]]

@@ -139,6 +139,6 @@ async def test_only_an_approver_passes_a_breakpoint(stack, journal, connect):
     thread = await new_thread(sdk)
     await sdk.runs.wait(thread, "paused", input=asking("Go"))
     with pytest.raises(PermissionDeniedError, match="approve"):
-        await sdk.runs.wait(thread, "paused", command={"resume": True})
+        await sdk.runs.create(thread, "paused", command={"resume": True})
     allowed = await connect(stack, user="sam")
     assert len(said(await allowed.runs.wait(thread, "paused", command={"resume": True}))) == 3

@@ -87,6 +87,7 @@ class ReportingSaver(RecordSaver):
         # To a retry, a task that raised must look like one whose worker died.
         if ERROR in channels and _HANDLED_ERROR not in channels:
             return
+        asked = dict(writes).get(INTERRUPT, ())
         writes = [
             (channel, self._errors.for_storage(value) if channel == ERROR else value)
             for channel, value in writes
@@ -95,7 +96,7 @@ class ReportingSaver(RecordSaver):
         node = task_path.partition("pull, ")[2]
         with self._lock:
             InMemorySaver.put_writes(self, config, writes, task_id, task_path)
-            self._answers.note_asked(task_id, dict(writes).get(INTERRUPT, ()))
+            self._answers.note_asked(task_id, asked)
             changes = self.changes() | self._answers.changes(is_step_over=False)
             self._report(Put(changes, is_root, writes, task_id, node, node == START))
 
