@@ -3,7 +3,9 @@
 import asyncio
 from dataclasses import replace
 from datetime import timedelta
+from typing import Annotated
 
+from pydantic import AfterValidator
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, CancelledError
@@ -56,8 +58,14 @@ def measure() -> None:
     """Use the bench."""
 
 
+def check_car(car: str) -> str:
+    if car == "unknown":
+        raise OSError(f"{PRIVATE} (validator)")
+    return car
+
+
 @tool
-def model() -> str:
+def model(car: Annotated[str, AfterValidator(check_car)]) -> str:
     """Name the car's model."""
     return "T"
 
