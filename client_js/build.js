@@ -53,6 +53,7 @@ function internalNames() {
   const visit = (node) => {
     if (ts.isStringLiteralLike(node) && isKey(node)) others.add(node.text);
     if (ts.isIdentifier(node)) {
+      if (isInDictionary(node)) others.add(node.text);
       if (isMemberName(node)) (isInternal(node) ? members : others).add(node.text);
       if (ownersOf(node).some((type) => isForeign(type, node.text))) others.add(node.text);
     }
@@ -71,6 +72,13 @@ function isMemberName(node) {
   const { parent } = node;
   const isField = ts.isParameterPropertyDeclaration(parent, parent.parent);
   return parent.name === node && (isField || ts.isClassElement(parent) || ts.isTypeElement(parent));
+}
+
+/** Whether `node` is a key beside a quoted one, as among headers that are given no type. */
+function isInDictionary(node) {
+  const { name, parent: literal } = node.parent;
+  if (name !== node || !ts.isObjectLiteralExpression(literal)) return false;
+  return literal.properties.some((each) => each.name && ts.isStringLiteral(each.name));
 }
 
 /** Whether a string names a property, as in `"id" in part` or `part["id"]`. */
