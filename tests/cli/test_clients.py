@@ -6,6 +6,7 @@ import pytest
 
 from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall
 from tests.cli.support import APP, eventually
+from tests.support import publish_only
 
 pytestmark = pytest.mark.stack(APP)
 
@@ -65,6 +66,19 @@ async def test_chat_on_pipes(stack, command):
     assert "ModelError" in stack.worker.log
     assert "Traceback" not in stack.worker.log
     assert "\x1b" not in rejoined.output + stack.worker.log
+
+
+async def test_chat_retries_a_run_and_marks_a_message_that_was_not_taken(stack, command):
+    script = stack.model.on("Shaky", ToolCall("weather", {"city": "Oslo"}), HttpError(400), "Dry.")
+    await publish_only(await stack.client("retried"), "Never posted")
+    chat = command("chat", "retried", "--url", stack.gateway.url)
+
+    chat.type("Shaky\n/retry\n")
+
+    await chat.shows("Dry.")
+    assert "> Never posted\n[not taken: skipped]" in chat.output
+    assert chat.output.count("* weather") == 1
+    assert "Sunny in Oslo" in script.requests[-1].tool_results[0]
 
 
 async def test_chat_approves_only_what_it_has_shown(stack, command):

@@ -4,7 +4,7 @@ import httpx
 import pytest
 from playwright.async_api import expect
 
-from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, Usage
+from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall, Usage
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -101,17 +101,67 @@ async def test_a_run_that_fails_before_any_output_says_why_and_can_be_asked_agai
     await tab.runs_are("Done")
 
 
-async def test_a_message_that_the_gateway_turns_down_can_be_sent_again(tab):
-    refusal = {"error": "Your plan has run out."}
-    await tab.page.route("**/api/chat", lambda route: route.fulfill(status=403, json=refusal))
-    await tab.say("Hello")
-    await expect(tab.alert).to_have_text("Not delivered. Your plan has run out.")
+async def test_trying_again_keeps_the_steps_that_finished(tab, open_tab, model):
+    refund = ToolCall("refund", {"order": "A1"})
+    script = model.on("Pay back", refund, HttpError(400), ["Half a", Hang()], "Refunded.")
+    await tab.say("Pay back")
+    await tab.button("Approve").click()
+    await tab.runs_are("Failed")
+    other = await open_tab(beside=tab)
+    await expect(other.page.locator(".run-footer button").first).to_have_text("Try again")
 
-    await tab.page.unroute("**/api/chat")
+    await other.button("Try again").click()
+    await tab.shows("Half a")
+    await tab.button("Stop").click()
+    await tab.button("Continue").click()
+
+    for each in (tab, other):
+        await each.shows("Refunded.")
+        await each.runs_are("Done")
+        await expect(each.tool("refund")).to_contain_text("refunded A1")
+        await expect(each.scroller).not_to_contain_text("HTTP 400")
+    assert [request.tool_results for request in script.requests[1:]] == [["refunded A1"]] * 3
+
+
+async def turn_down(tab, status, headers=None):
+    refusal = {"status": status, "json": {"error": "Your plan has run out."}, "headers": headers}
+    await tab.page.route("**/api/chat", lambda route: route.fulfill(**refusal), times=1)
+
+
+async def test_every_tab_sees_that_a_refused_message_was_not_taken(tab, open_tab, model):
+    script = model.on("Transfer 500", "Sent.")
+    other = await open_tab(beside=tab)
+    await tab.page.clock.install()
+    await turn_down(tab, 429, {"Retry-After": "20"})
+
+    await tab.say("Transfer 500")
+
+    await expect(tab.alert).to_contain_text("Not taken. Your plan has run out. You can try again")
+    await expect(other.scroller).to_contain_text("Not taken: the server refused it.")
+    await expect(tab.button("Try again")).to_be_disabled()
+    await tab.page.clock.fast_forward(20_000)
     await tab.button("Try again").click()
-    await tab.shows("OK.")
-    await expect(tab.questions).to_have_text(["Hello"])
-    await expect(tab.alert).to_be_hidden()
+    for each in (tab, other):
+        await each.shows("Sent.")
+        await expect(each.alert).to_be_hidden()
+        await expect(each.button("Send again")).to_be_hidden()
+    assert str(script.requests[0].messages).count("Transfer 500") == 1
+
+
+async def test_discard_withdraws_a_message_for_every_tab(tab, open_tab, model):
+    script = model.on("Never mind", "Fine.")
+    other = await open_tab(beside=tab)
+    await turn_down(tab, 503, {"Retry-After": "3600"})
+    await tab.say("Transfer 900")
+    await expect(tab.alert).to_contain_text("Not delivered.")
+
+    await tab.button("Discard").click()
+
+    for each in (tab, other):
+        await expect(each.scroller).to_contain_text("Not taken: it was discarded.")
+    await other.say("Never mind")
+    await tab.shows("Fine.")
+    assert "Transfer 900" not in str(script.requests[0].messages)
 
 
 async def test_a_message_on_its_way_survives_leaving_the_conversation(tab, model):
@@ -127,10 +177,33 @@ async def test_a_message_on_its_way_survives_leaving_the_conversation(tab, model
     await tab.shows("Heard.")
 
 
+async def test_an_unsent_message_and_a_draft_survive_a_reload(tab, model):
+    script = model.on("Unsent", "Heard.")
+    await tab.say("Hello")
+    await tab.runs_are("Done")
+    await tab.page.route("**/api/files*", lambda route: route.abort())
+    file = {"name": "big.txt", "mimeType": "text/plain", "buffer": bytes(20_000)}
+    await tab.page.locator("input[type=file]").set_input_files([file])
+    await tab.say("Unsent")
+    await expect(tab.questions).to_have_text(["Hello", "Unsent"])
+    await tab.box.fill("A draft")
+
+    await tab.reload()
+
+    await expect(tab.box).to_have_value("Unsent\nA draft")
+    await expect(tab.page.get_by_text("This was not delivered.")).to_be_visible()
+    await tab.say("Unsent")
+    await tab.shows("OK.", "Heard.")
+    await tab.reload()
+    await tab.shows("OK.", "Heard.")
+    await expect(tab.box).to_have_value("")
+    assert len(script.requests) == 1
+
+
 async def test_a_deleted_conversation_leaves_no_title_behind(tab, url):
     await tab.say("My secret")
     await tab.runs_are("Done")
-    name = await tab.page.evaluate("Object.keys(localStorage)[0].split('/').at(-1)")
+    name = httpx.URL(tab.page.url).params["session"]
 
     async with httpx.AsyncClient(trust_env=False) as http:
         deleted = await http.delete(f"{url}/api/session", params={"sessionName": name})

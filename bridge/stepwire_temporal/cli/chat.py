@@ -13,6 +13,7 @@ from rich.text import Text
 
 from stepwire.errors import InvalidInput, Refused, StepwireError
 from stepwire.fold.run import Run
+from stepwire.fold.transcript import Draft
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
 from stepwire_temporal.cli.display import Block, Display, Pipe, Screen, blocks_of, describe_call
@@ -22,7 +23,7 @@ from stepwire_temporal.cli.viewer import Viewer
 
 _YES = re.compile(r"y(es)?[.!]?", re.IGNORECASE)
 _NO = re.compile(r"no?(?:[\s,.:!]+(.*))?", re.IGNORECASE | re.DOTALL)
-_HELP = "Ctrl-C stops a reply, Ctrl-D leaves. Also: /regenerate, /edit TEXT."
+_HELP = "Ctrl-C stops a reply, Ctrl-D leaves. Also: /retry, /regenerate, /edit TEXT."
 
 
 def run_chat(name: str | None, url: str, headers: Mapping[str, str]) -> None:
@@ -73,6 +74,7 @@ class Chat:
     async def _take_turn(self) -> None:
         call = next(self._pending_calls(), None)
         if call is None:
+            self._offer_retry()
             await self._say(await self._read("> "))
         elif call["state"] == "approval-requested":
             await self._decide(call)
@@ -82,6 +84,11 @@ class Chat:
             value = parse_json(line)
             result = line if value is None and line != "null" else value
             await self._session.answer(self._still_pending(call), result)
+
+    def _offer_retry(self) -> None:
+        runs = self._session.runs
+        if runs and runs[-1].status in ("error", "cancelled") and self._console.is_terminal:
+            self._console.print(Text("/retry goes on from the steps that finished.", "dim"))
 
     async def _decide(self, call: Part) -> None:
         self._print(f"Allow {await self._describe(call)}?")
@@ -116,7 +123,9 @@ class Chat:
         session = self._session
         command, _, text = line.partition(" ")
         with self._stoppable() as stop:
-            if command == "/regenerate":
+            if command == "/retry":
+                run_id = await session.retry()
+            elif command == "/regenerate":
                 run_id = await session.regenerate()
             elif command == "/edit":
                 run_id = await session.edit(self._last_question(), text.strip())
@@ -139,10 +148,16 @@ class Chat:
                 was_open = node.end is None
                 await self._watch(node.id, stop)
                 self.failed |= was_open and node.status == "error"
-            elif node.draft.key not in self._printed:
-                self._printed.add(node.draft.key)
-                text = " ".join(slot.part.get("text", "") for slot in node.draft.slots)
-                self._print(f"> {inert(text)}")
+            else:
+                self._show_question(node.draft)
+
+    def _show_question(self, draft: Draft) -> None:
+        reason = self._session.not_taken.get(draft.id)
+        key = f"{draft.key} {reason}" if reason else draft.key
+        if key not in self._printed:
+            self._printed.add(key)
+            text = " ".join(slot.part.get("text", "") for slot in draft.slots)
+            self._print(f"> {inert(text)}" + (f"\n[not taken: {reason}]" if reason else ""))
 
     async def _watch(self, run_id: str, stop: asyncio.Event) -> Run:
         """Show a run until it ends or needs the user."""

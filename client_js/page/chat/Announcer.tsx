@@ -15,7 +15,7 @@ export function Announcer({ snapshot: { runs, messages } }: { snapshot: Snapshot
     for (const run of runs) {
       const before = open.current.get(run.id);
       const isOpen = run.status === "active" || run.status === "suspended";
-      if (before !== run.status && (before || isOpen)) news.push(describe(run, messages));
+      if (before !== run.status && (before || isOpen)) news.push(describe(run, runs, messages));
       if (isOpen) open.current.set(run.id, run.status);
       else open.current.delete(run.id);
     }
@@ -29,7 +29,7 @@ export function Announcer({ snapshot: { runs, messages } }: { snapshot: Snapshot
   );
 }
 
-function describe(run: Run, messages: readonly Message[]): string {
+function describe(run: Run, runs: readonly Run[], messages: readonly Message[]): string {
   switch (run.status) {
     case "active":
       return "The assistant is replying.";
@@ -40,7 +40,7 @@ function describe(run: Run, messages: readonly Message[]): string {
     case "error":
       return `The reply failed. ${run.error ?? ""}`;
     case "complete": {
-      const text = replyText(messages, run);
+      const text = replyText({ messages, runs }, run);
       return text.length > SPOKEN_LENGTH ? "A long reply is ready." : `The assistant said: ${text}`;
     }
   }

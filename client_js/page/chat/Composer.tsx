@@ -1,6 +1,7 @@
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 
 import { StepwireError } from "../../src/index.ts";
+import { savedDraft, saveDraft, takeUnsent } from "../session/unsent.ts";
 import { useAction } from "../session/useAction.ts";
 import { useCurrentSession } from "../session/useSession.ts";
 import { Icon, IconButton } from "../widgets/Icon.tsx";
@@ -34,14 +35,32 @@ export function Composer({ name, canStop, canSteer, onSend }: ComposerProps) {
   const session = useCurrentSession();
   const action = useAction();
   const picker = useRef<HTMLInputElement>(null);
-  const [draft, setDraft] = useState(drafts.get(name) ?? EMPTY);
+  const [draft, setDraft] = useState(
+    () => drafts.get(name) ?? { ...EMPTY, text: savedDraft(name) },
+  );
+  const [isRestored, setRestored] = useState(false);
   const isBlank = !draft.text.trim() && draft.files.length === 0;
-  useLayoutEffect(() => void drafts.set(name, draft), [name, draft]);
+  useLayoutEffect(() => {
+    drafts.set(name, draft);
+    saveDraft(name, draft.text);
+  }, [name, draft]);
+  useEffect(() => {
+    let isMounted = true;
+    function restore() {
+      const text = isMounted && takeUnsent(session, name);
+      if (!text) return;
+      setDraft((since) => merged({ text, files: [] }, since));
+      setRestored(true);
+    }
+    session.ready.then(restore, () => undefined); // the chat shows why the connection failed
+    return () => void (isMounted = false);
+  }, [session, name]);
   useEffect(focusComposer, []);
 
   function submit(how: "send" | "steer") {
     if (isBlank) return;
     setDraft(EMPTY);
+    setRestored(false);
     focusComposer();
     onSend();
     action.run(async () => {
@@ -78,6 +97,9 @@ export function Composer({ name, canStop, canSteer, onSend }: ComposerProps) {
   return (
     <>
       <Problem text={action.problem} />
+      {isRestored && !isBlank && (
+        <p class="notice">This was not delivered. Attach any files again before you send it.</p>
+      )}
       <div
         class="composer"
         onPaste={onPaste}

@@ -7,11 +7,11 @@ import { useAction } from "../session/useAction.ts";
 import { useCurrentSession } from "../session/useSession.ts";
 import { CopyButton } from "../widgets/CopyButton.tsx";
 import { IconButton } from "../widgets/Icon.tsx";
-import { Problem } from "../widgets/Problem.tsx";
 import { TextBox } from "../widgets/TextBox.tsx";
 import { Attachment } from "./Attachment.tsx";
 import { Branches } from "./Branches.tsx";
 import { focusComposer } from "./Composer.tsx";
+import { Delivery } from "./Delivery.tsx";
 
 const STEERS = {
   pending: "Steer: the model reads it at its next step",
@@ -22,13 +22,13 @@ const STEERS = {
 /** A background child's outcome reaches the model as a steer, but no person said it. */
 const REPORT_ID = /^child-.+-report/;
 
-export const Question = memo(function Question({
-  message,
-  busy,
-}: {
+interface QuestionProps {
   message: Message;
   busy: boolean;
-}) {
+  isLast: boolean;
+}
+
+export const Question = memo(function Question({ message, busy, isLast }: QuestionProps) {
   const session = useCurrentSession();
   const action = useAction();
   const [edited, setEdited] = useState<string>();
@@ -83,22 +83,7 @@ export const Question = memo(function Question({
           </div>
         </>
       )}
-      {message.delivery === "failed" ? (
-        <Problem text={`Not delivered. ${message.error?.message ?? ""}`}>
-          <button
-            type="button"
-            class="button"
-            onClick={() => action.run(() => session.retry(message.key))}
-          >
-            Try again
-          </button>
-          <button type="button" class="button" onClick={() => session.discard(message.key)}>
-            Discard
-          </button>
-        </Problem>
-      ) : (
-        <Problem text={action.problem} />
-      )}
+      <Delivery {...{ message, isLast, action }} />
     </article>
   );
 });

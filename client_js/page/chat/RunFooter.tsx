@@ -16,25 +16,40 @@ interface RunFooterProps {
   run: Run;
   queued: boolean;
   busy: boolean;
+  /** Whether no other reply follows. Only then can the run be carried on. */
+  isLatest: boolean;
 }
 
 /** The end of a reply's wire: how the run stands, and what can be done with it. */
-export const RunFooter = memo(function RunFooter({ run, queued, busy }: RunFooterProps) {
+export const RunFooter = memo(function RunFooter({ run, queued, busy, isLatest }: RunFooterProps) {
   const session = useCurrentSession();
   const action = useAction();
   const ended = run.status !== "active" && run.status !== "suspended";
   const [isAsking, setAsking] = useState(false);
   const canSumUp = !ended && !queued && !run.cancelRequested && !isSummingUp(run);
 
-  function regenerate() {
+  const canRetry = isLatest && (run.status === "error" || run.status === "cancelled");
+
+  function ask(how: "retry" | "regenerate") {
     focusComposer();
-    action.run(() => session.regenerate(run.id));
+    action.run(() => session[how](run.id));
   }
 
   return (
     <div class="run-footer">
       <div class="actions">
         <span class={`status ${queued ? "suspended" : run.status}`}>{statusOf(run, queued)}</span>
+        {canRetry && (
+          <button
+            type="button"
+            class="button"
+            title="Keeps the steps that finished, and goes on from there"
+            disabled={busy}
+            onClick={() => ask("retry")}
+          >
+            {run.status === "error" ? "Try again" : "Continue"}
+          </button>
+        )}
         <Branches of={run.id} branch={run.branch} noun="reply" />
         {canSumUp && !isAsking && (
           <button type="button" class="sum-up" onClick={() => setAsking(true)}>
@@ -43,8 +58,13 @@ export const RunFooter = memo(function RunFooter({ run, queued, busy }: RunFoote
         )}
         {ended && (
           <span>
-            <CopyButton label="Copy reply" text={() => replyText(session.snapshot.messages, run)} />
-            <IconButton icon="retry" label="Regenerate" disabled={busy} onClick={regenerate} />
+            <CopyButton label="Copy reply" text={() => replyText(session.snapshot, run)} />
+            <IconButton
+              icon="retry"
+              label="Regenerate"
+              disabled={busy}
+              onClick={() => ask("regenerate")}
+            />
           </span>
         )}
       </div>

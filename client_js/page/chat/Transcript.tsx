@@ -15,9 +15,11 @@ interface TranscriptProps {
 }
 
 export function Transcript({ messages, runs, busy }: TranscriptProps) {
-  const turns = turnsOf(messages, runs);
+  const shown = withFooters(messages, runs);
+  const turns = turnsOf(messages, shown);
   const working = runs.find((run) => run.status === "active");
-  const isStarting = busy && !working && runs.at(-1) !== turns.at(-1)?.at(-1);
+  const isStarting = busy && !working && shown.at(-1) !== turns.at(-1)?.at(-1);
+  const lastReplied = turns.findLast((rows) => rows.some(isRun));
   return (
     <>
       {turns.map((rows) => (
@@ -25,6 +27,8 @@ export function Transcript({ messages, runs, busy }: TranscriptProps) {
           key={keyOf(rows[0])}
           rows={rows}
           busy={busy}
+          isLast={rows === turns.at(-1)}
+          hasLastRun={rows === lastReplied}
           queued={!working || !rows.includes(working)}
         />
       ))}
@@ -35,6 +39,13 @@ export function Transcript({ messages, runs, busy }: TranscriptProps) {
       )}
     </>
   );
+}
+
+/** A retry's footer stands for the run that it carries on. A rejected question says why itself. */
+function withFooters(messages: readonly Message[], runs: readonly Run[]): Run[] {
+  const retried = new Set(runs.map((run) => run.retries));
+  const rejected = new Set(messages.filter((each) => each.notTaken).map(({ key }) => key));
+  return runs.filter((run) => !retried.has(run.id) && !rejected.has(run.parent ?? ""));
 }
 
 /** Each question with all that follows it. */
@@ -60,18 +71,21 @@ function turnsOf(messages: readonly Message[], runs: readonly Run[]): [Row, ...R
 interface TurnProps {
   rows: Row[];
   busy: boolean;
+  isLast: boolean;
+  hasLastRun: boolean;
   /** Whether an active run in this turn waits for an earlier one. */
   queued: boolean;
 }
 
 /** Rows keep their identity until they change, so a token renders one turn and one message. */
-const Turn = memo(function Turn({ rows, busy, queued }: TurnProps) {
+const Turn = memo(function Turn({ rows, busy, isLast, hasLastRun, queued }: TurnProps) {
   function view(row: Row) {
     if (isRun(row)) {
       const waits = queued && row.status === "active";
-      return <RunFooter key={keyOf(row)} run={row} queued={waits} busy={busy} />;
+      const isLatest = hasLastRun && row === rows.findLast(isRun);
+      return <RunFooter key={keyOf(row)} run={row} queued={waits} {...{ busy, isLatest }} />;
     }
-    if (row.role === "user") return <Question key={row.key} message={row} busy={busy} />;
+    if (row.role === "user") return <Question key={row.key} message={row} {...{ busy, isLast }} />;
     const run = rows.filter(isRun).find(({ id }) => id === row.runId);
     return <Reply key={row.key} message={row} run={run} />;
   }
@@ -81,7 +95,8 @@ const Turn = memo(function Turn({ rows, busy, queued }: TurnProps) {
 
 function isSameTurn(a: TurnProps, b: TurnProps): boolean {
   const sameRows = a.rows.length === b.rows.length && a.rows.every((row, at) => row === b.rows[at]);
-  return sameRows && a.busy === b.busy && a.queued === b.queued;
+  const flags = ["busy", "isLast", "hasLastRun", "queued"] as const;
+  return sameRows && flags.every((flag) => a[flag] === b[flag]);
 }
 
 function isRun(row: Row): row is Run {

@@ -61,12 +61,12 @@ function change(write: () => void): void {
   dispatchEvent(new StorageEvent("storage")); // the browser tells only the other tabs
 }
 
-/** Storage can be blocked or full. The chat works without its list. */
-function ifAvailable<T>(use: () => T): T | undefined {
+/** Storage can be blocked or full. The chat works without it. */
+export function ifAvailable<T>(use: () => T): T | undefined {
   try {
     return use();
   } catch (error) {
-    console.warn("The list of conversations is unavailable.", error);
+    console.warn("The browser's storage is unavailable.", error);
     return undefined;
   }
 }

@@ -1,4 +1,4 @@
-import type { Attempt, Message, Run, Step } from "../../src/index.ts";
+import type { Attempt, Run, Snapshot, Step } from "../../src/index.ts";
 import { textOf } from "./parts.ts";
 
 export function stepsOf(run: Run): Step[] {
@@ -47,10 +47,17 @@ export function tokensOf(attempts: readonly Attempt[]): { input: number; output:
   return { input: total("inputTokens"), output: total("outputTokens") };
 }
 
-export function replyText(messages: readonly Message[], run: Run): string {
+/** What a run said, after what the runs that it carries on had said. */
+export function replyText(
+  { messages, runs }: Pick<Snapshot, "messages" | "runs">,
+  run: Run,
+): string {
+  const ids = new Set<string | undefined>([run.id]);
+  for (const { id, retries } of runs.toReversed()) if (retries && ids.has(id)) ids.add(retries);
   return messages
-    .filter((message) => message.runId === run.id && message.role === "assistant")
+    .filter((message) => ids.has(message.runId) && message.role === "assistant")
     .map(textOf)
+    .filter(Boolean)
     .join("\n\n");
 }
 

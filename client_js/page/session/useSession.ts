@@ -3,6 +3,7 @@ import { useContext, useEffect, useState } from "preact/hooks";
 
 import { connect, type Session, type Snapshot } from "../../src/index.ts";
 import { answerBrowserTools } from "./browserTools.ts";
+import { saveUnsent } from "./unsent.ts";
 
 export const SessionContext = createContext<Session | undefined>(undefined);
 
@@ -18,6 +19,7 @@ export function useSession(name: string): [Session, Snapshot] {
     };
     const stopShowing = session.subscribe(() => (frame ||= requestAnimationFrame(show)));
     const stopAnswering = answerBrowserTools(session);
+    saveUnsent(session, name);
     show();
     return () => {
       stopShowing();
