@@ -4,7 +4,10 @@ import type { ChatTransport, UIMessage, UIMessageChunk } from "ai";
 
 import { ChunkWriter } from "./ai-sdk/chunks.ts";
 import { act } from "./ai-sdk/requests.ts";
-import type { Run, Session, Snapshot } from "./types.ts";
+import type { Message, Run, Session, Snapshot } from "./types.ts";
+
+/** A message for the chat. `notTaken` says why no model reads it, if none does. */
+export type ChatMessage<M extends UIMessage = UIMessage> = M & Pick<Message, "notTaken">;
 
 /** A transport for `useChat`. The session stays yours to close. */
 export function chatTransport<M extends UIMessage = UIMessage>(session: Session): ChatTransport<M> {
@@ -41,13 +44,19 @@ export function chatTransport<M extends UIMessage = UIMessage>(session: Session)
 }
 
 /** A snapshot's messages, for `useChat`'s `messages` option or its `setMessages`. */
-export function chatMessages({ messages, runs }: Snapshot): UIMessage[] {
-  return messages.map(({ id, role, metadata, runId, parts }) => {
+export function chatMessages({ messages, runs }: Snapshot): ChatMessage[] {
+  return messages.map(({ id, role, metadata, runId, parts, notTaken }) => {
     const run = runs.find((each) => each.id === runId && each.status === "suspended");
     const marked = parts.map((part) =>
       "toolCallId" in part ? { ...part, providerExecuted: !isForBrowser(part, run) } : part,
     );
-    return { id, role, metadata, parts: marked as UIMessage["parts"] };
+    return {
+      id,
+      role,
+      metadata,
+      parts: marked as UIMessage["parts"],
+      ...(notTaken && { notTaken }),
+    };
   });
 }
 
@@ -81,15 +90,17 @@ function follow(session: Session, reply: ReturnType<typeof act>): ReadableStream
         controller.close();
       };
       let wasShown = false;
-      const update = ({ runs, messages, connection, error }: Snapshot) => {
+      const update = ({ runs, messages, connection, error, incomplete, busy }: Snapshot) => {
         const run = runs.find(({ id }) => id === runId);
         if (run) {
-          const replies = messages.filter((each) => each.runId === runId && each.role !== "user");
-          const first = Math.max(
-            0,
-            replies.findIndex(({ id }) => id === from?.id),
-          );
-          writer.write(replies.slice(first), (call) => isForBrowser(call, run));
+          const first = messages.findIndex(({ id }) => id === from?.id);
+          const isCarriedOn = (id?: string) => first >= 0 && runs.some((r) => r.retries === id);
+          const replies = messages
+            .slice(Math.max(first, 0))
+            .filter(
+              (each) => each.role !== "user" && (each.runId === runId || isCarriedOn(each.runId)),
+            );
+          writer.write(replies, (call) => isForBrowser(call, run));
           wasShown = true;
         }
         if (run && !isStreaming(run)) close(lastChunk(run));
@@ -97,6 +108,8 @@ function follow(session: Session, reply: ReturnType<typeof act>): ReadableStream
           close({ type: "finish", finishReason: "interrupted" });
         else if (connection === "failed" || connection === "closed") {
           close({ type: "error", errorText: error?.message ?? "The session is closed." });
+        } else if (!run && incomplete && !busy) {
+          close({ type: "error", errorText: "The channel lost this message." });
         }
       };
       unsubscribe = session.subscribe(update);

@@ -4,7 +4,8 @@ import { useChat, type UseChatHelpers } from "@ai-sdk/react";
 import { type ChatInit, type ChatStatus, type ChatTransport, generateId, type UIMessage } from "ai";
 import { useCallback, useEffect, useMemo, useState, useSyncExternalStore } from "react";
 
-import { chatMessages, chatTransport } from "./ai-sdk.ts";
+import { type ChatMessage, chatMessages, chatTransport } from "./ai-sdk.ts";
+import { RETRY } from "./ai-sdk/requests.ts";
 import { invalid } from "./errors.ts";
 import type { Session, Snapshot } from "./types.ts";
 
@@ -15,7 +16,6 @@ export type SessionChatOptions<M extends UIMessage> = Pick<
 
 export type SessionChat<M extends UIMessage> = Pick<
   UseChatHelpers<M>,
-  | "messages"
   | "status"
   | "error"
   | "clearError"
@@ -24,7 +24,11 @@ export type SessionChat<M extends UIMessage> = Pick<
   | "stop"
   | "addToolApprovalResponse"
   | "addToolOutput"
->;
+> & {
+  messages: ChatMessage<M>[];
+  /** Carries on from the finished steps of a failed or stopped run, or sends a message again. */
+  retry: () => Promise<void>;
+};
 
 /**
  * `useChat` for a session. It shows what the session holds, whichever tab that came from, and
@@ -37,7 +41,7 @@ export function useSessionChat<M extends UIMessage = UIMessage>(
   const subscribe = useCallback((notify: () => void) => session.subscribe(notify), [session]);
   const read = () => session.snapshot;
   const snapshot = useSyncExternalStore(subscribe, read, read);
-  const messages = useMemo(() => chatMessages(snapshot) as M[], [snapshot]);
+  const messages = useMemo(() => chatMessages(snapshot) as ChatMessage<M>[], [snapshot]);
   const [id, transport, handedOver] = useMemo(
     () => [generateId(), withoutAbort(chatTransport<M>(session)), new Set<string>()] as const,
     [session],
@@ -74,14 +78,13 @@ export function useSessionChat<M extends UIMessage = UIMessage>(
 
   // Any tab may have started the run that fails, or the one that leaves the failure behind.
   const { busy } = snapshot;
-  const lastRun = snapshot.runs.at(-1);
-  const runError = lastRun?.status === "error" ? (lastRun.error ?? "The run failed.") : undefined;
+  const [failed, reason] = lastFailure(snapshot) ?? [];
   useEffect(() => {
     if (busy) clearError();
   }, [busy, clearError]);
   useEffect(() => {
-    setFailure(runError === undefined ? undefined : new Error(runError));
-  }, [session, lastRun?.id, runError]);
+    setFailure(reason === undefined ? undefined : new Error(reason));
+  }, [session, failed, reason]);
 
   async function attempt(work: () => Promise<unknown>): Promise<void> {
     clearError();
@@ -105,6 +108,7 @@ export function useSessionChat<M extends UIMessage = UIMessage>(
     clearError,
     sendMessage,
     regenerate: chat.regenerate,
+    retry: () => chat.regenerate({ metadata: RETRY }),
     stop: () => attempt(() => session.cancel()),
     addToolApprovalResponse: ({ id: approvalId, approved, reason }) =>
       answer(() => {
@@ -124,6 +128,15 @@ function withoutAbort<M extends UIMessage>(transport: ChatTransport<M>): ChatTra
     ...transport,
     sendMessages: (request) => transport.sendMessages({ ...request, abortSignal: undefined }),
   };
+}
+
+/** What the conversation ends in, if that is a failure. */
+function lastFailure({ messages, runs }: Snapshot): [id: string, reason: string] | undefined {
+  const [message, run] = [messages.at(-1), runs.at(-1)];
+  if (message?.error) return [message.key, message.error.message];
+  const isUnanswered = message && !message.runId && run?.parent !== message.key;
+  if (isUnanswered) return message.notTaken && [message.key, "The last message was not taken."];
+  return run?.status === "error" ? [run.id, run.error ?? "The run failed."] : undefined;
 }
 
 function callAskedBy({ messages }: Snapshot, approvalId: string): string {

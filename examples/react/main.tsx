@@ -9,7 +9,8 @@ import { useSessionChat } from "stepwire/use-chat";
 declare const GATEWAY: string;
 
 function Chat({ name }: { name: string }) {
-  const { session, runs, busy, connection } = useSession({ gateway: GATEWAY, session: name });
+  const { session, ...snapshot } = useSession({ gateway: GATEWAY, session: name });
+  const { messages, runs, busy, connection } = snapshot;
   const chat = useSessionChat(session, {
     onToolCall({ toolCall: { toolName: tool, toolCallId } }) {
       if (tool === "browser_time_zone") {
@@ -26,6 +27,9 @@ function Chat({ name }: { name: string }) {
   const decide = (id: string, approved: boolean) =>
     void chat.addToolApprovalResponse({ id, approved });
   const canStop = busy || runs.some((run) => run.status === "suspended");
+  const [last, ending] = [messages.at(-1), runs.at(-1)?.status];
+  const canRetry =
+    !busy && (last?.error || last?.notTaken || ending === "error" || ending === "cancelled");
 
   return (
     <main>
@@ -37,9 +41,11 @@ function Chat({ name }: { name: string }) {
             if (!isToolUIPart(part)) return null;
             return <Call key={index} session={session} part={part} decide={decide} />;
           })}
+          {message.notTaken && <small>Not taken ({message.notTaken})</small>}
         </article>
       ))}
       {chat.error && <p role="alert">{chat.error.message}</p>}
+      {canRetry && <button onClick={() => void chat.retry()}>Try again</button>}
       <form action={send}>
         <input name="text" aria-label="Message" autoComplete="off" required />
         <button disabled={busy}>Send</button>

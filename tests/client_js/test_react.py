@@ -13,7 +13,7 @@ from stepwire_temporal.machine.processes import Process
 from stepwire_temporal.machine.temporal import neutral_environment
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.forking import ForkedCommand
-from stepwire_temporal.testing.model import Cut, Gate, Hang, ToolCall
+from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall
 from tests.client_js.driver import PACKAGE
 from tests.page.browser import chromium
 
@@ -151,6 +151,53 @@ async def test_browser_tools_are_answered_after_an_approval(model, open_tab):
     await all_show([tab], f"refund: output-available{'locate: output-error' * 3}Done")
     await expect(tab.get_by_role("alert")).to_be_hidden()
     assert len(script.requests) == 4
+
+
+async def test_another_tab_sees_a_failure_and_carries_on_from_it(model, open_tab):
+    look = ToolCall("lookup", {"key": "k"})
+    script = model.on("Shaky", look, HttpError(400), ["Half", Hang()], "Whole")
+    first = await open_tab()
+    await say(first, "Shaky")
+    await expect(first.get_by_role("alert")).to_contain_text("HTTP 400")
+    second = await open_tab()
+    await expect(second.get_by_role("alert")).to_contain_text("HTTP 400")
+
+    await second.get_by_role("button", name="Try again").click()
+    await all_show([first, second], "Half")
+    await first.get_by_role("button", name="Stop").click()
+    await first.get_by_role("button", name="Try again").click()
+
+    await all_show([first, second], "Whole")
+    for tab in (first, second):
+        await expect(tab.get_by_role("group")).to_have_text("lookup: output-available")
+        await expect(tab.get_by_role("alert")).to_be_hidden()
+    assert script.requests[-1].tool_results == ["value of k"]
+
+
+async def test_every_tab_sees_that_a_refused_message_was_not_taken(model, open_tab):
+    script = model.on("Transfer", "Sent")
+    first, second = await open_tab(), await open_tab()
+    refusal = {"status": 429, "json": {"error": "Slow down."}}
+    await first.route("**/api/chat", lambda route: route.fulfill(**refusal), times=1)
+
+    await say(first, "Transfer")
+
+    await all_show([first, second], "TransferNot taken (refused)")
+    await expect(first.get_by_role("alert")).to_have_text("Slow down.")
+    await second.get_by_role("button", name="Try again").click()
+    await all_show([first, second], "Sent")
+    await expect(first.get_by_role("alert")).to_be_hidden()
+    assert str(script.requests[0].messages).count("Transfer") == 1
+
+
+async def test_a_page_of_another_origin_can_read_retry_after(open_tab):
+    tab = await open_tab()
+
+    async with tab.expect_response("**/api/token*") as token:
+        await tab.reload()
+
+    exposed = await (await token.value).header_value("access-control-expose-headers")
+    assert "Retry-After" in exposed
 
 
 async def test_the_example_type_checks(example):

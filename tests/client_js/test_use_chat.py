@@ -127,6 +127,34 @@ async def test_a_failure_is_shown_and_regenerate_and_edit_follow(stack, client):
     await client.shows("Edited", "OK.")
 
 
+async def test_regenerate_after_an_error_repeats_no_tool(stack, client, shared_journal):
+    script = stack.model.on("Pay", ToolCall("refund", {"order": "once"}), HttpError(400), "Paid.")
+    await client.tellChat("sendMessage", {"text": "Pay"})
+    (call,) = calls(await chat_shows(client, "Pay", ""))
+    answer = {"id": call["approval"]["id"], "approved": True}
+    await client.tellChat("addToolApprovalResponse", answer)
+    await chat_shows(client, "Pay", "", status="error")
+
+    await client.tellChat("regenerate")
+
+    (call,) = calls(await chat_shows(client, "Pay", "Paid."))
+    assert call["output"] == "refunded once"
+    assert script.requests[-1].tool_results == ["refunded once"]
+    assert [entry["order"] for entry in shared_journal.entries("refund")].count("once") == 1
+
+
+async def test_regenerate_after_a_refusal_sends_the_message_once(stack, client):
+    script = stack.model.on("Transfer", "Sent.")
+    await client.setHeaders({"x-turn-down": "chat 1 429 1"})
+    await client.tellChat("sendMessage", {"text": "Transfer"})
+    await chat_shows(client, "Transfer", status="error")
+
+    await client.tellChat("regenerate")
+
+    await chat_shows(client, "Transfer", "Sent.")
+    assert str(script.requests[0].messages).count("Transfer") == 1
+
+
 async def test_a_stream_is_resumed_and_only_stop_stops_it(stack, client, connect):
     gate = Gate()
     stack.model.on("Story", ["Once", gate, " upon", Hang()])

@@ -8,8 +8,11 @@ import type { DataPart, ToolPart, UIMessage } from "../wire/ui.ts";
 
 type Request = Pick<
   Parameters<ChatTransport<ChatMessage>["sendMessages"]>[0],
-  "trigger" | "messageId" | "messages"
+  "trigger" | "messageId" | "messages" | "metadata"
 >;
+
+/** As a request's `metadata`, has `regenerate` carry on from a stopped run too. */
+export const RETRY = Symbol();
 
 /** The run to stream and, if it is under way, the message of it that the chat already has. */
 interface Reply {
@@ -34,6 +37,18 @@ export async function act(session: Session, request: Request): Promise<Reply> {
     return { runId: held?.runId, from: subject };
   }
   const target = known(messageId) ?? known(subject.id);
+  const asksForLast = trigger === "regenerate-message" && messageId === undefined;
+  if (asksForLast && target && !isUntaken(target)) {
+    // This is how `useChat` apps try again after an error, and it must not repeat what was done.
+    const { messages: shown, runs } = session.snapshot;
+    const last = runs.at(-1);
+    if (last && (last.status === "error" || request.metadata === RETRY)) {
+      // The chat has dropped its last reply, so the stream brings that back first.
+      const dropped = shown[shown.indexOf(target) + 1];
+      const { runId } = await session.retry(last.id);
+      return { runId: runId ?? undefined, from: dropped && { ...dropped, parts: [] } };
+    }
+  }
   const isEdit = trigger === "submit-message" && messageId !== undefined;
   const { runId } = await ask(session, subject, target, isEdit);
   return { runId: runId ?? undefined };
@@ -47,9 +62,13 @@ function ask(
 ): Promise<Receipt> {
   if (!target) return session.send(contentOf(question));
   if (isEdit) return session.edit(target.key, contentOf(question));
-  if (target.delivery === "failed") return session.retry(target.key);
+  if (isUntaken(target)) return session.retry(target.key);
   const reply = session.snapshot.runs.find(({ parent }) => parent === target.key);
   return session.regenerate(target.role === "user" && reply ? reply.id : target.key);
+}
+
+function isUntaken(message: Message): boolean {
+  return message.delivery === "failed" || !!message.notTaken;
 }
 
 function contentOf({ id, parts }: UIMessage): Content {
