@@ -12,7 +12,7 @@ from tests.client_js.driver import PACKAGE
 
 TOOLS = PACKAGE / "node_modules" / ".bin"
 MANUAL = (PACKAGE.parent / "docs" / "browser.md").read_text()
-EXAMPLES = dict(re.findall(r"```(tsx?)\n(.*?)```", MANUAL, re.DOTALL))
+SCRIPT, *COMPONENTS = re.findall(r"```tsx?\n(.*?)```", MANUAL, re.DOTALL)
 
 
 def run(*command, cwd):
@@ -23,13 +23,13 @@ def run(*command, cwd):
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    """It has the tarball and its one dependency, and neither of the optional peers."""
+    """It has the tarball and its one dependency, and none of the optional peers."""
     directory = tmp_path_factory.mktemp("project")
     (directory / "package.json").write_text('{"type": "module"}')
     # The package's own scripts would rebuild `dist` while other tests read it.
     tarball = run("npm", "pack", "--ignore-scripts", PACKAGE, cwd=directory).split()[-1]
     run("npm", "install", "--prefer-offline", "--no-audit", "--no-fund", tarball, cwd=directory)
-    (directory / "main.ts").write_text(EXAMPLES["ts"])
+    (directory / "main.ts").write_text(SCRIPT)
     return directory
 
 
@@ -64,21 +64,23 @@ def test_the_browser_bundle_stays_small(project, names, options, limit):
 @pytest.mark.asyncio(loop_scope="module")
 async def test_the_manuals_first_example_prints_the_reply(project, stack):
     stack.model.on("Where is my order?", "On its way.")
-    source = EXAMPLES["ts"].replace("http://127.0.0.1:8000", stack.gateway.url)
+    source = SCRIPT.replace("http://127.0.0.1:8000", stack.gateway.url)
     (project / "main.js").write_text(source)
 
     assert await asyncio.to_thread(run, "node", "main.js", cwd=project) == "On its way.\n"
 
 
-def test_the_manuals_component_renders_on_a_server_without_connecting(tmp_path):
-    source = EXAMPLES["tsx"] + (
+@pytest.mark.parametrize(
+    ("name", "markup"), [("Status", "<p>0 messages</p>"), ("Ask", "<button>ready</button>")]
+)
+def test_the_manuals_components_render_on_a_server_without_connecting(tmp_path, name, markup):
+    (component,) = (source for source in COMPONENTS if f"function {name}(" in source)
+    source = component + (
         'import { renderToStaticMarkup } from "react-dom/server";\n'
         "globalThis.fetch = () => process.exit(1);\n"
-        'console.log(renderToStaticMarkup(<Status name="a" />));'
+        f'console.log(renderToStaticMarkup(<{name} name="a" />));'
     )
     (tmp_path / "status.tsx").write_text(source)
     script = run(TOOLS / "esbuild", "status.tsx", "--jsx=automatic", cwd=tmp_path)
 
-    assert (
-        run("node", "--input-type=module", "--eval", script, cwd=PACKAGE) == "<p>0 messages</p>\n"
-    )
+    assert run("node", "--input-type=module", "--eval", script, cwd=PACKAGE) == f"{markup}\n"
