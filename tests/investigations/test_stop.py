@@ -53,6 +53,14 @@ async def test_a_stop_halts_tools_and_children_and_sums_up_through_a_crash(stack
     assert prompt.body["tool_choice"] == "none"
     assert calls(client)[1]["errorText"].startswith("Interrupted")
     await journal.wait_for("release")
+    temporal = await stack.temporal_client()
+    read = []
+    async for workflow in temporal.list_workflows(f"TaskQueue = '{stack.task_queue}'"):
+        stored = await temporal.get_workflow_handle(workflow.id).fetch_history()
+        history = b"".join(event.SerializeToString() for event in stored.events)
+        assert not [text for text in (b"Mitigated", b"the disk", b"disk is") if text in history]
+        read.append(workflow.id)
+    assert run.id in read
 
     later = stack.model.on("Carry on", "Right.")
     assert (await client.wait(await client.send("Carry on"))).status == "complete"

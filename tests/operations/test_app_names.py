@@ -11,6 +11,7 @@ from stepwire import ConfigurationError
 from stepwire_temporal import Agent
 from stepwire_temporal.app import as_app, names_of
 from stepwire_temporal.cli.loading import load_app
+from stepwire_temporal.sandbox import sandboxed_graph
 
 AGENT = 'from stepwire_temporal import Agent\nagent = Agent("openai/scripted")\n'
 GRAPH = """
@@ -103,6 +104,15 @@ def test_the_name_is_the_same_however_the_app_is_loaded(write, loaded, process_i
     assert names == {"support/desk:agent"}
     assert loaded("hr") == "hr/desk:agent"
     assert loaded("hr", name="people") == "people"
+
+
+def test_a_graph_keeps_its_name_in_a_sandbox(write, loaded, process_in):
+    write("support/desk.py", GRAPH)
+    policy = write("sandbox.toml", "")
+    with process_in("support"):
+        assert name(sandboxed_graph("desk:agent", policy)) == "support/desk:agent"
+        assert name(sandboxed_graph("desk:agent", policy, name="help")) == "help"
+    assert loaded(".", "support/desk.py:agent", sandbox=policy) == "support/desk:agent"
 
 
 @pytest.mark.parametrize(

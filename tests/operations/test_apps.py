@@ -10,7 +10,7 @@ from temporalio.api.enums.v1 import EventType
 from temporalio.client import Client, ScheduleSpec
 from temporalio.worker import Worker
 
-from stepwire import ConfigurationError, GatewayError, Invocation, Refused, StepwireError
+from stepwire import ConfigurationError, Invocation, Refused, StepwireError
 from stepwire_temporal import App, Gateway, Resident, StepwirePlugin, open_run, open_step
 from stepwire_temporal.runs.apps import APP_KEY, app_of
 
@@ -110,13 +110,13 @@ async def test_a_gateway_whose_queue_another_app_took_says_so(start_stack, app_i
     stack = await start_stack(app_in("hr"), workers=0)
     stack.app = app_in("support")
     await stack.add_worker()
+    client = await stack.client()
+    body = {"sessionName": client.name, "inputEventId": await publish_only(client, "Hi")}
 
-    with pytest.raises(GatewayError) as refusal:
-        await asked(stack)
-    assert refusal.value.status == 503
+    async with httpx.AsyncClient(base_url=stack.gateway.url) as http:
+        assert (await http.post("/api/chat", json=body)).status_code == 503
+        assert (await http.get("/readyz")).status_code == 503
     assert "belongs to the app 'support/app:agent'" in stack.gateway.log
-    async with httpx.AsyncClient() as http:
-        assert (await http.get(f"{stack.gateway.url}/readyz")).status_code == 503
     assert not stack.model.requests
 
 

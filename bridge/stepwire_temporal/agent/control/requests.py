@@ -16,7 +16,7 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from stepwire.errors import InvalidInput, Refused, ShownError
+from stepwire.errors import InvalidInput, LedgerUnavailable, Refused, ShownError
 from stepwire.fold.run import Run
 from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
 from stepwire.sessions.agent.tenure import Tenure
@@ -35,6 +35,7 @@ STOP_RECORD = "stop"
 MAX_REASON_LENGTH = 1000
 _MAX_ID_LENGTH = 200
 _PATIENCE = 10.0
+_LEDGER_PATIENCE = 2.0
 _OVER = "The run is over."
 
 
@@ -102,8 +103,9 @@ async def stop(
     task_queue: str = DEFAULT_TASK_QUEUE,
 ) -> tuple[Run, str]:
     """Have a run stop with its findings. Returns it, and the workflow that accepted."""
-    request = StopRequest(checked_text(reason, "A stop's reason", MAX_REASON_LENGTH), by)
+    reason = checked_text(reason, "A stop's reason", MAX_REASON_LENGTH)
     run = target_run(feed, run_id)
+    request = await _request_for(feed, reason, by)
     while not (run.end or run.cancel_requested):
         workflow = await _workflow_of(temporal, run)
         seen = (run.status, run.invocation_id)
@@ -111,6 +113,7 @@ async def stop(
             if run.status == "suspended":
                 task_queue = workflow.task_queue if workflow else task_queue
                 app = await (app_of(workflow) if workflow else app_on(temporal, task_queue))
+                await _deny_pending_calls(feed, run, reason)
                 return run, await _stop_suspended(temporal, feed, run, request, task_queue, app)
             handle = temporal.get_workflow_handle(run.invocation_id or "")
             await _acknowledged(handle.execute_update(contracts.STOP, request))
@@ -122,6 +125,17 @@ async def stop(
             ):
                 raise
     raise Refused(_OVER)
+
+
+async def _request_for(feed: SavedFeed, reason: str, by: str | None) -> StopRequest:
+    key = uuid4().hex
+    try:
+        await asyncio.wait_for(
+            feed.ledger.records.put(feed.name, STOP_RECORD, key, reason), _LEDGER_PATIENCE
+        )
+    except (LedgerUnavailable, TimeoutError):  # a run has to be stoppable during an outage too
+        return StopRequest(reason, by)
+    return StopRequest("It was told to stop.", by, key)
 
 
 async def reason_of(feed: SavedFeed, request: StopRequest) -> str:
@@ -164,6 +178,12 @@ def _check_steerable(run: Run) -> None:
         raise Refused(contracts.STOPPING)
 
 
+async def _deny_pending_calls(feed: SavedFeed, run: Run, reason: str) -> None:
+    tenure = Tenure(feed, run.id, run.invocation_id)
+    if tenure.state:
+        await settle_calls(tenure, tenure.state, f"The run was stopped: {reason}")
+
+
 async def _stop_suspended(
     temporal: Client,
     feed: SavedFeed,
@@ -173,9 +193,6 @@ async def _stop_suspended(
     app: str | None,
 ) -> str:
     """Summing up takes a workflow: resume the run in one that is born stopping."""
-    tenure = Tenure(feed, run.id, run.invocation_id)
-    if tenure.state:
-        await settle_calls(tenure, tenure.state, f"The run was stopped: {request.reason}")
     answer = final_answer(feed.conversation, run)
     if answer is None or (planned := plan(feed, answer)).trigger is None:
         raise _MovedOn(_OVER)
