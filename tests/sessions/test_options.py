@@ -9,8 +9,16 @@ from typing import Literal
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 
-from stepwire import AgentSession, ConfigurationError, InvalidInput, Settings
+from stepwire import (
+    AgentSession,
+    ClientSession,
+    ConfigurationError,
+    InvalidInput,
+    Invocation,
+    Settings,
+)
 from stepwire.options import Count, Duration, checked
+from stepwire.relay import serve
 from stepwire_temporal import (
     Agent,
     App,
@@ -20,12 +28,15 @@ from stepwire_temporal import (
     Resident,
     Resource,
     StepwirePlugin,
+    open_run,
+    open_step,
     subagent,
     tool,
 )
 from stepwire_temporal.agent.workflow import AgentWorkflow
 from stepwire_temporal.langgraph import durable
 from stepwire_temporal.langgraph.app import graph_app
+from stepwire_temporal.testing import Stack
 
 AGENT = Agent("openai/scripted")
 GRAPH = (
@@ -38,9 +49,11 @@ TAKERS = [
     (App, {"workflow": AgentWorkflow}),
     (AgentSession, {"session_name": "room"}),
     (Budget, {}),
+    (ClientSession, {"session_name": "room", "gateway": "http://127.0.0.1:9"}),
     (Controls, {"session_name": "room"}),
     (Resident, {"session_name": "room"}),
     (Resource, {"name": "shell", "acquire": print, "release": print}),
+    (Stack, {}),
     (StepwirePlugin, {}),
     (subagent, {"agent": AGENT, "name": "ask", "description": "Ask."}),
 ]
@@ -112,6 +125,15 @@ def test_what_would_be_read_as_true_is_refused():
         tool(approval=lambda amount: amount > 100)(lambda: None)
     with pytest.raises(ConfigurationError, match="allow_anonymous must be True or False, not 'no'"):
         Gateway(AGENT, allow_anonymous="no")
+
+
+async def test_the_scopes_and_the_relay_check_before_they_act():
+    with pytest.raises(ConfigurationError, match="approval_expiry must be a positive timedelta"):
+        open_run(Invocation("room", "event"), approval_expiry=60)
+    with pytest.raises(ConfigurationError, match="label must be text"):
+        open_step(label=7)
+    with pytest.raises(ConfigurationError, match="origins must be a list"):
+        await serve(key="app.key:" + "k" * 32, port=0, origins="http://localhost:5173")
 
 
 async def test_a_call_with_a_wrong_argument_is_invalid_input():

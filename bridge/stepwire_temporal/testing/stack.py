@@ -12,6 +12,7 @@ from pydantic import SecretStr
 
 from stepwire import ClientSession
 from stepwire.errors import ConfigurationError
+from stepwire.options import checked
 from stepwire.settings import Settings
 from stepwire_temporal.machine.ports import LOOPBACK, http_url, reserve_port
 from stepwire_temporal.machine.processes import Process
@@ -33,6 +34,7 @@ class Server(Process):
     """Where a relay serves `/metrics`."""
 
 
+@checked
 class Stack:
     """Temporal, a relay, workers, gateways and a scripted model. Use it in `async with`.
 
