@@ -67,6 +67,8 @@ def subagent(
     made = SubAgent(
         _delegate, name=name, background=background, approval=approval, task_queue=task_queue
     )
+    # The child's calls are not in the parent's log, so the delegation stands for them there.
+    made.at_most_once |= any(tool.at_most_once for tool in agent.tools)
     made.description, made.budget = description, budget
     made.agent = replace(agent, max_steps=budget.steps or agent.max_steps)
     return made
