@@ -120,7 +120,10 @@ export class Log {
     this.#hasLostRun = false;
     for (const message of this.#deliveries.inOrder(start)) this.#fold(message);
     for (const [runId, messages] of this.#standIns) {
-      if (!runs.has(runId)) for (const message of messages) this.#fold(message);
+      for (const message of runs.has(runId) ? [] : messages) {
+        // Next, and before any real one.
+        this.#fold({ ...message, serial: `${this.conversation.lastSerial}!` });
+      }
     }
     tree.selected = selected.flatMap(({ id }) => runs.get(id) ?? tree.owners.get(id) ?? []);
     this.foldedFrom = start;
@@ -180,7 +183,8 @@ function isForged(event: Event): boolean {
 function needs(event: Event): (string | undefined)[] {
   if (isForged(event)) return [];
   if (event.type === "user-part") return [event.parent, event.forkOf, event.runId];
-  if (event.type === "run-start") return [event.parent];
+  if (event.type === "run-start") return [event.parent, event.retries];
+  if (event.type === "regenerate") return [undefined, event.retries];
   return isAgentEvent(event) || event.type === "answer" ? [event.runId] : [];
 }
 

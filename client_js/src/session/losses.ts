@@ -18,7 +18,7 @@ export function lostEnding({ id, parent, first }: Run): ChannelMessage[] {
     transport: { "run-id": id, parent, ...headers },
   });
   return [
-    message("ai-run-start", { "msg-regenerate": first.regenerates }),
+    message("ai-run-start", { "msg-regenerate": first.regenerates, "retry-of": first.retries }),
     message("ai-run-end", {
       "run-reason": "error",
       "error-code": LOST_CODE,

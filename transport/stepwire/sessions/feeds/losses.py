@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
-from uuid import NAMESPACE_URL, uuid5
 
 from stepwire.errors import Refused
 from stepwire.fold.conversation import Conversation
-from stepwire.fold.prompt import INTERRUPTED
+from stepwire.fold.parts import INTERRUPTED
+from stepwire.fold.rules import COUNT
 from stepwire.fold.run import Run
 from stepwire.wire.codec import encode
-from stepwire.wire.events import AgentEvent, Output, Regenerate, RunEnd, RunStart, UserPart
-from stepwire.wire.identity import AGENT_ID
+from stepwire.wire.events import AgentEvent, Input, Output, Regenerate, RunEnd, RunStart, UserPart
+from stepwire.wire.identity import AGENT_ID, derive_id
 
 if TYPE_CHECKING:
     from stepwire.sessions.feeds.feed import Feed
@@ -20,10 +20,6 @@ if TYPE_CHECKING:
 LOST_CODE = "90003"
 """The error code of such an ending: Ably's, for messages that cannot be recovered."""
 LOST = "The channel lost this run's newest messages. Its work may have taken effect."
-
-
-def derive_id(*facts: str) -> str:
-    return str(uuid5(NAMESPACE_URL, "\n".join(("stepwire", *facts))))
 
 
 def has_lost_run(conversation: Conversation) -> bool:
@@ -40,28 +36,36 @@ def lost_runs(session: str, before: Conversation, after: Conversation) -> list[R
     ]
     for event_id, received in before.received.items():
         event = received.event
-        if received.verdict.kind != "count" or event_id in after.received:
-            continue
-        if isinstance(event, Regenerate):
-            parent = event.parent
-        elif isinstance(event, UserPart) and not event.run_id:
-            parent = event.message_id
-        else:
-            continue
-        if event.message_id not in before.state.served:
-            run_id = derive_id(session, "input", event.message_id)
-            starts.append(RunStart(run_id=run_id, invocation_id=run_id, parent=parent))
+        asks = isinstance(event, Regenerate) or (isinstance(event, UserPart) and not event.run_id)
+        if isinstance(event, Input) and asks and event_id not in after.received:
+            key, state = event.message_id, before.state
+            if received.verdict is COUNT and key not in state.served and key not in state.withdrawn:
+                starts.append(_start_for(session, event))
     return starts
 
 
 def start_of(run: Run, run_id: str) -> RunStart:
     """What stands in for a run's start, so that there is something to end."""
+    first = run.openings[0]
     return RunStart(
         run_id=run_id,
         invocation_id=run.invocation_id,
+        input_id=first.input_id if run_id == first.run_id else None,  # a fork has another
         parent=run.parent,
         regenerates=run.regenerates,
+        retries=run.retries,
     )
+
+
+def _start_for(session: str, event: Input) -> RunStart:
+    key = event.message_id
+    run_id = derive_id(session, "input", key)
+    start = RunStart(run_id=run_id, invocation_id=run_id, input_id=key, parent=key)
+    if isinstance(event, Regenerate):
+        return replace(
+            start, parent=event.parent, regenerates=event.regenerates, retries=event.retries
+        )
+    return start
 
 
 def end_in_fold(conversation: Conversation, starts: list[RunStart]) -> None:
@@ -72,7 +76,8 @@ def end_in_fold(conversation: Conversation, starts: list[RunStart]) -> None:
     for start in starts:
         if start.run_id not in conversation.runs_by_id:
             for event in (start, _end(start)):
-                conversation.apply(encode(replace(event, sender=AGENT_ID)))
+                serial = conversation.state.last_serial + "!"  # next, and before any real one
+                conversation.apply(encode(replace(event, serial=serial, sender=AGENT_ID)))
 
 
 async def end_on_channel(
