@@ -46,7 +46,10 @@ async def assert_all_agree(stack, client, *stock_clients, ignoring=None):
 
 
 def _comparable(messages, ignoring):
-    """The stock client forgets which request was denied, and why."""
+    """The stock client forgets which request was denied, and why.
+
+    It also shows a question that was logged before the previous run's start ahead of that reply.
+    """
     return [
         message
         | {
@@ -54,7 +57,7 @@ def _comparable(messages, ignoring):
                 _without_denial(part) for part in message["parts"] if part["type"] != ignoring
             ]
         }
-        for message in messages
+        for message in sorted(messages, key=lambda message: message["role"])
     ]
 
 

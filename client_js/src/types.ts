@@ -42,7 +42,7 @@ export type Connection = "connecting" | "live" | "reconnecting" | "failed" | "cl
 
 /**
  * Why no model reads a message: the gateway `refused` it, its sender `discarded` it, the agent was
- * `busy`, or it was `skipped`, with no run though a later message has one.
+ * `busy`, or it was `skipped`, with no run though work on a later message has begun.
  */
 export type NotTaken = "refused" | "discarded" | "busy" | "skipped";
 

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from stepwire.fold.conversation import Conversation
+from stepwire.fold.prompt import chat_messages, prompt_drafts
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import Message
 
@@ -57,6 +58,16 @@ class TypeScriptFold:
         reply = json.loads(self._node.stdout.readline())
         assert "error" not in reply, reply["error"]
         return reply["result"]
+
+
+def prompt_of(deliveries, run_id=None):
+    """The texts and tool results that a model reads for a run, by default the last to start."""
+    conversation = Conversation()
+    for raw in deliveries:
+        conversation.apply(Message.from_ably(raw))
+    run = conversation.runs_by_id[run_id or [*conversation.runs_by_id][-1]]
+    messages = chat_messages(prompt_drafts(conversation.tree, run))
+    return [message["content"] for message in messages if message["content"]]
 
 
 def shown(summary):

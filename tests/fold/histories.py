@@ -4,7 +4,7 @@ import itertools
 import random
 
 from stepwire.fold.conversation import Conversation
-from stepwire.wire.events import Output
+from stepwire.wire.events import BUSY, Output
 from stepwire.wire.message import Message
 from tests.fold.channel import ALICE, UPDATE, Channel, headers, history
 
@@ -25,6 +25,8 @@ class RandomChannel(Channel):
         weights = {
             self.ask: 4,
             self.regenerate: 1,
+            self.retry_run: 2,
+            self.withdraw: 1,
             self.steer: 1,
             self.start_run: 12,
             self.start_step: 8,
@@ -71,7 +73,7 @@ class RandomChannel(Channel):
         return min(active)[1] if active else None
 
     def ask(self):
-        if self._unserved or (self.working_run() and self.maybe(0.8)):
+        if (self._unserved or self.working_run()) and self.maybe(0.8):
             return
         visible, key = self.visible(), self.new("u")
         place = {"parent": visible[-1][1].key if visible else None}
@@ -79,11 +81,29 @@ class RandomChannel(Channel):
             place = {"parent": edited.parent, "fork_of": edited.draft.key}
         elif self.maybe(0.1):  # from a viewer who is on another branch
             place = {"parent": self.pick(self.conversation.tree.owners)}
+        elif self.maybe(0.2) and (runs := self.conversation.runs):
+            place["after_run"] = runs[-1].id
         for _ in range(self.pick([1, 1, 2])):
             self.say(key, self.pick(WORDS), **place)
             if self.maybe(0.2):
                 self.append()
-        self._unserved.append({"input_codec_message_id": key, "parent": key})
+        if self.maybe(0.9):  # or else its POST is refused
+            self._unserved.append({"input_codec_message_id": key, "parent": key})
+
+    def withdraw(self):
+        key = self.pick(self.state.waiting) or self.pick(self.state.served)
+        sender, why = self.pick([ALICE] * 3 + ["bob~rs"]), self.pick(["refused", "discarded"])
+        self.cancel(sender=sender, input_codec_message_id=key, withdrawn=why)
+
+    def retry_run(self):
+        if run := self.recent(self.conversation.runs):
+            key = self.new("g")
+            self.input(key, {"kind": "regenerate"}, retry_of=run.id, parent=run.parent)
+            if key in self.state.waiting:
+                parent = run.drafts[-1].key if run.drafts else run.parent
+                self._unserved.append(
+                    {"input_codec_message_id": key, "parent": parent, "retry_of": run.id}
+                )
 
     def regenerate(self):
         visible = [draft for _, draft in self.visible()]
@@ -149,6 +169,7 @@ class RandomChannel(Channel):
     def new_call(self):
         self._calls.append(self.new("c"))
         runner = self.pick([{}, {}, {"clientExecuted": "true"}, {"providerExecuted": "true"}])
+        runner |= self.pick([{}, {}, {"atMostOnce": "true"}, {"approverOnly": "true"}])
         return {"kind": "tool-input", "toolCallId": self._calls[-1], "toolName": "t", **runner}
 
     def call_tool(self):
@@ -230,7 +251,11 @@ class RandomChannel(Channel):
         runs = list(self.state.runs) if self.maybe(0.9) else list(self.state.ended)
         if run := self.pick(runs[:2]):
             reason = self.pick(["complete", "complete", "cancelled", "error"])
-            self.agent("run-end", run, run_reason=reason, stream_lengths=self.lengths(run))
+            error = BUSY if reason == "error" and self.maybe(0.5) else None
+            lengths = self.lengths(run)
+            self.agent(
+                "run-end", run, run_reason=reason, error_message=error, stream_lengths=lengths
+            )
 
     def stop(self):
         if self._unserved:

@@ -2,15 +2,16 @@
 
 A case lists `deliveries` in Ably's JSON form. Each has its `verdict` (`count`, `ignore`, `refuse`,
 or `repeat` for a version already applied) and, if refused, some words of the reason in `because`.
-`expect` has the `messages` and `runs` on show afterwards, and may have the messages' `keys`.
-Only Python gives reasons.
+`expect` has the `messages` and `runs` on show afterwards, and may have the messages' `keys`,
+and in `notTaken` the questions that no model reads. A `prompt` has what the last run's model reads.
+Only Python gives reasons and prompts.
 """
 
 import json
 
 import pytest
 
-from tests.fold.folds import DATA, kinds
+from tests.fold.folds import DATA, kinds, prompt_of
 
 CASES = {
     f"{path.stem}: {case['about']}": case
@@ -22,6 +23,7 @@ REFUSALS = {
     for name, case in CASES.items()
     if any(delivery["verdict"] == "refuse" for delivery in case["deliveries"])
 }
+PROMPTS = {name: case for name, case in CASES.items() if "prompt" in case}
 
 
 def test_the_cases_are_present():
@@ -44,3 +46,8 @@ def test_a_refusal_says_why(python, case):
     for delivery, verdict in zip(deliveries, python.fold(deliveries)["verdicts"], strict=True):
         if delivery["verdict"] == "refuse":
             assert delivery["because"] in verdict["reason"]
+
+
+@pytest.mark.parametrize("case", PROMPTS.values(), ids=list(PROMPTS))
+def test_prompt(case):
+    assert prompt_of(case["deliveries"]) == case["prompt"]

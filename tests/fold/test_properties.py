@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from stepwire.fold.prompt import chat_messages, drafts_before
+from stepwire.fold.prompt import chat_messages, prompt_drafts
 from tests.fold.channel import history
 from tests.fold.folds import kinds, shown
 from tests.fold.histories import RandomChannel
@@ -26,6 +26,8 @@ def test_the_histories_hold_what_they_are_meant_to(python):
         ]
         seen.update(part.get("state") for each in replies for part in each["parts"])
         seen["fork"] += sum(key in channel.state.served for key in channel.state.forks)
+        seen.update(summary["notTaken"].values())
+        seen["retry"] += len(channel.state.retried)
         seen["branch"] += any(
             len(nodes) > 1 for nodes in channel.conversation.tree.siblings.values()
         )
@@ -36,6 +38,7 @@ def test_the_histories_hold_what_they_are_meant_to(python):
 
     wanted = ["ignore", "refuse", "repeat", "suspended", "cancelled", "error", "superseded"]
     wanted += ["output-denied", "approval-responded", "fork", "branch", "late append"]
+    wanted += ["retry", "refused", "discarded", "busy", "skipped"]
     assert {name: seen[name] for name in wanted if seen[name] < 5} == {}
 
 
@@ -90,7 +93,7 @@ def test_snapshots_made_bit_by_bit_equal_those_made_at_once(typescript):
 
 def test_a_first_paint_from_any_page_cut_is_right(typescript):
     partial_paints = 0
-    for seed in SEEDS[:60]:
+    for seed in range(160):
         channel = RandomChannel(seed, reuse_ids=False, short_runs=seed % 3 > 0)
         whole, *paints = typescript.call("firstPaints", history(channel.live))
         for paint in filter(None, paints):
@@ -109,7 +112,7 @@ def test_each_tool_call_in_a_prompt_has_exactly_one_result():
         conversation = channel_for(seed).conversation
         for run in conversation.runs_by_id.values():
             awaited = []
-            for message in chat_messages(drafts_before(conversation.tree, run)):
+            for message in chat_messages(prompt_drafts(conversation.tree, run)):
                 if message["role"] == "tool":
                     assert message["tool_call_id"] == awaited.pop(0), seed
                     calls_seen += 1

@@ -62,9 +62,9 @@ async def test_interrupt_stops_the_first_and_answers_the_second(stack, aftermath
 
 
 @impatient
-async def test_reject_tells_the_second_and_keeps_its_message(stack, aftermath):
+async def test_reject_tells_the_second_and_no_model_reads_it(stack, aftermath):
     gate = Gate()
-    tab, ((first, early, _), (second, late, script)) = await send_at_once(stack, [gate, "Reply."])
+    tab, ((first, early, _), (second, _, script)) = await send_at_once(stack, [gate, "Reply."])
 
     await finish(tab, second.id)
     gate.open()
@@ -72,7 +72,8 @@ async def test_reject_tells_the_second_and_keeps_its_message(stack, aftermath):
 
     assert (first.status, second.status, script.requests) == ("complete", "error", [])
     assert "Another reply is in progress" in second.error
-    assert said(await aftermath(tab)) == [early, "Reply.", late, "One more"]
+    assert tab.not_taken == {second.parent: "busy"}
+    assert said(await aftermath(tab)) == [early, "Reply.", "One more"]
 
 
 @impatient

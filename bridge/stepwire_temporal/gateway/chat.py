@@ -8,6 +8,7 @@ from starlette.routing import Route
 
 from stepwire.channel.tokens import caller_token
 from stepwire.errors import Refused
+from stepwire.fold.rules import WITHDRAWN
 from stepwire.sessions.agent.invocation import Invocation, find_input
 from stepwire.settings import relay_origin
 from stepwire.wire.events import Answer, Cancel, ClientEvent, Input
@@ -38,7 +39,7 @@ def chat_routes(backend: Backend, door: Door) -> list[Route]:
             event = await find_input(feed, invocation.input_event_id)
             require(caller, _right_for(event, caller))
             if isinstance(event, Input) and event.message_id in feed.conversation.state.withdrawn:
-                raise Refused("This message was withdrawn. Send it again as a new one.")
+                raise Refused(WITHDRAWN)
             planned = await backend.act(feed, event)
             if planned and planned.waiting:  # no closing follows, and the rest may take days
                 await feed.save()

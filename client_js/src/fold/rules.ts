@@ -88,11 +88,13 @@ function judgeWithdrawal(state: Conversation, { inputId, sender }: Withdrawal): 
 function judgeInput(state: Conversation, event: UserPart | Regenerate): Verdict {
   const isIdTaken = state.messageIds.has(event.messageId) && !joins(state.openMessage, event);
   if (isIdTaken || !may(event.sender, "send")) return REFUSE;
-  if (event.type === "regenerate" && event.retries) return judgeRetry(state, event.retries);
-  return event.type === "user-part" && event.runId && !state.runs.has(event.runId) ? IGNORE : COUNT;
+  if (event.type === "regenerate") return judgeRegenerate(state, event);
+  return event.runId && !state.runs.has(event.runId) ? IGNORE : COUNT;
 }
 
-function judgeRetry(state: Conversation, runId: string): Verdict {
+function judgeRegenerate(state: Conversation, { parent, retries: runId }: Regenerate): Verdict {
+  if (state.withdrawn.has(parent) && state.served.has(parent)) return REFUSE;
+  if (!runId) return COUNT;
   const run = state.runs.get(runId);
   if (state.retried.has(runId)) return REFUSE;
   if (!run) return IGNORE;

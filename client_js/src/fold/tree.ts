@@ -138,9 +138,9 @@ export function notTakenIn(path: ReadonlyMap<Node, Draft[]>): Map<Node, NotTaken
   let isPassed = false;
   for (const node of [...path.keys()].reverse()) {
     if (node instanceof Run) {
-      isPassed = true;
+      isPassed ||= node.steps.size > 0;
     } else if (!node.replies?.some((run) => run instanceof Run && !run.turnedAway)) {
-      const reason = node.withdrawal ?? (isPassed && (node.replies ? "busy" : "skipped"));
+      const reason = node.withdrawal ?? (node.replies ? "busy" : isPassed && "skipped");
       if (reason) reasons.set(node, reason);
     }
   }

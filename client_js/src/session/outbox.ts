@@ -2,9 +2,11 @@
 
 import type { StepwireError } from "../errors.ts";
 import { COUNT } from "../fold/rules.ts";
+import type { Run } from "../fold/run.ts";
 import type { Message, Receipt } from "../types.ts";
 import { type Piece, toAbly } from "../wire/encode.ts";
 import type { WithdrawalReason } from "../wire/events.ts";
+import type { Headers } from "../wire/message.ts";
 import type { Feed } from "./feed.ts";
 import { asFailure, retrying } from "./retry.ts";
 
@@ -34,6 +36,10 @@ export interface Outgoing {
 export function newId(): string {
   // Not `randomUUID`, which a page lacks when it is served over plain HTTP.
   return crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
+
+export function receiptOf({ first }: Run): Receipt {
+  return { runId: first.runId, invocationId: first.invocationId ?? null };
 }
 
 export class Outbox {
@@ -67,12 +73,6 @@ export class Outbox {
     return this.events.find((each) => each.key === key && each.error);
   }
 
-  /** Gives up on an event that has failed. */
-  discard(event: Outgoing): void {
-    this.remove(event);
-    void this.#withdraw(event, "discarded");
-  }
-
   remove(event: Outgoing): void {
     if (this.#events.get(event.key) === event) this.#events.delete(event.key);
     this.feed.changed();
@@ -97,14 +97,12 @@ export class Outbox {
     } catch (error) {
       const failure = asFailure(error);
       const { kind } = failure;
-      if (kind !== "unreachable" && this.#isPublished(eventId))
-        await this.#withdraw(event, "refused");
+      const isRefused = kind !== "unreachable" && this.#isPublished(eventId);
+      if (isRefused && startsRun(event)) await this.withdraw(event.key, "refused");
       const { runs, served } = feed.log.conversation;
       // The gateway's replies may all have been lost, though it did as it was asked.
       const run = runs.get(served.get(event.key));
-      if (run && !run.withdrawn) {
-        return { runId: run.first.runId, invocationId: run.first.invocationId ?? null };
-      }
+      if (run && !run.withdrawn) return receiptOf(run);
       event.error = failure;
       const isShown = event.message && (kind !== "invalid" || this.#isPublished(eventId));
       if (!isShown && kind !== "unreachable") this.remove(event);
@@ -114,15 +112,14 @@ export class Outbox {
   }
 
   /** Takes an input back. If this fails, the input has no run, so it is in no prompt even so. */
-  async #withdraw(event: Outgoing, withdrawn: WithdrawalReason): Promise<void> {
+  async withdraw(key: string, withdrawn: WithdrawalReason): Promise<void> {
     const { feed } = this;
-    const transport = { "input-codec-message-id": event.key, withdrawn };
+    const transport: Headers = { "input-codec-message-id": key, withdrawn };
     const eventId = newId();
-    if (!startsRun(event)) return;
     try {
       // Only a live log can tell whether the channel holds the input.
       await this.until(() => feed.liveLink);
-      if (!feed.log.conversation.waiting.has(event.key)) return;
+      if (!feed.log.conversation.waiting.has(key)) return;
       await this.#publish(eventId, { pieces: () => [{ name: "ai-cancel", transport }] });
       await this.until(() => feed.log.conversation.received.has(eventId));
     } catch {

@@ -13,7 +13,7 @@ import type { DataPart } from "../wire/ui.ts";
 import { Feed } from "./feed.ts";
 import { checkFileSize, filePart, reference } from "./files.ts";
 import type { Gateway } from "./gateway.ts";
-import { newId, Outbox, type Outgoing } from "./outbox.ts";
+import { newId, Outbox, type Outgoing, receiptOf } from "./outbox.ts";
 import { retrying } from "./retry.ts";
 import { View } from "./view.ts";
 
@@ -136,6 +136,13 @@ export class LiveSession implements Session {
     const { parts, notTaken } = this.snapshot.messages.find(({ key }) => key === node.id) ?? {};
     if (!parts || !notTaken) throw invalid(`The message '${keyOrRunId}' has not failed.`);
     if (failed) this.#outbox.remove(failed);
+    if (notTaken === "skipped") {
+      // Its run may only be late, and then the model must not read it twice.
+      await this.#outbox.withdraw(node.id, "discarded");
+      const { runs, served } = this.#conversation;
+      const run = runs.get(served.get(node.id));
+      if (run && !run.turnedAway) return receiptOf(run);
+    }
     return this.send({
       text: parts.flatMap((part) => (part.type === "text" ? part.text : [])).join("\n\n"),
       files: parts.filter((part) => part.type === "file"),
@@ -146,7 +153,8 @@ export class LiveSession implements Session {
   discard(key: string): void {
     const failed = this.#outbox.failed(key);
     if (!failed) throw invalid(`Nothing with the key '${key}' has failed.`);
-    this.#outbox.discard(failed);
+    this.#outbox.remove(failed);
+    void this.#outbox.withdraw(key, "discarded");
   }
 
   selectBranch(keyOrRunId: string, index: number): void {

@@ -37,6 +37,7 @@ class Verdict(NamedTuple):
 
 COUNT = Verdict("count")
 IGNORE = Verdict("ignore")
+WITHDRAWN = "This message was withdrawn. Send it again as a new one."
 
 
 def _refuse(reason: str) -> Verdict:
@@ -116,15 +117,19 @@ def _judge_input(state: State, event: Input) -> Verdict:
         return _refuse("This caller may not send.")
     if event.message_id in state.message_ids and not _joins_open_message(state, event):
         return _refuse(f"The message id {event.message_id!r} is taken.")
-    if isinstance(event, Regenerate) and event.retries:
-        return _judge_retry(state, event.retries)
+    if isinstance(event, Regenerate):
+        return _judge_regenerate(state, event)
     steered = event.run_id if isinstance(event, UserPart) else None
     if steered and steered not in state.runs and steered not in state.ended:
         return IGNORE
     return COUNT
 
 
-def _judge_retry(state: State, run_id: str) -> Verdict:
+def _judge_regenerate(state: State, event: Regenerate) -> Verdict:
+    if event.parent in state.withdrawn and event.parent in state.served:
+        return _refuse(WITHDRAWN)
+    if (run_id := event.retries) is None:
+        return COUNT
     if run_id in state.runs or state.ended.get(run_id) == "complete":
         return _refuse("Only a run that failed or was stopped can be retried.")
     if run_id in state.retried:

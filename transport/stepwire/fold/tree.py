@@ -10,7 +10,7 @@ from stepwire.fold.transcript import Draft
 from stepwire.wire.events import UserPart, WithdrawalReason
 
 NotTaken = WithdrawalReason | Literal["skipped"]
-"""Why no model reads a question. `skipped`: it has no run, and a later message has."""
+"""Why no model reads a question. `skipped`: it has no run, and work on a later one has begun."""
 
 
 @dataclass(slots=True, eq=False)
@@ -138,14 +138,23 @@ class Tree:
         parent = self._parents[run]
         return parent if isinstance(parent, Question) and run in parent.replies else None
 
+    def unanswered_before(self, question: Question) -> list[Question]:
+        """The questions just ahead of `question` that have had no run, and still may."""
+        found = []
+        node = self._parents[question]
+        while isinstance(node, Question) and not node.replies:
+            found += [] if node.withdrawn else [node]
+            node = self._parents[node]
+        return found
+
     def not_taken(self) -> dict[Question, NotTaken]:
         """The questions on the viewer's branch that no model reads, and why."""
         reasons: dict[Question, NotTaken] = {}
         is_passed = False
         for node in reversed(self._branch(None)):
             if isinstance(node, Run):
-                is_passed = True
-            elif not node.taken and (node.withdrawn or is_passed):
+                is_passed |= bool(node.steps)
+            elif not node.taken and (node.withdrawn or node.replies or is_passed):
                 reasons[node] = node.withdrawn or ("busy" if node.replies else "skipped")
         return dict(reversed(reasons.items()))
 

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from stepwire.errors import InvalidInput, Refused
 from stepwire.fold.conversation import Conversation
 from stepwire.fold.run import Run
+from stepwire.fold.tree import Question
 from stepwire.sessions.feeds.feed import Feed
 from stepwire.wire.events import Answer, ClientEvent, Input, Output, UserPart
 from stepwire.wire.identity import derive_id
 
-_DELIVERY_LAG = 0.1
+_ORDER_PATIENCE = 1.0
+_MAX_AWAITED_QUESTIONS = 3
 
 
 class UnknownInput(InvalidInput):
@@ -52,8 +54,7 @@ class Plan(NamedTuple):
 
 async def find_input(feed: Feed, event_id: str) -> ClientEvent:
     """The event that a POST names. Raises if it is not in the session, or was refused."""
-    if not await feed.until(lambda: event_id in feed.conversation.received, _DELIVERY_LAG):
-        await feed.refresh()
+    await feed.await_verdict(event_id)
     if (received := feed.conversation.received.get(event_id)) is None:
         raise UnknownInput(f"Session {feed.name} has no input with the event id {event_id[:80]!r}.")
     if received.verdict.kind == "refuse":
@@ -61,6 +62,24 @@ async def find_input(feed: Feed, event_id: str) -> ClientEvent:
     if received.verdict.kind == "ignore" and isinstance(received.event, Input):
         raise Refused("This input names a run that the session does not have.")
     return received.event
+
+
+async def await_earlier_questions(feed: Feed, event: Input) -> None:
+    """Let the runs of the questions just ahead of `event` start first, since workflows race.
+
+    One whose POST was refused never gets a run, so each is given only a moment.
+    """
+
+    def earlier() -> list[Question]:
+        conversation = feed.conversation
+        question = conversation.tree.owners.get(event.message_id)
+        is_stopped = event.message_id in conversation.state.early_cancels
+        if is_stopped or not isinstance(question, Question) or question.replies:
+            return []
+        return conversation.tree.unanswered_before(question)
+
+    if count := min(len(earlier()), _MAX_AWAITED_QUESTIONS):
+        await feed.until(lambda: not earlier(), count * _ORDER_PATIENCE)
 
 
 def plan(feed: Feed, event: Input, invocation_id: str | None = None) -> Plan:

@@ -17,7 +17,7 @@ from stepwire.fold.state import is_steer
 from stepwire.options import checked_call
 from stepwire.sessions.agent import closing
 from stepwire.sessions.agent.abort import AbortSignal
-from stepwire.sessions.agent.invocation import Invocation, find_input, plan
+from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
 from stepwire.sessions.agent.step import Step, ToolCall
 from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.feeds.saved_feed import SavedFeed
@@ -122,6 +122,7 @@ class AgentRun:
         event = await find_input(feed, self._invocation.input_event_id)
         if not isinstance(event, Input) or is_steer(event):
             raise InvalidInput("A cancel or a steer starts no run.")
+        await await_earlier_questions(feed, event)
         planned = plan(feed, event, tenure.invocation_id)
         if planned.waiting:
             raise Refused("The run cannot resume until each of its calls has an answer.")

@@ -51,10 +51,11 @@ class ClientSession(Reader):
         return await self._ask(_user_parts(content, parent=node.parent, fork_of=draft.key))
 
     async def regenerate(self, message_id: str | None = None) -> str:
-        """Start a branch with a new reply in place of an assistant's message, or the last run."""
+        """Start a branch with a new reply in place of a message or a run, by default the last."""
         if message_id is None and not self.runs:
             raise InvalidInput("There is no reply to regenerate.")
-        node, draft = self._find(message_id) if message_id else (self.runs[-1], None)
+        run = self._conversation.runs_by_id.get(message_id) if message_id else self.runs[-1]
+        node, draft = (run, None) if run else self._find(message_id or "")
         if not isinstance(node, Run) or (draft and draft.role != "assistant"):
             raise InvalidInput("Only an assistant's message can be regenerated.")
         keys = [shown.key for shown in node.drafts] or [node.id]
