@@ -113,6 +113,7 @@ async def _interrupt(upkeep: Upkeep, tenure: Tenure, run_id: str) -> None:
 
 @activity.defn(name=contracts.SEAL)
 async def seal_step(sealing: contracts.Sealing) -> None:
+    await _end_if_lost(sealing.ref)
     async with adopted_run(sealing.ref) as run:
         await _seal(tenure_of(run), sealing.step_id, sealing.rank)
 
@@ -126,12 +127,9 @@ async def _seal(tenure: Tenure, step_id: str, rank: str) -> None:
 
 @activity.defn(name=contracts.CLOSE)
 async def close_run(closing: contracts.Closing) -> None:
-    ref = closing.ref
     if closing.ending != "cancelled":  # a stopped run's session may have been deleted since
-        with final_errors():
-            async with worker_pool().feed(ref.session_name) as feed:
-                await feed.end_if_lost(ref.run_id, ref.invocation_id)
-    async with adopted_run(ref) as run:
+        await _end_if_lost(closing.ref)
+    async with adopted_run(closing.ref) as run:
         await tenure_of(run).feed.refresh()  # another worker may have run the last step
         if closing.ending == "suspend" or (closing.ending == "complete" and run.needs_input):
             seconds = closing.expiry_seconds
@@ -139,6 +137,12 @@ async def close_run(closing: contracts.Closing) -> None:
         else:
             await run.end(closing.ending, error=closing.error)
         observe_closing(run)
+
+
+async def _end_if_lost(ref: RunRef) -> None:
+    with final_errors():
+        async with worker_pool().feed(ref.session_name) as feed:
+            await feed.end_if_lost(ref.run_id, ref.invocation_id)
 
 
 @activity.defn(name=contracts.TEND)

@@ -21,7 +21,7 @@ from stepwire.errors import (
 )
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.sessions.feeds import losses
-from stepwire.sessions.feeds.mirror import Mirror
+from stepwire.sessions.feeds.mirror import Mirror, Version
 from stepwire.sessions.feeds.recall import (
     Archive,
     Past,
@@ -147,9 +147,9 @@ class Feed:
             missed = tail.messages
         else:
             missed = []
-            await self._take_past(
-                await recall(self._archive, read_back_to, self._mirror.first_serial)
-            )
+            past = await recall(self._archive, read_back_to, self._mirror.first_serial)
+            await self._take_past(past)
+            await self._mend_cut(link, past)
         backlog, held = [*missed, *(held or ())], None
         self._apply_all(backlog)
 
@@ -160,7 +160,6 @@ class Feed:
             self._is_doubted = past.saved is None
             known = before.settled_serial if self.guarded else ""
             self._apply_all([message for message in past.messages if message.serial >= known])
-            self._mend_cut(past)
             return
         # Listeners must never see a session that they know with only a part of its past.
         is_first, mirror = not self._mirror.first_serial, self._new_mirror(past.saved_through)
@@ -179,13 +178,16 @@ class Feed:
             log.warning("Session %s has a gap: a part is in neither ledger nor channel.", self.name)
         if has_lost:
             self._end_lost(losses.lost_runs(self.name, before, mirror.conversation), [])
-        self._mend_cut(past)
         if not is_first:
             self._notify(Update(Reloaded()))
 
-    def _mend_cut(self, past: Past) -> None:
+    async def _mend_cut(self, link: Link, past: Past) -> None:
         """The relay judges by what it has, so it must hear of the endings that it has lost."""
-        if self.guarded and (runs := past.cut_short(self.conversation)):
+        if not (self.guarded and past.saved and (runs := past.cut_short(self.conversation))):
+            return
+        # The ledger is also ahead if it was written to between the attachment and its reading.
+        serial = past.saved.messages[-1].serial
+        if (await read_tail(link, self.name, None, serial)).has_lost(Version(serial)):
             starts = [losses.start_of(run, run.id) for run in runs if not run.end]
             self._end_lost(starts, [run.end for run in runs if run.end])
 

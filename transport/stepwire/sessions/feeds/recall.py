@@ -74,7 +74,7 @@ class Past(NamedTuple):
         return seen.serial > self.saved_through and self.tail.has_lost(seen)
 
     def cut_short(self, conversation: Conversation) -> list[Run]:
-        """The runs that the channel has left open, though the ledger goes further than it does."""
+        """The runs that are open where the tail begins, if the ledger goes further than that."""
         if not (self.tail.reaches and self.saved and self.saved.messages):
             return []
         if (cut := self.tail.messages[0].serial) >= self.saved.messages[-1].serial:
