@@ -195,6 +195,34 @@ async def test_records_of_format_1_still_resume():
     assert contents(await host.invoke(answer="b")) == ["Hello", "Hi", "a b"]
 
 
+def rewrites_the_first(state):
+    first = state["messages"][0]
+    return {"messages": [first.model_copy(update={"content": f"{first.text}!"}), AIMessage("Hi")]}
+
+
+class Both(Deltas, Transcribed):
+    pass
+
+
+def with_both_channels():
+    return chain(rewrites_the_first, lambda state: {"log": ["reply"]}, state=Both)
+
+
+async def test_transcripts_and_deltas_of_format_1_open_whole_and_are_pruned():
+    old = json.loads(FORMAT_1.with_name("graph-channels-1.json").read_text())
+    host, fresh = Host(with_both_channels(), records=old), Host(with_both_channels())
+    for _ in range(2):
+        await fresh.invoke(HELLO)
+
+    for _ in range(6):
+        state = await host.invoke(HELLO)
+        await fresh.invoke(HELLO)
+
+    assert contents(state) == ["Hello!!!!!!!!", "Hi", *["Hello", "Hi"] * 7]
+    assert state["values"]["log"] == ["reply"] * 8
+    assert len(host.records) == len(fresh.records)
+
+
 async def test_the_saver_conforms_when_it_is_rebuilt_from_its_records_for_each_read():
     class Rebuilt(RecordSaver):
         def __init__(self):

@@ -27,7 +27,8 @@ from stepwire_temporal.langgraph.driver.protocol import (
     Save,
     State,
 )
-from stepwire_temporal.langgraph.driver.reporting import Put, ReportingSaver, Writes
+from stepwire_temporal.langgraph.driver.reporting import Put, ReportingSaver
+from stepwire_temporal.langgraph.driver.saver import Writes
 
 Graph = Pregel[Any, Any, Any, Any]
 _Item = Token | Put | Custom | Handled

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,6 @@ from langgraph.checkpoint.base import (
     CheckpointMetadata,
     CheckpointTuple,
 )
-from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.constants import START
 
@@ -22,9 +21,7 @@ from stepwire_temporal.langgraph.driver.answers import Answers
 from stepwire_temporal.langgraph.driver.errors import ErrorFilter
 from stepwire_temporal.langgraph.driver.namespaces import place_of
 from stepwire_temporal.langgraph.driver.protocol import Changes
-from stepwire_temporal.langgraph.driver.saver import RecordSaver
-
-Writes = Sequence[tuple[str, Any]]
+from stepwire_temporal.langgraph.driver.saver import RecordSaver, Writes
 
 _HANDLED_ERROR = "__error_source_node__"
 
@@ -59,7 +56,8 @@ class ReportingSaver(RecordSaver):
         self._lock = threading.Lock()
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        saved = super().get_tuple(config)
+        with self._lock:
+            saved = super().get_tuple(config)
         if place := place_of(config["configurable"].get("checkpoint_ns", "")):
             self._answers.open_subgraph(*place, has_checkpoint=saved is not None)
         if saved is None or not (writes := saved.pending_writes):
@@ -95,7 +93,7 @@ class ReportingSaver(RecordSaver):
         is_root = not config["configurable"].get("checkpoint_ns")
         node = task_path.partition("pull, ")[2]
         with self._lock:
-            InMemorySaver.put_writes(self, config, writes, task_id, task_path)
+            super().put_writes(config, writes, task_id, task_path)
             self._answers.note_asked(task_id, asked)
             changes = self.changes() | self._answers.changes(is_step_over=False)
             self._report(Put(changes, is_root, writes, task_id, node, node == START))
@@ -108,7 +106,7 @@ class ReportingSaver(RecordSaver):
         new_versions: ChannelVersions,
     ) -> tuple[RunnableConfig, Put]:
         with self._lock:
-            saved = InMemorySaver.put(self, config, checkpoint, metadata, new_versions)
+            saved = super().put(config, checkpoint, metadata, new_versions)
             place = saved["configurable"]
             self.forget_before(place["thread_id"], place["checkpoint_ns"], checkpoint["id"])
             values = list(checkpoint["channel_values"].items())
