@@ -3,13 +3,14 @@
 import asyncio
 import time
 from itertools import count
-from typing import Annotated
+from typing import Annotated, Any
 
 import pytest
 from langchain_core.messages import AIMessage
 from langchain_core.tools import InjectedToolCallId, tool
-from langgraph.prebuilt import ToolNode
-from langgraph.types import interrupt
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import InjectedStore, ToolNode, ToolRuntime
+from langgraph.types import Send, interrupt
 
 from stepwire_temporal.langgraph.driver import ordering
 from stepwire_temporal.langgraph.driver.answers import is_task_record
@@ -131,6 +132,16 @@ async def test_tools_that_ask_twice(is_sync):
     assert len(questions) == 6
 
 
+async def test_what_is_injected_into_a_tool_does_not_make_it_another_call():
+    @tool
+    def ask(name: str, runtime: ToolRuntime, store: Annotated[Any, InjectedStore]):
+        """Ask."""
+        return asking(name)
+
+    results, questions = await answer_all(Host(with_tools(ask)))
+    assert (results, sorted(questions)) == (RIGHT, NAMES)
+
+
 async def test_equal_calls_are_told_apart_by_their_ids():
     delays = Delays()
 
@@ -204,3 +215,18 @@ async def test_a_thread_of_format_1_does_not_say_who_asked(kind, names):
 
     assert results == RIGHT[: len(names)]
     assert len(names) > 1 or questions == ["Ann"]
+
+
+async def test_parallel_tasks_of_format_1_each_get_their_answer():
+    graph = StateGraph(MessagesState).add_node("plan", calling(*({"name": n} for n in NAMES)))
+    graph.add_node("tools", ToolNode([make_tool("in_a_thread")])).add_edge(START, "plan")
+    graph.add_conditional_edges(
+        "plan", lambda state: [Send("tools", [call]) for call in state["messages"][-1].tool_calls]
+    )
+    host = Host(graph.compile())
+    await host.invoke(HELLO)
+    host.records = {key: value for key, value in host.records.items() if not is_task_record(key)}
+
+    state = await host.invoke(answer=lambda question: f"yes to {question}")
+
+    assert contents(state)[2:] == RIGHT

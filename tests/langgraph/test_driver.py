@@ -49,7 +49,8 @@ class Host:
         return end
 
     async def _invoke(self, given, answer):
-        answers = [{"interrupt": each, "value": answer} for each in self.interrupts]
+        reply = answer if callable(answer) else lambda question: answer
+        answers = [{"interrupt": each, "value": reply(each["value"])} for each in self.interrupts]
         request = {"thread_id": "t", "caller": None, "config": {}, "context": None}
         request |= {"invocation_id": str(next(self._invocations)), "answers": answers}
         end = await self._attempt(request | {"input": given})

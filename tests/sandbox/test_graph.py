@@ -1,6 +1,7 @@
 """An unmodified LangGraph agent in a guest."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -133,6 +134,27 @@ async def test_a_store_outlasts_its_guest_and_stays_in_its_thread(start_stack, p
 
     assert texts(client)[1::2] == ["built in", "built in, secret", "built in, direct, secret"]
     assert texts(stranger) == ["pry", "built in"]
+
+
+async def test_answers_find_their_tools_and_errors_stay_in_the_log(start_stack, project):
+    shutil.copy(ASSISTANT.with_name("racing.py"), project)
+    (project / "policy.toml").touch()
+    stack = await start_stack("racing:graph", sandbox="policy.toml")
+    client = await stack.client()
+
+    run = await client.wait(await client.send("Go"))
+    for _ in range(2):
+        card = calls(client)[-1]
+        await client.wait(await client.answer(card["toolCallId"], f"yes {card['input']['value']}"))
+
+    ann, bob, *_, audit = calls(client)
+    assert (ann["output"], bob["output"]) == ("Ann: yes Ann", "Bob: yes Bob")
+    assert "swordfish" not in json.dumps([client.messages, run.error])
+    log = stack.logs()["worker-1"]
+    for text, kind in ((audit["errorText"], "OSError"), (run.error, "Forbidden")):
+        [reference] = re.findall(rf"\({kind}\)\. Reference: (\w+)", text)
+        assert log.count(f"reference {reference}, session {client.name}") == 1
+    assert "the vault's word is swordfish" in log
 
 
 async def test_only_a_guest_loads_what_a_guest_wrote(start_stack, project):

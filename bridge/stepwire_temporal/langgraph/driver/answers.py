@@ -91,7 +91,8 @@ class Task:
         self.has_foreign_subgraph = False
 
     def begin(self, name: str, arguments: Any, call_id: str | None, parent: Call | None) -> Call:
-        digest = hashlib.sha256(json.dumps([name, plain(arguments)]).encode()).hexdigest()[:16]
+        asked = json.dumps([name, plain(arguments)], sort_keys=True)
+        digest = hashlib.sha256(asked.encode()).hexdigest()[:16]
         key = self._key(parent.key + _INSIDE + digest if parent else digest, call_id)
         self.calls[key] = Call(self, key, name, parent, len(self.ended))
         return self.calls[key]
