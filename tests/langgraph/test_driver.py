@@ -129,6 +129,12 @@ async def test_a_crash_never_passes_a_breakpoint(where):
         assert contents(await host.invoke()) == ["Hello", "a", "b", "c"]
 
 
+async def test_the_replies_in_an_input_are_not_shown_again():
+    host = Host(chain(says("New")))
+    await host.invoke({"messages": [("user", "Hello"), ("ai", "Old"), ("user", "Again")]})
+    assert host.shown == ["New"]
+
+
 def extend(old, batches):
     return [*old, *(item for batch in batches for item in batch)]
 

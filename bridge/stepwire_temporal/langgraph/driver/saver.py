@@ -136,8 +136,11 @@ class RecordSaver(BaseCheckpointSaver[str]):
     async def aput(self, *arguments: Any, **named: Any) -> RunnableConfig:
         return self.put(*arguments, **named)
 
-    async def aput_writes(self, *arguments: Any, **named: Any) -> None:
-        self.put_writes(*arguments, **named)
+    async def aput_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+    ) -> None:
+        # LangGraph passes `task_path` only if the signature names it.
+        self.put_writes(config, writes, task_id, task_path)
 
     async def adelete_thread(self, thread_id: str) -> None:
         self.delete_thread(thread_id)
