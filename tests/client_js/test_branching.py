@@ -197,9 +197,27 @@ async def test_a_refused_message_is_sent_again_and_read_once(stack, connect):
     await client.retry(state["messages"][0]["key"])
     state = await client.rests("complete")
 
-    assert [each.get("notTaken") for each in state["messages"]] == ["refused", None, None]
+    assert [each.get("notTaken") for each in state["messages"]] == [None, None]
     assert {each["delivery"] for each in state["messages"]} == {"sent"}
     assert [each["content"] for each in script.requests[0].messages[1:]] == ["Transfer 500 to Bob"]
+
+
+async def test_a_skipped_message_is_withdrawn_and_sent_again_at_the_end(stack, connect):
+    script = stack.model.on("Lost", "Found.")
+    client = await connect()
+    await client.disturb("chat", "swallow")
+    await client.send("Lost")
+    await client.disturb("chat")
+    await client.send("Next")
+    skipped, *_ = (await client.shows("Lost", "Next", "OK."))["messages"]
+    assert skipped["notTaken"] == "skipped"
+
+    await client.retry(skipped["key"])
+    state = await client.rests("complete", "complete")
+
+    assert texts_in(state) == ["Lost", "Next", "OK.", "Lost", "Found."]
+    assert state["messages"][0]["notTaken"] == "discarded"
+    assert [each["content"] for each in script.requests[0].messages[1:]] == ["Next", "OK.", "Lost"]
 
 
 async def test_a_discarded_message_is_marked_for_all_and_never_read(stack, connect):

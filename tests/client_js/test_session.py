@@ -205,7 +205,9 @@ async def test_bad_calls_are_refused_at_once_and_leave_nothing(connect):
         ("nothing to steer", client.steer, "Faster"),
         ("No tool call", client.approve, "unknown"),
         ("No message", client.edit, "unknown", "Hi"),
-        ("has failed", client.retry, "unknown"),
+        ("No message or run", client.retry, "unknown"),
+        ("no run to retry", client.retry),
+        ("has failed", client.discard, "unknown"),
     ]
     for words, method, *arguments in refusals:
         with pytest.raises(ClientError, match=f"invalid: .*{words}"):

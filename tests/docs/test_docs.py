@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from stepwire_temporal import ToolError
-from stepwire_temporal.testing.model import ToolCall
+from stepwire_temporal.testing.model import HttpError, ToolCall
 from tests.support import publish_only, texts
 
 ROOT = Path(__file__).parents[2]
@@ -56,6 +56,16 @@ async def test_the_own_workflow_and_the_client(start_stack, save, capsys):
     assert re.match(r"complete .*You said: Hello", capsys.readouterr().out)
 
 
+async def test_trying_again(start_stack, save):
+    stack = await start_stack("tests.apps.agents:agent")
+    stack.model.on("Hello", HttpError(400), "Hello again.")
+    client = await stack.client()
+    ask = runpy.run_path(save("docs/sessions.md", 1))["ask_twice_at_most"]
+
+    assert await ask(client, "Hello") == "complete"
+    assert texts(client) == ["Hello", "Hello again."]
+
+
 async def test_the_explicit_api(start_stack, save, monkeypatch):
     stack = await start_stack("tests.apps.agents:agent", workers=0)
     for name, value in stack.env.items():
@@ -63,7 +73,7 @@ async def test_the_explicit_api(start_stack, save, monkeypatch):
     client = await stack.client()
     body = {"sessionName": client.name, "inputEventId": await publish_only(client, "Hi")}
 
-    await runpy.run_path(save("docs/sessions.md", 1))["reply"](body)
+    await runpy.run_path(save("docs/sessions.md", 2))["reply"](body)
 
     await stack.assert_agreement(client)
     assert texts(client) == ["Hi", "Hello, world."]

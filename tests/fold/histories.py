@@ -87,7 +87,7 @@ class RandomChannel(Channel):
             self.say(key, self.pick(WORDS), **place)
             if self.maybe(0.2):
                 self.append()
-        if self.maybe(0.9):  # or else its POST is refused
+        if self.maybe(0.8):  # or else its POST is refused
             self._unserved.append({"input_codec_message_id": key, "parent": key})
 
     def withdraw(self):

@@ -51,6 +51,7 @@ class Opened:
     caller: str | None = None
     approved_calls: list[ToolCall] = field(default_factory=list)
     must_wait: bool = False
+    retries: str | None = None
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,8 @@ class WorkflowRun:
         """Who asked for the run."""
         self.resumed = opened.resumed
         """Whether this workflow carries on from a suspension."""
+        self.retries = opened.retries
+        """The failed or stopped run from whose finished steps this one carries on, if any."""
         self.approved_calls = opened.approved_calls
         """The calls that were approved during that suspension, for this workflow to run."""
         self._guarding = asyncio.create_task(self._start_guard())

@@ -132,22 +132,10 @@ export class LiveSession implements Session {
       return this.#outbox.deliver(failed);
     const node = this.#node(keyOrRunId);
     if (node instanceof Run) return this.#askAgain({ "retry-of": node.id, parent: node.parent });
-
-    const { parts, notTaken } = this.snapshot.messages.find(({ key }) => key === node.id) ?? {};
-    if (!parts || !notTaken) throw invalid(`The message '${keyOrRunId}' has not failed.`);
+    const message = this.snapshot.messages.find(({ key }) => key === keyOrRunId);
+    if (!message?.notTaken) throw invalid(`The message '${keyOrRunId}' has not failed.`);
     if (failed) this.#outbox.remove(failed);
-    if (notTaken === "skipped") {
-      // Its run may only be late, and then the model must not read it twice.
-      await this.#outbox.withdraw(node.id, "discarded");
-      const { runs, served } = this.#conversation;
-      const run = runs.get(served.get(node.id));
-      if (run && !run.turnedAway) return receiptOf(run);
-    }
-    return this.send({
-      text: parts.flatMap((part) => (part.type === "text" ? part.text : [])).join("\n\n"),
-      files: parts.filter((part) => part.type === "file"),
-      data: parts.filter((part): part is DataPart => part.type.startsWith("data-")),
-    });
+    return this.#sendAgain(message);
   }
 
   discard(key: string): void {
@@ -195,6 +183,24 @@ export class LiveSession implements Session {
   #placeAtEnd(key: string): Headers {
     const [last, drafts] = [...this.#conversation.tree.path()].at(-1) ?? [];
     return { parent: this.#keyBefore(key), "after-run": drafts?.length ? undefined : last?.id };
+  }
+
+  /** Sends the content of a message that was not taken, in its place if nothing has followed. */
+  async #sendAgain({ key, id, parts, notTaken }: Message): Promise<Receipt> {
+    if (notTaken === "skipped") {
+      // Its run may only be late, and then the model must not read it twice.
+      await this.#outbox.withdraw(key, "discarded");
+      const { runs, served } = this.#conversation;
+      const run = runs.get(served.get(key));
+      if (run && !run.turnedAway) return receiptOf(run);
+    }
+    const content = {
+      text: parts.flatMap((part) => (part.type === "text" ? part.text : [])).join("\n\n"),
+      files: parts.filter((part) => part.type === "file"),
+      data: parts.filter((part): part is DataPart => part.type.startsWith("data-")),
+    };
+    const isLast = this.snapshot.messages.at(-1)?.key === key;
+    return isLast ? this.edit(key, { ...content, id }) : this.send(content);
   }
 
   #askAgain(place: Headers): Promise<Receipt> {

@@ -1,6 +1,7 @@
 """The fold: channel messages in, in channel order; a conversation out."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from stepwire.fold.rules import COUNT, Rules, Verdict
@@ -58,9 +59,12 @@ class _OpenStream:
 
 
 class Conversation:
-    """Everything that one channel has said. `agent_id` is the client id trusted as the agent."""
+    """Everything that one channel has said. `agent_id` is the client id trusted as the agent.
 
-    def __init__(self, agent_id: str | None = AGENT_ID) -> None:
+    `reusing` holds the runs of an earlier fold of the same messages, which keep their identity.
+    """
+
+    def __init__(self, agent_id: str | None = AGENT_ID, *, reusing: Iterable[Run] = ()) -> None:
         self.rules = Rules(agent_id)
         self.state = self.rules.state
         self.tree = Tree()
@@ -68,6 +72,7 @@ class Conversation:
         self.received: dict[str, Received] = {}
         """Clients' events by event id, which is how a POST names them."""
         self._streams: dict[str, _OpenStream] = {}
+        self._reusable = {run.openings[0].run_id: run for run in reusing}
 
     @property
     def messages(self) -> list[UIMessage]:
@@ -177,12 +182,19 @@ class Conversation:
             run = self.runs_by_id[trunk_id]
             self._rename_for_fork(run, event)
         if run is None:
-            run = Run([event], withdrawn=event.input_id in self.state.withdrawn)
+            run = self._new_run(event)
             self.tree.add_run(run, self.runs_by_id.get(run.retries or ""))
         else:
             run.openings.append(event)
         self.runs_by_id[event.run_id] = run
         run.status, run.cancel_requested = "active", self.state.runs[event.run_id].cancelled
+        return run
+
+    def _new_run(self, opening: RunStart | RunResume) -> Run:
+        fresh = Run([opening], withdrawn=opening.input_id in self.state.withdrawn)
+        run = self._reusable.pop(opening.run_id, fresh)
+        for field in fields(Run):
+            setattr(run, field.name, getattr(fresh, field.name))
         return run
 
     def _rename_for_fork(self, run: Run, start: RunStart) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 from urllib.request import urlopen
 
 from stepwire.fold.abandoned import abandoned_notes
-from stepwire.fold.parts import INTERRUPTED as INTERRUPTED
-from stepwire.fold.parts import NOT_RUN, tool_name
+from stepwire.fold.parts import INTERRUPTED, NOT_RUN, tool_name
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft, Slot
 from stepwire.fold.tree import Tree
