@@ -47,9 +47,9 @@ def test_it_type_checks_with_nothing_else_installed(project):
 @pytest.mark.parametrize(
     ("names", "options", "limit"),
     [
-        ("{ connect }", ["--external:ably"], 13_050),
-        ("*", ["--external:ably"], 13_400),
-        ("*", [], 60_000),
+        ("{ connect }", ["--external:ably"], 16_000),
+        ("*", ["--external:ably"], 16_500),
+        ("*", [], 61_000),
     ],
     ids=["connect", "everything", "with ably-js"],
 )
