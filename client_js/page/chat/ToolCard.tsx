@@ -86,8 +86,7 @@ function outputView(output: Stored): ComponentChildren {
   const { value, isWhole } = output;
   if (!isWhole) return <Preview stored={output} show={String} />;
   if (value === undefined || typeof value === "string") return value;
-  const line = JSON.stringify(value);
-  return line.length <= SHORT_LINE ? line : JSON.stringify(value, null, 2);
+  return oneLine(value) ?? JSON.stringify(value, null, 2);
 }
 
 /** An argument. Text is shown bare, unless it could then be taken for any other value. */
@@ -96,9 +95,13 @@ function exactly(value: unknown): string {
     const isPlain = value !== "" && value === value.trim() && value === revealed(value);
     if (isPlain && !/^(["[{]|(true|false|null)$)/.test(value)) return value;
   }
-  // On one line, right-to-left text would change the order of the values around it.
+  return oneLine(value) ?? formatInput(value);
+}
+
+/** JSON that is short, and ASCII: right-to-left text would reorder the values beside it. */
+function oneLine(value: unknown): string | undefined {
   const line = JSON.stringify(value);
-  return line.length <= SHORT_LINE && /^[ -~]*$/.test(line) ? line : formatInput(value);
+  return line.length <= SHORT_LINE && /^[ -~]*$/.test(line) ? line : undefined;
 }
 
 function isRecord(value: unknown): value is Record<string, unknown> {
