@@ -12,8 +12,9 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 
-from stepwire_temporal.langgraph.driver.answers import Answers, Call, Halted
+from stepwire_temporal.langgraph.driver.answers import Answers
 from stepwire_temporal.langgraph.driver.namespaces import tasks_in
+from stepwire_temporal.langgraph.driver.tasks import Call, Halted
 
 PATIENCE_SECONDS = 5.0
 """How long tools wait for one that has not begun, while none runs. `Answers` guards the rest."""
