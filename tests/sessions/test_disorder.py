@@ -139,10 +139,11 @@ async def test_listeners_hear_a_late_stop_and_all_of_the_text_once():
 
     with feed.listening(heard.append):
         await region.deliver(*early)
+        (run,) = feed.conversation.runs
         await region.deliver(stop, channel.change(stream, "two"))
 
     updates = [update for update in heard if update]
-    assert feed.conversation.runs[0].cancel_requested
+    assert run.cancel_requested  # a run that a caller holds stays current
     assert [type(update.event).__name__ for update in updates].count("Cancel") == 1
     assert "".join(update.text for update in updates) == "One two"
 

@@ -1,11 +1,13 @@
 """A fold, with the messages that counted in it and that the ledger may not have yet."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.rules import Verdict
+from stepwire.fold.run import Run
 from stepwire.sessions.feeds.deliveries import Deliveries
 from stepwire.wire.events import Answer, Output, Regenerate, UserPart
 from stepwire.wire.history import Entry, is_erasure
@@ -104,7 +106,7 @@ class Mirror:
     def refold(self) -> list[Update]:
         """Fold all deliveries afresh, in serial order. Gives what no update has given before."""
         reported, last_serial = self._reported, self.conversation.state.last_serial
-        self._start_over()
+        self._start_over(reusing=self.conversation.runs_by_id.values())
         self.is_stale = False
         folded: list[tuple[Update, Output | None]] = []
         for message in self._deliveries.in_order() if self._deliveries else ():
@@ -185,8 +187,8 @@ class Mirror:
         if self._deliveries:
             self._deliveries.forget_through(serial)
 
-    def _start_over(self) -> None:
-        self.conversation = Conversation()
+    def _start_over(self, reusing: Iterable[Run] = ()) -> None:
+        self.conversation = Conversation(reusing=reusing)
         self.first_serial = self.last_serial = ""
         self.newest = Version()
         self._unsaved, self._reported = {}, {}
