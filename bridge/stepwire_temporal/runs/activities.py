@@ -52,6 +52,7 @@ async def open_run_activity(opening: contracts.Opening) -> Opened:
                 caller=run.caller,
                 approved_calls=run.approved_calls,
                 must_wait=bool(_earlier_runs(tenure)),
+                retries=run.retries,
             )
 
 
