@@ -25,6 +25,9 @@ RELEASED = json.loads((DIRECTORY.parent / "formats" / "workflow-names-1.json").r
 
 CONSTANTS = {
     "stepwire_temporal.runs.context:HEADER": "stepwire",
+    "stepwire_temporal.runs.context:SUBJECT_HEADER": "stepwire-subject",
+    "stepwire_temporal.runs.apps:APP_KEY": "stepwire.app",
+    "stepwire_temporal.agent.control.requests:STOP_RECORD": "stop",
     "stepwire_temporal.gateway.door:THREAD_RECORD": "thread",
     "stepwire_temporal.gateway.threads.thread:RUN_RECORD": "thread.run",
     "stepwire_temporal.agent.resident.activities:KIND": "news",
