@@ -90,6 +90,8 @@ class Scripted:
                 elif move.do == "report":
                     approved = [call.name for call in run.approved_calls]
                     outcomes.append(await _write(Move(f"{run.resumed} {approved}")))
+                elif move.do == "report retry":
+                    outcomes.append(await _write(Move(f"After {run.retries}.")))
                 elif not move.do:
                     text = move.text.format(attempt=workflow.info().attempt)
                     outcomes.append(await _write(replace(move, text=text)))

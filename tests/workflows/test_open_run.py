@@ -10,7 +10,7 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 
-from stepwire.wire.events import Answer, Cancel
+from stepwire.wire.events import Answer, Cancel, Regenerate
 from stepwire_temporal.runs.failures import describe
 from tests.apps.own import Move
 from tests.support import assert_all_agree, attempts, calls, publish_only, states, texts
@@ -35,6 +35,17 @@ async def test_steps_follow_each_other_in_one_message(bench, stock):
     assert texts(bench.client) == ["Go", "One. Two. "]
     assert list(run.steps) == [f"{handle.id}-s1", f"{handle.id}-s2"]
     await assert_all_agree(bench.stack, bench.client, await stock(bench.stack, bench.client.name))
+
+
+async def test_a_retry_knows_the_run_whose_finished_steps_it_keeps(bench):
+    first = await bench.start(Move("One. "), Move(fail_inside=1, attempts=1))
+    assert (await bench.client.wait(first.id)).status == "error"
+    await bench.client._feed.publish(Regenerate(event_id="e", message_id="m", retries=first.id))
+
+    second = await bench.start(Move(do="report retry"), event_id="e")
+
+    await bench.client.wait(second.id)
+    assert texts(bench.client) == ["Go", "One. ", f"After {first.id}."]
 
 
 async def test_no_output_is_taken_for_a_retrys(bench):
