@@ -17,11 +17,7 @@ async def send_at_once(stack, first_reply):
     """Two tabs send through two gateways. Gives one tab, and both runs in the order of the log."""
 
     def reply(request):
-        is_first = request.prompt == texts_by_run()[0]
-        return first_reply if is_first else "Second reply."
-
-    def texts_by_run():
-        return [prompts[run.parent] for run in tab.runs]
+        return first_reply if said(request) == [request.prompt] else "Second reply."
 
     tab = await stack.client()
     other = await stack.client(tab.name, gateway=stack.gateways[1])
