@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from stepwire_temporal.runs.context import step_id_for
     from stepwire_temporal.runs.plugin import StepwirePlugin
     from stepwire_temporal.runs.scope import WorkflowRun, open_run
-    from stepwire_temporal.runs.steps import open_step
+    from stepwire_temporal.runs.steps import ActivityRun, current_run, open_step
 else:
     __getattr__ = lazy_names(
         __name__,
@@ -37,11 +37,12 @@ else:
             "runs.context": ["step_id_for"],
             "runs.plugin": ["StepwirePlugin"],
             "runs.scope": ["WorkflowRun", "open_run"],
-            "runs.steps": ["open_step"],
+            "runs.steps": ["ActivityRun", "current_run", "open_step"],
         },
     )
 
 __all__ = [
+    "ActivityRun",
     "Agent",
     "App",
     "Budget",
@@ -55,6 +56,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "WorkflowRun",
+    "current_run",
     "open_run",
     "open_step",
     "step_id_for",

@@ -1,16 +1,13 @@
 """The agent's activities: one model call, or one tool call."""
 
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from temporalio import activity
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from stepwire.errors import Refused
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Outcome, Step, ToolCall
 from stepwire_temporal.agent import contracts, stopping
 from stepwire_temporal.agent.agent import Agent
@@ -23,13 +20,12 @@ from stepwire_temporal.agent.contracts import (
     Inference,
     Policy,
     Prompting,
-    ToolFailure,
 )
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import fit, token_limit
 from stepwire_temporal.model import stream_reply
 from stepwire_temporal.runs.context import step_id_for
-from stepwire_temporal.runs.steps import adopted_run, attempt
+from stepwire_temporal.runs.steps import current_run
 
 _MODEL_LABEL = "model"
 
@@ -42,7 +38,7 @@ class AgentActivities:
 
     @property
     def all(self) -> list[Callable[..., Any]]:
-        return [self.policy, self.infer, self.sum_up, self.call_tool, self.report_tool_failure]
+        return [self.policy, self.infer, self.sum_up, self.call_tool]
 
     @activity.defn(name=contracts.POLICY)
     async def policy(self, _: None) -> Policy:
@@ -73,30 +69,27 @@ class AgentActivities:
 
     @activity.defn(name=contracts.INFER)
     async def infer(self, prompting: Prompting) -> Inference:
-        async with adopted_run() as run:
-            tenure = tenure_of(run)
+        async with current_run() as run:
             # These are read ahead of the step's start, which is what catches a worker up.
             if prompting.steers or prompting.only_for_news or self._delegates:
-                await tenure.feed.refresh()
+                await run.refresh()
             if self._delegates:
-                await collect(tenure)
+                await collect(run)
             step_id = step_id_for(run.invocation_id)
-            has_news = step_id in tenure.run.steps or tenure.run.transcript.pending_steers
+            has_news = step_id in run.record.steps or run.record.transcript.pending_steers
             if prompting.only_for_news and not has_news:  # the last call read the steer already
                 return self._inference(run, Outcome("complete"), None)
-            async with attempt(run, label=_MODEL_LABEL) as step:
+            async with run.step(label=_MODEL_LABEL) as step:
                 self._check_max_steps(run)
                 outcome = await self._reply(step)
-            end = tenure.run.steps[step_id][-1].end
-            usage = (end and end.usage) or {}
-            tokens = usage.get("inputTokens", 0) + usage.get("outputTokens", 0)
+            tokens = step.usage.get("inputTokens", 0) + step.usage.get("outputTokens", 0)
             return self._inference(run, outcome, tokens)
 
     def _inference(self, run: AgentRun, outcome: Outcome, tokens: int | None) -> Inference:
-        tenure, needs_input = tenure_of(run), run.needs_input
-        steered = bool(tenure.run.transcript.pending_steers)
+        needs_input = run.needs_input
+        steered = bool(run.record.transcript.pending_steers)
         has_more = outcome.kind == "tool_calls" or (outcome.kind == "complete" and steered)
-        awaits_children = outcome.kind != "cancelled" and self._delegates and unreported(tenure)
+        awaits_children = outcome.kind != "cancelled" and self._delegates and unreported(run)
         return Inference(
             outcome, has_more and not needs_input, needs_input, bool(awaits_children), tokens
         )
@@ -106,7 +99,7 @@ class AgentActivities:
         return await stopping.sum_up(seconds, self._reply)
 
     def _check_max_steps(self, run: AgentRun) -> None:
-        steps, limit = tenure_of(run).run.steps.values(), self._agent.max_steps
+        steps, limit = run.record.steps.values(), self._agent.max_steps
         starts = (attempts[0].start for attempts in steps)
         # A tool's step bears the tool's name, which may be the same word.
         if sum(start.label == _MODEL_LABEL and not start.call_id for start in starts) > limit:
@@ -134,23 +127,6 @@ class AgentActivities:
     async def call_tool(self, call: ToolCall) -> None:
         if (tool := self._tools.get(call.name)) is None:
             raise ApplicationError(f"There is no tool {call.name!r} any more.", non_retryable=True)
-        async with adopted_run() as run, attempt(run, label=call.name, call_id=call.id) as step:
+        async with current_run() as run, run.step(label=call.name, call_id=call.id) as step:
             if not step.finished:
                 await run_tool(tool, call.id, run, step)
-
-    @activity.defn(name=contracts.TOOL_FAILED)
-    async def report_tool_failure(self, failure: ToolFailure) -> None:
-        """Tell the model, unless the tool's result reached the log before its worker died."""
-        async with adopted_run() as run:
-            # A retry of this activity has to outrank its own earlier attempt too.
-            rank = f"{failure.rank}.{time.time_ns()}"
-            step = run.create_step(failure.step_id, rank=rank, call_id=failure.call_id)
-            with suppress(Refused):  # the run is over, which the next step will report
-                async with step:
-                    await step.send(
-                        {
-                            "type": "tool-output-error",
-                            "toolCallId": failure.call_id,
-                            "errorText": failure.message,
-                        }
-                    )

@@ -8,7 +8,7 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import InvalidInput, ToolError
 from stepwire.failures import kind_of
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
 from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources.activities import handle_of
@@ -21,14 +21,13 @@ _PROGRESS_INTERVAL = 0.1
 
 async def run_tool(tool: Tool[..., Any], call_id: str, run: AgentRun, step: Step) -> None:
     """Run `tool` on the arguments that the agent published, and publish its result."""
-    tenure = tenure_of(run)
     # Temporal's single attempt is not enough: a reset schedules the activity afresh.
-    if tool.at_most_once and len(tenure.run.steps[step.id]) > 1:
+    if tool.at_most_once and len(run.record.steps[step.id]) > 1:
         message = "The call was interrupted and is not repeated. It may have taken effect."
         raise ApplicationError(message, non_retryable=True)
     progress = _Progress(step, call_id)
     context = ToolContext(
-        session=root_session(tenure.feed.name),
+        session=root_session(run.session_name),
         caller=run.caller,
         run_id=run.id,
         idempotency_key=f"{run.id}-{call_id}",

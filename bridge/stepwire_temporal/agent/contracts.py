@@ -18,7 +18,6 @@ STOP = "stop"
 POLICY = "stepwire.agent.policy"
 INFER = "stepwire.agent.infer"
 TOOL = "stepwire.agent.tool"
-TOOL_FAILED = "stepwire.agent.tool_failed"
 HALT = "stepwire.agent.halt"
 SUM_UP = "stepwire.agent.sum_up"
 SUM_UP_PLAINLY = "stepwire.agent.sum_up_plainly"
@@ -205,11 +204,3 @@ class Findings:
 
     reason: str
     text: str
-
-
-@dataclass(frozen=True)
-class ToolFailure:
-    call_id: str
-    step_id: str
-    rank: str
-    message: str

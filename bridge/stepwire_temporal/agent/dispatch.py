@@ -3,14 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from temporalio import workflow
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import (
-    ActivityError,
     WorkflowAlreadyStartedError,
-    is_cancelled_exception,
 )
 
 from stepwire.sessions.agent.step import ToolCall
@@ -22,11 +19,8 @@ from stepwire_temporal.agent.contracts import (
     Allowance,
     Assignment,
     Policy,
-    ToolFailure,
     for_role,
 )
-from stepwire_temporal.runs.contracts import attempt_rank
-from stepwire_temporal.runs.failures import describe, is_run_cancelled
 from stepwire_temporal.runs.scope import WorkflowRun, run_locally, uninterrupted
 from stepwire_temporal.runs.watching import patient
 
@@ -45,7 +39,7 @@ class Dispatcher:
             await uninterrupted(self._start_children(delegated))  # no card without its child
         await asyncio.gather(
             *(
-                self._execute(contracts.FOLLOW, call, patient(self._heartbeat_timeout))
+                self._run.execute_tool(contracts.FOLLOW, call, **patient(self._heartbeat_timeout))
                 if call in delegated
                 else self.call_directly(call)
                 for call in calls
@@ -54,23 +48,7 @@ class Dispatcher:
 
     async def call_directly(self, call: ToolCall) -> None:
         policy = self._policy.special_tools.get(call.name, self._policy.any_tool)
-        await self._execute(for_role(contracts.TOOL, self._role), call, policy.options())
-
-    async def _execute(self, name: str, call: ToolCall, options: dict[str, Any]) -> None:
-        run = self._run
-        run._self_sealing.add(name)
-        activity_id = run._admit_activity()
-        try:
-            await workflow.execute_activity(
-                name, call, activity_id=activity_id, summary=call.name, **options
-            )
-        except ActivityError as error:
-            if is_run_cancelled(error) or is_cancelled_exception(error):
-                raise
-            # Takes the step over, which also shuts out a late result.
-            rank = attempt_rank(workflow.now())
-            failure = ToolFailure(call.id, run._step_id(activity_id), rank, describe(error))
-            await run_locally(contracts.TOOL_FAILED, failure)
+        await self._run.execute_tool(for_role(contracts.TOOL, self._role), call, **policy.options())
 
     async def _start_children(self, calls: list[ToolCall]) -> None:
         policy = self._policy

@@ -10,16 +10,15 @@ from temporalio import activity
 from stepwire.errors import RunCancelled
 from stepwire.fold.prompt import chat_messages
 from stepwire.fold.run import FINDINGS_STEP, STOP_STEP, Run
-from stepwire.sessions.agent.closing import abandon_work
-from stepwire.sessions.agent.run import tenure_of
+from stepwire.sessions.agent.lifecycle import abandon_work
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
-from stepwire.sessions.agent.tenure import Tenure
 from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.children.cards import unreported
 from stepwire_temporal.agent.children.parenting import collect, wait_on_children
 from stepwire_temporal.agent.contracts import StopRequest
 from stepwire_temporal.agent.control.requests import reason_of
-from stepwire_temporal.runs.steps import adopted_run, attempt
+from stepwire_temporal.runs.steps import current_run
 
 _ABORT_GRACE = 1.0
 _MAX_NOTES_LENGTH = 4000
@@ -33,50 +32,47 @@ REQUEST = (
 @activity.defn(name=contracts.HALT)
 async def halt(request: StopRequest) -> None:
     """Publish the stop. That is what aborts the run's other steps, and its children."""
-    async with adopted_run(concluding=True) as run:
-        async with attempt(run, step_id=STOP_STEP, label="stop") as step:
-            reason = await reason_of(tenure_of(run).feed, request)
+    async with current_run(after_stop=True) as run:
+        async with run.step(STOP_STEP, label="stop") as step:
+            reason = await reason_of(run.feed, request)
             step.write({"type": "data-stop", "data": {"reason": reason, "by": request.by}})
-        tenure = tenure_of(run)
-        await tenure.feed.until(lambda: not tenure.run.active_attempts, _ABORT_GRACE)
-        await abandon_work(tenure)
+        await run.feed.until(lambda: not run.record.active_attempts, _ABORT_GRACE)
+        await abandon_work(run)
 
 
 async def sum_up(seconds: float, ask: Callable[[Step, str], Awaitable[object]]) -> str:
     """The body of the closing step. When time is up, what has been written by then stands."""
     deadline = activity.info().scheduled_time.timestamp() + seconds
-    async with adopted_run(concluding=True) as run:
-        tenure = tenure_of(run)
-        await tenure.feed.refresh()
-        await _gather_reports(tenure, deadline - seconds / 2 - time.time())
-        async with attempt(run, step_id=FINDINGS_STEP, label="findings") as step:
+    async with current_run(after_stop=True) as run:
+        await run.refresh()
+        await _gather_reports(run, deadline - seconds / 2 - time.time())
+        async with run.step(FINDINGS_STEP, label="findings") as step:
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.time()):
-                    await ask(step, f"{REQUEST}{tenure.run.stop_reason}")
+                    await ask(step, f"{REQUEST}{run.record.stop_reason}")
             await step.pipe(())  # stores the rest of what a timeout interrupted
-            if not (step.abort_signal.aborted or tenure.run.findings):
-                step.write(_without_model(tenure.run))
-        return _result(tenure)
+            if not (step.abort_signal.aborted or run.record.findings):
+                step.write(_without_model(run.record))
+        return _result(run)
 
 
 @activity.defn(name=contracts.SUM_UP_PLAINLY)
 async def sum_up_plainly(_: None) -> str:
     """For when the closing step has failed, as it will if the model is what is down."""
-    async with adopted_run(concluding=True) as run:
-        tenure = tenure_of(run)
-        async with attempt(run, step_id=FINDINGS_STEP, label="findings") as step:
-            step.write(_without_model(tenure.run))
-        return _result(tenure)
+    async with current_run(after_stop=True) as run:
+        async with run.step(FINDINGS_STEP, label="findings") as step:
+            step.write(_without_model(run.record))
+        return _result(run)
 
 
-async def _gather_reports(tenure: Tenure, seconds: float) -> None:
+async def _gather_reports(run: AgentRun, seconds: float) -> None:
     def all_ended() -> bool:
-        return all(card.status != "running" for card in unreported(tenure).values())
+        return all(card.status != "running" for card in unreported(run).values())
 
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            await wait_on_children(tenure, all_ended)
-    await collect(tenure)
+            await wait_on_children(run, all_ended)
+    await collect(run)
 
 
 def _without_model(run: Run) -> str:
@@ -90,7 +86,7 @@ def _without_model(run: Run) -> str:
     return text
 
 
-def _result(tenure: Tenure) -> str:
-    if tenure.cancelled:
+def _result(run: AgentRun) -> str:
+    if run.cancelled:
         raise RunCancelled("The run was cancelled while it summed up.")
     return ""  # the findings are in the log: history would outlive a deletion

@@ -10,10 +10,10 @@ from temporalio.service import RPCError
 
 from stepwire.errors import RunClosed, StepwireError
 from stepwire.fold.conversation import Update
-from stepwire.sessions.agent.closing import end_run
 from stepwire.sessions.agent.invocation import Invocation, Plan
+from stepwire.sessions.agent.lifecycle import end_run
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import AgentSession
-from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, Cancel, RunEnd, RunSuspend
@@ -109,25 +109,25 @@ class _Watch:
         chores = [
             _tend_unopened(feed, upkeep, launched, is_quiet) for launched in self._launched.values()
         ]
-        for run_id, run in state.runs.items():
-            if run.cancelled and not run.suspension:
-                chores.append(_stop(Tenure(feed, run_id, run.invocations[-1]), upkeep))
-            elif run.cancelled or is_quiet:
+        for run_id, record in state.runs.items():
+            if record.cancelled and not record.suspension:
+                chores.append(_stop(AgentRun(feed, run_id, record.invocations[-1]), upkeep))
+            elif record.cancelled or is_quiet:
                 chores.append(upkeep.tend(feed, run_id))
         await asyncio.gather(*chores)
 
 
-async def _stop(tenure: Tenure, upkeep: Upkeep) -> None:
+async def _stop(run: AgentRun, upkeep: Upkeep) -> None:
     """A running activity hears a cancel by itself. Failing that, the workflow does; or else we."""
-    feed = tenure.feed
-    if await feed.until(lambda: tenure.state is None, _GRACE_SECONDS):
+    feed = run.feed
+    if await feed.until(lambda: run.open_state is None, _GRACE_SECONDS):
         return
 
     async def end_if_still_open() -> None:
-        if not await feed.until(lambda: tenure.state is None, _GRACE_SECONDS):
-            await end_run(tenure, "cancelled")
+        if not await feed.until(lambda: run.open_state is None, _GRACE_SECONDS):
+            await end_run(run, "cancelled")
 
-    await asyncio.gather(upkeep.cancel_workflow(tenure.invocation_id), end_if_still_open())
+    await asyncio.gather(upkeep.cancel_workflow(run.invocation_id), end_if_still_open())
 
 
 async def _tend_unopened(feed: SavedFeed, upkeep: Upkeep, launched: Plan, is_quiet: bool) -> None:

@@ -10,7 +10,7 @@ from stepwire.errors import InvalidInput, RunCancelled
 from stepwire.failures import RemoteError, report_failure
 from stepwire.fold.parts import tool_name
 from stepwire.fold.run import Run
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
 from stepwire.sessions.feeds.large import whole_value
 from stepwire.wire import events
@@ -39,7 +39,7 @@ from stepwire_temporal.langgraph.store import (
 )
 from stepwire_temporal.langgraph.workflow import POLICY, RUN, GraphPolicy
 from stepwire_temporal.runs.contracts import attempt_rank
-from stepwire_temporal.runs.steps import adopted_run, attempt
+from stepwire_temporal.runs.steps import current_run
 
 _BREAKPOINT = "breakpoint"
 _CANNOT_REWIND = (
@@ -64,27 +64,26 @@ class GraphActivities:
 
     @activity.defn(name=RUN)
     async def run(self) -> None:
-        async with adopted_run() as run, attempt(run, label="graph") as step:
+        async with current_run() as run, run.step(label="graph") as step:
             if not step.finished:
                 await _Attempt(run, step, self._keep_history, self._is_guest).drive(self._driver)
 
 
 class _Attempt:
     def __init__(self, run: AgentRun, main: Step, keep_history: bool, is_guest: bool) -> None:
-        info, tenure = activity.info(), tenure_of(run)
+        info = activity.info()
         rank = attempt_rank(info.current_attempt_scheduled_time, info.attempt)
         self._run = run
         self._main = main
-        self._tenure = tenure
         self._keep_history = keep_history
         self._is_guest = is_guest
-        self._feed = tenure.feed
-        self._retried = thread.tries_of(tenure.feed.conversation, tenure.run)[:-1]
+        self._feed = run.feed
+        self._retried = thread.tries_of(run.feed.conversation, run.record)[:-1]
         self._calls_shown: set[str] = set()
         self._screen = Screen(run, main, rank)
-        self._records = tenure.feed.ledger.records
+        self._records = run.feed.ledger.records
         # Runs take turns in the order of their starts, which no worker's clock can disturb.
-        turn = f"{tenure.run.openings[0].serial} {len(tenure.run.openings):06d}"
+        turn = f"{run.record.openings[0].serial} {len(run.record.openings):06d}"
         self._store = Checkpoints(self._records, self._feed.name, f"{turn} {rank}", keep_history)
 
     async def drive(self, driver: Driver) -> None:
@@ -104,16 +103,16 @@ class _Attempt:
             self._main.write(_card(self._run.invocation_id, interrupt))
 
     async def _request(self) -> Request:
-        conversation, run = self._feed.conversation, self._tenure.run
-        earlier = conversation.tree.runs_before(run)
+        conversation, record = self._feed.conversation, self._run.record
+        earlier = conversation.tree.runs_before(record)
         heads = await read_heads(self._records, self._feed.name)
         if not self._is_guest and any(head.by_guest for head in heads.values()):
             raise ApplicationError(_NEEDS_SANDBOX, type="Sandbox", non_retryable=True)
-        own = heads.get(thread.key_of(run))
+        own = heads.get(thread.key_of(record))
         base = own or thread.base_head(conversation, earlier, heads)
-        asked = await thread.request_of(self._feed, run)
-        outdated = await self._outdated(heads, conversation.tree.runs(through=run))
-        records = await self._store.load(thread.key_of(run), base, outdated)
+        asked = await thread.request_of(self._feed, record)
+        outdated = await self._outdated(heads, conversation.tree.runs(through=record))
+        records = await self._store.load(thread.key_of(record), base, outdated)
         self._store.head.by_guest = self._is_guest
         retried = next((t for t in self._retried if base and thread.key_of(t) == base.run), None)
         if base and retried:
@@ -153,39 +152,39 @@ class _Attempt:
         kept = {key for key in heads if key in runs and runs[key] not in path}
         if kept:
             kept &= await read_stateful(self._records, self._feed.name)
-        kept.add(thread.key_of(self._tenure.run))
+        kept.add(thread.key_of(self._run.record))
         return [head for key, head in heads.items() if key not in kept]
 
     async def _input(self, earlier: list[Run], base: Head | None, given: Any) -> Any:
-        feed, session, run = self._feed, self._feed.name, self._tenure.run
+        feed, session, record = self._feed, self._feed.name, self._run.record
         state = await read_state(self._records, session, base)
         if earlier and not base:
             # The screen can stand in for a state that was pruned only if messages are all of it.
             stateful = await read_stateful(self._records, session)
             if not stateful.isdisjoint(map(thread.key_of, earlier)):
                 raise InvalidInput(_CANNOT_REWIND)
-        question = await thread.question_of(feed, run)
+        question = await thread.question_of(feed, record)
         if given is None or question or (isinstance(given, dict) and _has_messages(state)):
-            unsaved = await thread.unsaved_messages(feed, earlier, base, state, run)
+            unsaved = await thread.unsaved_messages(feed, earlier, base, state, record)
             messages = thread.with_real_results(unsaved if self._retried else unsaved + question)
             if given is None or messages:
                 return (given or {}) | {"messages": messages}
         return given
 
     async def _answers(self, head: Head) -> list[Answer]:
-        run = self._tenure.run
+        record = self._run.record
         if head.rested_in in (None, self._run.invocation_id):
             return []
         answers = []
         for interrupt in head.interrupts:
             card_id = _card_id(head.rested_in, interrupt)
-            part = run.transcript.calls[card_id].part
+            part = record.transcript.calls[card_id].part
             if part["state"] != "output-available":
                 raise RunCancelled("The interrupt was declined.")
-            if interrupt["id"] != _BREAKPOINT and _is_answered(run, card_id):
+            if interrupt["id"] != _BREAKPOINT and _is_answered(record, card_id):
                 value = await whole_value(self._feed, part.get("output"))
                 answers.append(Answer(interrupt=interrupt, value=value))
-        await self._keep_at_breakpoint(run, head)
+        await self._keep_at_breakpoint(record, head)
         return answers
 
     async def _follow(self, driver: Driver, request: Request) -> None:
@@ -210,7 +209,7 @@ class _Attempt:
         task, node, chunk = output["task"], output["node"], output["chunk"]
         if self._retried and chunk and (call_id := chunk.get("toolCallId")):
             is_result = chunk["type"] != "tool-input-available"
-            is_here = call_id in self._calls_shown or call_id in self._tenure.run.transcript.calls
+            is_here = call_id in self._calls_shown or call_id in self._run.record.transcript.calls
             if is_result and not is_here and (slot := thread.call_in(self._retried, call_id)):
                 given = await whole_value(self._feed, slot.part.get("input"))
                 call = {"toolCallId": call_id, "toolName": tool_name(slot.part), "input": given}
@@ -223,7 +222,7 @@ class _Attempt:
         report_failure(
             RemoteError(handled["error_type"], handled["traceback"]),
             session=self._feed.name,
-            run_id=self._tenure.run.id,
+            run_id=self._run.record.id,
             what="A part of the graph",
             reference=handled["reference"],
         )
@@ -235,7 +234,7 @@ class _Attempt:
             await self._screen.flush(task)
             head.last_step = self._screen.step_id(task)
         if self._main.abort_signal.aborted:
-            self._tenure.check()
+            self._run.check()
         if save["state"]:
             head.serial = self._feed.conversation.state.last_serial
         self._store.add(save["changes"], save["state"])

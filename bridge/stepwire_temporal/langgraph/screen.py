@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, cast
 
 from stepwire.errors import InvalidInput, Refused
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import StepEnd, StepReason
@@ -28,8 +28,8 @@ class Screen:
 
     async def tidy(self, saved_step: str | None) -> None:
         """Withdraw what earlier attempts showed and did not save."""
-        tenure = tenure_of(self._run)
-        for step_id, (*_, attempt) in list(tenure.run.steps.items()):
+        run = self._run
+        for step_id, (*_, attempt) in list(run.record.steps.items()):
             start = attempt.start
             is_ours = step_id.startswith(self.step_id("")) and step_id != self._main.id
             if not is_ours or attempt.status == "complete":
@@ -39,8 +39,8 @@ class Screen:
                 task = step_id.removeprefix(self.step_id(""))
                 await self.show(task, start.label or "", None)
             elif attempt.status == "active":
-                end = tenure.event(StepEnd, step_id=step_id, start_serial=start.serial)
-                await tenure.feed.publish(end)
+                end = run.event(StepEnd, step_id=step_id, start_serial=start.serial)
+                await run.feed.publish(end)
 
     async def show(self, task: str, node: str, chunk: dict[str, Any] | None) -> None:
         """Publish a task's chunk or, with None, start its step again."""
@@ -86,5 +86,5 @@ class Screen:
 
     def _check(self) -> None:
         if self._main.abort_signal.aborted:
-            tenure_of(self._run).check()
+            self._run.check()
             raise Refused("A later attempt has taken over this step.")

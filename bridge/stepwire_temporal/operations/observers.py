@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from temporalio import activity
 
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
 from stepwire_temporal.operations.tracing import private_span
 
@@ -32,8 +32,8 @@ _requests = Histogram(
 @asynccontextmanager
 async def observing_attempt(run: AgentRun, step: Step) -> AsyncIterator[None]:
     """Wraps the whole of an attempt, its start and its end included."""
-    tenure, info, began = tenure_of(run), activity.info(), time.monotonic()
-    facts = {"session": tenure.feed.name, "run_id": run.id, "step_id": step.id}
+    info, began = activity.info(), time.monotonic()
+    facts = {"session": run.session_name, "run_id": run.id, "step_id": step.id}
     attributes = {f"stepwire.{name}": value for name, value in facts.items()}
     status = "failed"
     with private_span("stepwire.step", attributes=attributes) as span, _active.track_inprogress():
@@ -41,21 +41,19 @@ async def observing_attempt(run: AgentRun, step: Step) -> AsyncIterator[None]:
             yield
             status = "replayed" if step.finished else "complete"
         finally:
-            status = "cancelled" if tenure.abort_signal.reason == "cancelled" else status
+            status = "cancelled" if run.abort_signal.reason == "cancelled" else status
             span.set_attributes({"stepwire.attempt": info.attempt, "stepwire.status": status})
             _attempts.labels(info.activity_type, status).observe(time.monotonic() - began)
             log.info("Step attempt %d: %s", info.attempt, status, extra=facts | {"status": status})
-        end = tenure.run.steps[step.id][-1].end
-        usage = end.usage if end and status == "complete" else None
         for kind in ("input", "output"):
-            if usage and (count := usage.get(f"{kind}Tokens")):
+            if status == "complete" and (count := step.usage.get(f"{kind}Tokens")):
                 _tokens.labels(kind).inc(count)
                 span.set_attribute(f"gen_ai.usage.{kind}_tokens", count)
 
 
 def observe_closing(run: AgentRun) -> None:
     _closings.labels(run.status).inc()
-    facts = {"session": tenure_of(run).feed.name, "run_id": run.id, "status": run.status}
+    facts = {"session": run.session_name, "run_id": run.id, "status": run.status}
     log.info("Run %s: %s", run.id, run.status, extra=facts)
 
 

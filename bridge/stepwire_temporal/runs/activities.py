@@ -1,6 +1,7 @@
 """The activities behind `open_run`. Each is safe to repeat."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -10,10 +11,9 @@ from uuid import uuid4
 from temporalio import activity
 
 from stepwire.errors import Refused, RunClosed
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.agent.step import Step
-from stepwire.sessions.agent.tenure import Tenure
 from stepwire.wire.events import Answer, Cancel, StepStart
 from stepwire_temporal.operations.observers import observe_closing
 from stepwire_temporal.runs import contracts
@@ -34,31 +34,30 @@ async def open_run_activity(opening: contracts.Opening) -> Opened:
         async with AgentSession(invocation.session_name) as session:
             run = session.create_run(invocation, invocation_id=activity.info().workflow_id)
             if opening.seal_rank:  # its start publishes nothing, so nothing else would catch up
-                await tenure_of(run).feed.refresh()
+                await run.refresh()
             try:
                 await run.start()
             except Refused as refusal:
                 if stopped := _stopped_unstarted(run, invocation.input_event_id):
                     return Opened(stopped, cancelled=True)
                 raise RunClosed(str(refusal)) from None
-            tenure = tenure_of(run)
             if opening.seal_rank:
-                for attempt in tenure.run.active_attempts:
-                    await _seal(tenure, attempt.start.step_id, opening.seal_rank)
+                for attempt in run.record.active_attempts:
+                    await _seal(run, attempt.start.step_id, opening.seal_rank)
             return Opened(
                 RunRef(session.name, run.id, run.invocation_id),
                 cancelled=run.abort_signal.aborted,
-                resumed=len(tenure.run.openings) > 1,
+                resumed=len(run.record.openings) > 1,
                 caller=run.caller,
                 approved_calls=run.approved_calls,
-                must_wait=bool(_earlier_runs(tenure)),
+                must_wait=bool(_earlier_runs(run)),
                 retries=run.retries,
             )
 
 
 def _stopped_unstarted(run: AgentRun, event_id: str) -> RunRef | None:
     """The input's run, if a gateway ended it for a Stop before this workflow did any of it."""
-    feed = tenure_of(run).feed
+    feed = run.feed
     conversation, event = feed.conversation, feed.conversation.received[event_id].event
     run_id = conversation.state.answered_run(event) if isinstance(event, Answer) else run.id
     record = conversation.runs_by_id.get(run_id)
@@ -74,30 +73,30 @@ def _stopped_unstarted(run: AgentRun, event_id: str) -> RunRef | None:
 async def wait_for_turn(waiting: contracts.Waiting) -> str:
     """Returns `go` once every earlier run has ended, or else `busy` or `cancelled`."""
     async with adopted_run(waiting.ref) as run:
-        tenure, upkeep = tenure_of(run), _upkeep()
-        feed = tenure.feed
-        while (earlier := _earlier_runs(tenure)) and not run.abort_signal.aborted:
+        upkeep = _upkeep()
+        feed = run.feed
+        while (earlier := _earlier_runs(run)) and not run.abort_signal.aborted:
             for run_id in earlier:
                 await upkeep.tend(feed, run_id)
-            earlier = _earlier_runs(tenure)
+            earlier = _earlier_runs(run)
             if earlier and waiting.overlap == "reject":
                 return "busy"
             if waiting.overlap == "interrupt":
-                await asyncio.gather(*(_interrupt(upkeep, tenure, other) for other in earlier))
-            await _change_in(tenure, earlier)
+                await asyncio.gather(*(_interrupt(upkeep, run, other) for other in earlier))
+            await _change_in(run, earlier)
         return "cancelled" if run.abort_signal.aborted else "go"
 
 
-async def _change_in(tenure: Tenure, earlier: dict[str, bool]) -> None:
+async def _change_in(run: AgentRun, earlier: dict[str, bool]) -> None:
     def has_changed() -> bool:
-        return not earlier or _earlier_runs(tenure) != earlier or tenure.abort_signal.aborted
+        return not earlier or _earlier_runs(run) != earlier or run.abort_signal.aborted
 
-    await tenure.feed.until(has_changed, _TENDING_INTERVAL)
+    await run.feed.until(has_changed, _TENDING_INTERVAL)
 
 
-def _earlier_runs(tenure: Tenure) -> dict[str, bool]:
+def _earlier_runs(run: AgentRun) -> dict[str, bool]:
     """The open runs that are ahead of this one, and whether each is suspended."""
-    runs, own = tenure.feed.conversation.state.runs, tenure.state
+    runs, own = run.feed.conversation.state.runs, run.open_state
     return {
         run_id: state.suspension is not None
         for run_id, state in runs.items()
@@ -105,8 +104,8 @@ def _earlier_runs(tenure: Tenure) -> dict[str, bool]:
     }
 
 
-async def _interrupt(upkeep: Upkeep, tenure: Tenure, run_id: str) -> None:
-    feed = tenure.feed
+async def _interrupt(upkeep: Upkeep, run: AgentRun, run_id: str) -> None:
+    feed = run.feed
     await feed.publish(Cancel(event_id=str(uuid4()), run_id=run_id))
     if not await feed.until(lambda: run_id not in feed.conversation.state.runs, _INTERRUPT_GRACE):
         await upkeep.cancel_workflow(feed.conversation.runs_by_id[run_id].invocation_id)
@@ -116,14 +115,32 @@ async def _interrupt(upkeep: Upkeep, tenure: Tenure, run_id: str) -> None:
 async def seal_step(sealing: contracts.Sealing) -> None:
     await _end_if_lost(sealing.ref)
     async with adopted_run(sealing.ref) as run:
-        await _seal(tenure_of(run), sealing.step_id, sealing.rank)
+        await _seal(run, sealing.step_id, sealing.rank)
 
 
-async def _seal(tenure: Tenure, step_id: str, rank: str) -> None:
-    step = Step(tenure, tenure.event(StepStart, step_id=step_id, rank=rank, seal=True))
+async def _seal(run: AgentRun, step_id: str, rank: str) -> None:
+    step = Step(run, run.event(StepStart, step_id=step_id, rank=rank, seal=True))
     with suppress(Refused):  # it is sealed already, or the run is over
         await step.start()
         await step.end("failed")
+
+
+@activity.defn(name=contracts.TOOL_FAILED)
+async def report_tool_failure(failure: contracts.ToolFailure) -> None:
+    """Tell the model, unless the tool's result reached the log before its worker died."""
+    async with adopted_run() as run:
+        # A retry of this activity has to outrank its own earlier attempt too.
+        rank = f"{failure.rank}.{time.time_ns()}"
+        step = run.create_step(failure.step_id, rank=rank, call_id=failure.call_id)
+        with suppress(Refused):  # the run is over, which the next step will report
+            async with step:
+                await step.send(
+                    {
+                        "type": "tool-output-error",
+                        "toolCallId": failure.call_id,
+                        "errorText": failure.message,
+                    }
+                )
 
 
 @activity.defn(name=contracts.CLOSE)
@@ -131,7 +148,7 @@ async def close_run(closing: contracts.Closing) -> None:
     if closing.ending != "cancelled":  # a stopped run's session may have been deleted since
         await _end_if_lost(closing.ref)
     async with adopted_run(closing.ref) as run:
-        await tenure_of(run).feed.refresh()  # another worker may have run the last step
+        await run.refresh()  # another worker may have run the last step
         if closing.ending == "suspend" or (closing.ending == "complete" and run.needs_input):
             seconds = closing.expiry_seconds
             await run.suspend(expires_in=timedelta(seconds=seconds) if seconds else None)
@@ -150,12 +167,11 @@ async def _end_if_lost(ref: RunRef) -> None:
 async def tend_run(guarded: contracts.Guarded) -> float:
     """Returns the seconds after which to come back, or 0 if there is no need."""
     async with adopted_run(guarded.ref) as run:
-        tenure = tenure_of(run)
-        if tenure.state:
-            await _upkeep(guarded.workflow).tend(tenure.feed, run.id)
-        if not await tenure.feed.save():
+        if run.open_state:
+            await _upkeep(guarded.workflow).tend(run.feed, run.id)
+        if not await run.feed.save():
             return _TENDING_INTERVAL * 15  # in case this worker does not outlive the outage
-        seconds = seconds_to_expiry(tenure.state) if tenure.state else None
+        seconds = seconds_to_expiry(run.open_state) if run.open_state else None
         return 0 if seconds is None else seconds + 0.01
 
 
@@ -168,6 +184,7 @@ ACTIVITIES: list[Callable[..., Any]] = [
     open_run_activity,
     wait_for_turn,
     seal_step,
+    report_tool_failure,
     close_run,
     tend_run,
 ]

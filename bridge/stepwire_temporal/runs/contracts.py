@@ -12,6 +12,7 @@ WAIT = "stepwire.run.wait"
 SEAL = "stepwire.run.seal"
 CLOSE = "stepwire.run.close"
 TEND = "stepwire.run.tend"
+TOOL_FAILED = "stepwire.agent.tool_failed"
 RUN_ACTIVITIES = (OPEN, WAIT, SEAL, CLOSE, TEND)
 
 RUN_CANCELLED = "RunCancelled"
@@ -81,3 +82,11 @@ class Guarded:
 
     ref: RunRef
     workflow: str
+
+
+@dataclass(frozen=True)
+class ToolFailure:
+    call_id: str
+    step_id: str
+    rank: str
+    message: str

@@ -24,7 +24,7 @@ from stepwire_temporal.runs.context import (
 )
 from stepwire_temporal.runs.contracts import RUN_ACTIVITIES
 from stepwire_temporal.runs.failures import as_failure, describe, is_not_a_repeat
-from stepwire_temporal.runs.scope import PLUGIN_MARK, current_generation, current_run
+from stepwire_temporal.runs.scope import PLUGIN_MARK, current_generation, run_of_workflow
 
 _Start = worker.StartActivityInput | worker.StartLocalActivityInput
 
@@ -131,11 +131,11 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
     def _start(
         self, input: _Start, start: Callable[[Any], workflow.ActivityHandle[Any]]
     ) -> workflow.ActivityHandle[Any]:
-        if input.activity in RUN_ACTIVITIES or not current_run():  # else the origin names it
+        if input.activity in RUN_ACTIVITIES or not run_of_workflow():  # else the origin names it
             _pass_subject_on(input)
         if input.activity in RUN_ACTIVITIES:
             return start(input)
-        run, slot = current_run(), ""
+        run, slot = run_of_workflow(), ""
         # Replay checks activity ids, so only those inside a run are ours to choose.
         if run:
             next_id = run._admit_activity()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -15,6 +15,7 @@ from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exce
 from stepwire.errors import ConfigurationError
 from stepwire.options import Duration, checked
 from stepwire.sessions.agent.invocation import Invocation
+from stepwire.sessions.agent.step import ToolCall
 from stepwire.wire.events import BUSY
 from stepwire_temporal.runs import contracts
 from stepwire_temporal.runs.context import Origin, Subject, current_subject, set_subject
@@ -63,7 +64,7 @@ def _check_options(overlap: Overlap, approval_expiry: Duration | None) -> None:
     """Not the invocation, which a workflow with no type hints has as a dict."""
 
 
-def current_run() -> "WorkflowRun | None":
+def run_of_workflow() -> "WorkflowRun | None":
     # On the instance, not in a context variable, so that signal handlers' activities find it too.
     return getattr(workflow.instance(), _ATTRIBUTE, None)
 
@@ -112,10 +113,34 @@ class WorkflowRun:
         self._id_uses: Counter[str] = Counter()
         self._seals: list[Awaitable[None]] = []
         self._self_sealing: set[str] = set()
+        self._tool_activities: set[str] = set()
 
     def suspend(self) -> None:
         """Suspend on leaving the block. Clients may then answer each call that has no result."""
         self._suspending = True
+
+    async def execute_tool(
+        self, activity: str | Callable[..., Any], call: ToolCall, **options: Any
+    ) -> Any:
+        """Run an activity that takes `call`. If it fails for good, that becomes the call's error.
+
+        Returns the activity's result, or None after such a failure. `options` are those of
+        `workflow.execute_activity`.
+        """
+        activity_id = self._admit_activity()
+        options = {"summary": call.name, **options}
+        self._tool_activities.add(activity_id)
+        try:
+            return await workflow.execute_activity(
+                activity, call, activity_id=activity_id, **options
+            )
+        except ActivityError as error:
+            if is_run_cancelled(error) or is_cancelled_exception(error):
+                raise
+            # Takes the step over, which also shuts out a late result.
+            step_id, rank = self._step_id(activity_id), attempt_rank(workflow.now())
+            failure = contracts.ToolFailure(call.id, step_id, rank, describe(error))
+            return await run_locally(contracts.TOOL_FAILED, failure)
 
     async def __aenter__(self) -> "WorkflowRun":
         set_subject(current_subject() or Subject())
@@ -212,12 +237,12 @@ class WorkflowRun:
 
         def on_done(_: object) -> None:
             error = None if handle.cancelled() else handle.exception()
-            if not isinstance(error, ActivityError) or current_run() is not self:
+            if not isinstance(error, ActivityError) or run_of_workflow() is not self:
                 return
             if not (is_run_cancelled(error) or is_cancelled_exception(error)):
                 rank = attempt_rank(workflow.now())
                 sealing = contracts.Sealing(self._ref, self._step_id(activity_id), rank)
                 self._seals.append(run_locally(contracts.SEAL, sealing))
 
-        if name not in self._self_sealing:
+        if name not in self._self_sealing and activity_id not in self._tool_activities:
             handle.add_done_callback(on_done)

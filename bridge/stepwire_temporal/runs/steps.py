@@ -2,13 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
 from temporalio import activity
 
 from stepwire.errors import ConfigurationError, RunCancelled
 from stepwire.options import checked
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.agent.step import Step
 from stepwire_temporal.operations.observers import observing_attempt
@@ -32,10 +32,73 @@ async def open_step(*, label: str | None = None, call_id: str | None = None) -> 
         label: What viewers call the step. The default is the activity's name.
         call_id: The tool call that the step runs, if it runs one.
     """
-    async with adopted_run() as run:
-        _claim_only_step()
-        async with attempt(run, label=label, call_id=call_id) as step:
-            yield step
+    async with current_run() as run, run.step(label=label, call_id=call_id) as step:
+        yield step
+
+
+@checked
+def current_run(*, after_stop: bool = False) -> AbstractAsyncContextManager["ActivityRun"]:
+    """In an activity started inside `open_run`: that run. Heartbeats are sent within the block.
+
+    Args:
+        after_stop: Work on after a stop with findings, which aborts all other steps.
+    """
+    return adopted_run(after_stop=after_stop)
+
+
+@asynccontextmanager
+async def adopted_run(
+    ref: RunRef | None = None, *, after_stop: bool = False
+) -> AsyncIterator["ActivityRun"]:
+    """`current_run`, for an activity that may be told its run in its input."""
+    with final_errors(), heartbeating():
+        ref = ref or current_ref()
+        async with AgentSession(ref.session_name) as session:
+            run = ActivityRun(session.feed, ref.run_id, ref.invocation_id, after_stop=after_stop)
+            try:
+                await run.load()
+                yield run
+            finally:
+                run._release()
+
+
+class ActivityRun(AgentRun):
+    """A run, as one attempt at an activity reads it and writes to it."""
+
+    @checked
+    @asynccontextmanager
+    async def step(
+        self, key: str | None = None, *, label: str | None = None, call_id: str | None = None
+    ) -> AsyncIterator[Step]:
+        """This attempt at a step. It behaves as `open_step` does.
+
+        Args:
+            key: The step's id in the run. The default is the activity's own, for its one step.
+        """
+        if key is None:
+            _claim_only_step()
+        info = activity.info()
+        step = self.create_step(
+            key or step_id_for(self.invocation_id),
+            rank=attempt_rank(info.current_attempt_scheduled_time, info.attempt),
+            label=label or info.activity_type,
+            call_id=call_id,
+        )
+        interrupted = True
+        async with observing_attempt(self, step), step:
+            try:
+                async with step.abort_signal.interrupting(_GRACE_SECONDS):
+                    yield step
+                    interrupted = False
+            except asyncio.CancelledError:
+                # A shutdown or a timeout is a failed attempt. Only the workflow's wish is a cancel.
+                details = activity.cancellation_details()
+                step.abort_signal.abort(
+                    "cancelled" if details and details.cancel_requested else "failed"
+                )
+                raise
+        if interrupted:
+            raise RunCancelled("The run was stopped.")
 
 
 def _claim_only_step() -> None:
@@ -46,52 +109,6 @@ def _claim_only_step() -> None:
                 "An activity has one step. Write within one open_step block, or use two activities."
             )
         context.has_opened_step = True
-
-
-@asynccontextmanager
-async def adopted_run(
-    ref: RunRef | None = None, *, concluding: bool = False
-) -> AsyncIterator[AgentRun]:
-    """A run, by default the one that this activity was started in."""
-    with final_errors(), heartbeating():
-        ref = ref or current_ref()
-        async with AgentSession(ref.session_name) as session:
-            run = session.adopt_run(ref.run_id, ref.invocation_id)
-            tenure_of(run).concluding = concluding
-            await run.load()
-            yield run
-
-
-@asynccontextmanager
-async def attempt(
-    run: AgentRun,
-    *,
-    label: str | None = None,
-    call_id: str | None = None,
-    step_id: str | None = None,
-) -> AsyncIterator[Step]:
-    info = activity.info()
-    step = run.create_step(
-        step_id or step_id_for(run.invocation_id),
-        rank=attempt_rank(info.current_attempt_scheduled_time, info.attempt),
-        label=label or info.activity_type,
-        call_id=call_id,
-    )
-    interrupted = True
-    async with observing_attempt(run, step), step:
-        try:
-            async with step.abort_signal.interrupting(_GRACE_SECONDS):
-                yield step
-                interrupted = False
-        except asyncio.CancelledError:
-            # A shutdown or a timeout is a failed attempt. Only the workflow's wish is a cancel.
-            details = activity.cancellation_details()
-            step.abort_signal.abort(
-                "cancelled" if details and details.cancel_requested else "failed"
-            )
-            raise
-    if interrupted:
-        raise RunCancelled("The run was stopped.")
 
 
 def current_ref() -> RunRef:

@@ -13,9 +13,9 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from stepwire.errors import Refused
 from stepwire.fold.state import RunState
-from stepwire.sessions.agent.closing import end_run
 from stepwire.sessions.agent.invocation import Invocation, Plan, final_answer, plan
-from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.agent.lifecycle import end_run
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, RunReason
 from stepwire_temporal.runs.apps import app_of, current_app, find_workflow, memo_for
@@ -98,30 +98,28 @@ class Upkeep:
         """End a run whose workflow is gone, or settle a suspension whose fate is known."""
         if (state := feed.conversation.state.runs.get(run_id)) is None:
             return
-        tenure = Tenure(feed, run_id, state.invocations[-1])
+        run = AgentRun(feed, run_id, state.invocations[-1])
         if state.suspension:
-            await self._tend_suspended(tenure, state)
-        elif ending := await self.ending_of(
-            tenure.invocation_id, tenure.run.openings[-1].timestamp
-        ):
+            await self._tend_suspended(run, state)
+        elif ending := await self.ending_of(run.invocation_id, run.record.openings[-1].timestamp):
             await feed.refresh()  # it may have closed the run itself, just now
-            if tenure.state and not tenure.state.suspension:
-                await end_run(tenure, *ending)
+            if run.open_state and not run.open_state.suspension:
+                await end_run(run, *ending)
 
-    async def _tend_suspended(self, tenure: Tenure, state: RunState) -> None:
-        feed = tenure.feed
+    async def _tend_suspended(self, run: AgentRun, state: RunState) -> None:
+        feed = run.feed
         if seconds_to_expiry(state) == 0 and not state.cancelled:
-            await settle_calls(tenure, state, _EXPIRED)
-        answer = final_answer(feed.conversation, tenure.run)
+            await settle_calls(run, state, _EXPIRED)
+        answer = final_answer(feed.conversation, run.record)
         if answer and not state.cancelled:
             planned = plan(feed, answer)
             if await self.launch(feed.name, planned):
                 return
             if ending := await self.ending_of(planned.invocation_id, answer.timestamp):
                 await feed.refresh()
-                await end_run(tenure, *ending)  # does nothing if the run did resume
+                await end_run(run, *ending)  # does nothing if the run did resume
         elif state.cancelled or feed.conversation.state.overtaken(state):
-            await end_run(tenure, "cancelled")
+            await end_run(run, "cancelled")
 
 
 def seconds_to_expiry(state: RunState) -> float | None:
@@ -131,17 +129,17 @@ def seconds_to_expiry(state: RunState) -> float | None:
     return None
 
 
-async def settle_calls(tenure: Tenure, state: RunState, reason: str) -> None:
+async def settle_calls(run: AgentRun, state: RunState, reason: str) -> None:
     """Turn down each pending call. If a person's answer came first, that one counts."""
     for call_id, call in list(state.calls.items()):
         if call.pending:
             answer = Answer(
                 event_id=str(uuid4()),
                 message_id=call.message_id,
-                run_id=tenure.run_id,
+                run_id=run.id,
                 call_id=call_id,
                 decision="denied" if call.asked else "error",
                 value=reason,
             )
             with suppress(Refused):
-                await tenure.feed.publish(answer)
+                await run.feed.publish(answer)

@@ -11,8 +11,7 @@ from uuid import uuid4
 from stepwire.errors import StepwireError
 from stepwire.fold.run import AUDIT_STEP_PREFIX
 from stepwire.redaction import redact
-from stepwire.sessions.agent.run import AgentRun, tenure_of
-from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.wire.events import StepEnd, StepStart
 from stepwire_temporal.sandbox.identity import Principal
 
@@ -47,14 +46,14 @@ def decide(principal: Principal | None, action: str, denial: str | None) -> Deci
 
 
 def principal_of(run: AgentRun) -> Principal:
-    return Principal(tenure_of(run).feed.name, run.invocation_id, run.caller)
+    return Principal(run.session_name, run.invocation_id, run.caller)
 
 
 @asynccontextmanager
 async def timeline(run: AgentRun) -> AsyncIterator[Audit]:
     """Shows each decision as an empty step: no retry withdraws it, and no prompt holds it."""
     waiting: asyncio.Queue[Decision | None] = asyncio.Queue()
-    publishing = asyncio.create_task(_publish_all(tenure_of(run), waiting))
+    publishing = asyncio.create_task(_publish_all(run, waiting))
     try:
         yield waiting.put_nowait
     finally:
@@ -63,29 +62,29 @@ async def timeline(run: AgentRun) -> AsyncIterator[Audit]:
             await asyncio.wait_for(publishing, _DRAIN_SECONDS)
 
 
-async def _publish_all(tenure: Tenure, waiting: asyncio.Queue[Decision | None]) -> None:
+async def _publish_all(run: AgentRun, waiting: asyncio.Queue[Decision | None]) -> None:
     while True:
         batch = [await waiting.get()]
         while len(batch) < _BATCH and not waiting.empty():
             batch.append(waiting.get_nowait())
         if decisions := [decision for decision in batch if decision]:
             try:
-                await _publish(tenure, decisions)
+                await _publish(run, decisions)
             except StepwireError as error:
                 for decision in decisions:
-                    log.warning("Not in the timeline of %s (%s) %s", tenure.run_id, error, decision)
+                    log.warning("Not in the timeline of %s (%s) %s", run.id, error, decision)
         if None in batch:
             return
 
 
-async def _publish(tenure: Tenure, decisions: list[Decision]) -> None:
+async def _publish(run: AgentRun, decisions: list[Decision]) -> None:
     starts = [
-        tenure.event(StepStart, step_id=AUDIT_STEP_PREFIX + uuid4().hex, label=str(decision))
+        run.event(StepStart, step_id=AUDIT_STEP_PREFIX + uuid4().hex, label=str(decision))
         for decision in decisions
     ]
-    serials = await tenure.feed.publish(*starts)
+    serials = await run.feed.publish(*starts)
     ends = [
-        tenure.event(StepEnd, step_id=start.step_id, start_serial=serial)
+        run.event(StepEnd, step_id=start.step_id, start_serial=serial)
         for start, serial in zip(starts, serials, strict=True)
     ]
-    await tenure.feed.publish(*ends)
+    await run.feed.publish(*ends)

@@ -17,7 +17,7 @@ from stepwire_temporal.langgraph.app import graph_app
 from stepwire_temporal.langgraph.driver.protocol import Event, Request
 from stepwire_temporal.machine.locating import locate, split_spec
 from stepwire_temporal.runs.naming import name_in_spec
-from stepwire_temporal.runs.steps import adopted_run
+from stepwire_temporal.runs.steps import current_run
 from stepwire_temporal.sandbox.audit import principal_of, timeline
 from stepwire_temporal.sandbox.callbacks import checked_event
 from stepwire_temporal.sandbox.guest import Guest, GuestFailed
@@ -67,7 +67,7 @@ class _Guests:
 
     async def drive(self, request: Request) -> AsyncGenerator[Event, None]:
         try:
-            async with self._places, adopted_run() as run, timeline(run) as audit:
+            async with self._places, current_run() as run, timeline(run) as audit:
                 guest = await self._take()
                 try:
                     with guest.working(principal_of(run), audit, "reading this thread"):

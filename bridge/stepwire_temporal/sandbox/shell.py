@@ -13,11 +13,11 @@ from pydantic import BaseModel, Field, ValidationError
 from temporalio.exceptions import ApplicationError
 
 from stepwire.options import checked
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources.resource import Lease, Resource
 from stepwire_temporal.agent.tools import Tool, ToolContext
-from stepwire_temporal.runs.steps import adopted_run
+from stepwire_temporal.runs.steps import current_run
 from stepwire_temporal.runs.watching import is_over, worker_pool
 from stepwire_temporal.sandbox.audit import principal_of, timeline
 from stepwire_temporal.sandbox.guest import Guest, GuestFailed
@@ -108,7 +108,7 @@ class _Shells:
         if "\0" in command or len(command.encode()) > _LONGEST_COMMAND:
             message = f"A command is up to {_LONGEST_COMMAND:,} bytes, and none of them NUL."
             raise ApplicationError(message, non_retryable=True)
-        async with adopted_run() as run:
+        async with current_run() as run:
             shell = self._shell_of(key, run)
             async with shell.turn:
                 try:
@@ -127,15 +127,14 @@ class _Shells:
             if len(self._shells) >= (limit := self._policy.limits.guests):
                 raise GuestFailed(f"All {limit} guests are in use (limits.guests).", final=False)
             shell = self._shells[key] = _Shell()
-            tenure = tenure_of(run)
-            outlasting = self._outlast(shell, tenure.feed.name, tenure.run.openings[0].run_id)
+            outlasting = self._outlast(shell, run.session_name, run.record.openings[0].run_id)
             shell.watcher = asyncio.create_task(outlasting)
             shell.watcher.add_done_callback(lambda _: self._drop(key, shell))
         return self._shells[key]
 
     async def _guest_of(self, key: str, shell: _Shell, run: AgentRun) -> tuple[Guest, bool]:
         """This worker's guest will do only if the run's last command ran in it."""
-        records, session = worker_pool().ledger.records, root_session(tenure_of(run).feed.name)
+        records, session = worker_pool().ledger.records, root_session(run.session_name)
         last = await records.get(session, _LAST_GUEST, key)
         if shell.guest and shell.guest.alive and last and last.value == shell.id:
             return shell.guest, False

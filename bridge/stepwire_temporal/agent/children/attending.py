@@ -10,8 +10,7 @@ from temporalio import activity
 from stepwire.errors import Refused, RunClosed
 from stepwire.fold.conversation import Update
 from stepwire.fold.run import AUDIT_STEP_PREFIX, Run
-from stepwire.sessions.agent.run import asker_of
-from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.agent.run import AgentRun, asker_of
 from stepwire.sessions.feeds.large import whole_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Cancel, Output
@@ -113,7 +112,7 @@ class _Attendant:
         shown = cards(parent)[call_id]
         if parent.status == "active" and (card := self._card(shown)) != shown:
             with suppress(Refused):
-                await show(Tenure(self._parent, parent.id, parent.invocation_id), call_id, card)
+                await show(AgentRun(self._parent, parent.id, parent.invocation_id), call_id, card)
                 return card.status
         return shown.status
 

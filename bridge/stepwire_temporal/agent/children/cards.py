@@ -7,7 +7,7 @@ from typing import Literal
 
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
-from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.feeds.large import whole_prompt
 from stepwire.wire.events import Output
 from stepwire_temporal.agent.children.names import child_run_id
@@ -51,31 +51,31 @@ def _cards_in(drafts: Iterable[Draft]) -> dict[str, Card]:
     }
 
 
-def unreported(tenure: Tenure) -> dict[str, Card]:
+def unreported(run: AgentRun) -> dict[str, Card]:
     """The children whose outcome the parent's model has not been given."""
-    calls = tenure.state.calls if tenure.state else {}
-    shown = {draft.id for draft in tenure.run.drafts}  # not their keys, which a fork changes
+    calls = run.open_state.calls if run.open_state else {}
+    shown = {draft.id for draft in run.record.drafts}  # not their keys, which a fork changes
     return {
         call_id: card
-        for call_id, card in cards(tenure.run).items()
+        for call_id, card in cards(run.record).items()
         if card.report_id not in shown
         and call_id in calls
         and (card.background or not calls[call_id].result_by)
     }
 
 
-def left_unreported(tenure: Tenure) -> list[Card]:
+def left_unreported(run: AgentRun) -> list[Card]:
     """Background children of earlier runs that ended too soon to give the model their outcomes."""
-    path = tenure.feed.conversation.tree.path(through=tenure.run)
+    path = run.feed.conversation.tree.path(through=run.record)
     left: list[Card] = []
     shown: list[str] = []
-    for run, drafts in dropwhile(lambda each: each.node is not tenure.run, reversed(path)):
-        if not isinstance(run, Run):
+    for record, drafts in dropwhile(lambda each: each.node is not run.record, reversed(path)):
+        if not isinstance(record, Run):
             continue
-        if run.status == "complete" and len(drafts) == len(run.drafts):
+        if record.status == "complete" and len(drafts) == len(record.drafts):
             break  # it read every report, and no regeneration has cut one away
         shown += (draft.id for draft in drafts)
-        if run.end:
+        if record.end:
             left[:0] = (
                 card
                 for card in _cards_in(drafts).values()
@@ -84,15 +84,15 @@ def left_unreported(tenure: Tenure) -> list[Card]:
     return left
 
 
-async def show(tenure: Tenure, call_id: str, card: Card) -> None:
+async def show(run: AgentRun, call_id: str, card: Card) -> None:
     """Outside any step, since a child outlives the step that started it."""
-    output = tenure.event(
+    output = run.event(
         Output,
-        message_id=tenure.run.transcript.calls[call_id].draft.key,
+        message_id=run.record.transcript.calls[call_id].draft.key,
         codec={"kind": _KIND, "id": call_id},
         data=asdict(card),
     )
-    await tenure.feed.publish(output)
+    await run.feed.publish(output)
 
 
 async def outcome_of(card: Card) -> str:

@@ -10,10 +10,8 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import Refused
-from stepwire.sessions.agent.run import tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import ToolCall
-from stepwire.sessions.agent.tenure import Tenure
-from stepwire.sessions.feeds.large import whole_value
 from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.children.cards import (
     Card,
@@ -26,7 +24,7 @@ from stepwire_temporal.agent.children.cards import (
 from stepwire_temporal.agent.children.names import child_session, tether_id
 from stepwire_temporal.agent.contracts import Admission
 from stepwire_temporal.agent.control.posting import MAX_TEXT_LENGTH, post_once
-from stepwire_temporal.runs.steps import adopted_run, attempt
+from stepwire_temporal.runs.steps import current_run
 from stepwire_temporal.runs.upkeep import Upkeep
 
 _TENDING_INTERVAL = 3.0
@@ -39,37 +37,35 @@ _STARTED = (
 @activity.defn(name=contracts.ADMIT)
 async def admit(admission: Admission) -> dict[str, str]:
     """Give a card to each call that there is room for. Returns their sessions, by call id."""
-    async with adopted_run() as run:
-        tenure = tenure_of(run)
-        tenure.check()
-        await tenure.feed.refresh()  # an earlier attempt may have been at work
-        known = cards(tenure.run)
+    async with current_run() as run:
+        run.check()
+        await run.refresh()  # an earlier attempt may have been at work
+        known = cards(run.record)
         for call in admission.calls:
             running = sum(card.status == "running" for card in known.values())
             if call.id not in known and running < admission.max_children:
                 known[call.id] = card = Card(
                     f"{call.name}-{len(known) + 1}",
-                    child_session(tenure.feed.name, tenure.run.openings[0].run_id, call.id),
+                    child_session(run.session_name, run.record.openings[0].run_id, call.id),
                     background=call.name in admission.background,
                 )
-                await show(tenure, call.id, card)
+                await show(run, call.id, card)
         return {call.id: known[call.id].session for call in admission.calls if call.id in known}
 
 
 @activity.defn(name=contracts.FOLLOW)
 async def follow(call: ToolCall) -> None:
     """The step of a call that starts a child. It is always safe to repeat."""
-    async with adopted_run() as run, attempt(run, label=call.name, call_id=call.id) as step:
-        tenure = tenure_of(run)
-        await tenure.feed.refresh()
-        if (card := cards(tenure.run).get(call.id)) is None:
+    async with current_run() as run, run.step(label=call.name, call_id=call.id) as step:
+        await run.refresh()
+        if (card := cards(run.record).get(call.id)) is None:
             problem = "Too many children are running. Wait for one to finish, or stop one."
             raise ApplicationError(problem, non_retryable=True)
         output: object = {"child": card.name, "status": _STARTED}
         if not card.background:
-            await wait_on_children(tenure, lambda: cards(tenure.run)[call.id].status != "running")
-            tenure.check()  # after an abort, the child's words so far are no result
-            card = cards(tenure.run)[call.id]
+            await wait_on_children(run, lambda: cards(run.record)[call.id].status != "running")
+            run.check()  # after an abort, the child's words so far are no result
+            card = cards(run.record)[call.id]
             output = await outcome_of(card)
             if card.status == "error":
                 raise ApplicationError(output, non_retryable=True)
@@ -79,25 +75,22 @@ async def follow(call: ToolCall) -> None:
 @activity.defn(name=contracts.IDLE)
 async def idle() -> None:
     """The model has nothing to do until a child ends or somebody steers."""
-    async with adopted_run() as run:
-        tenure = tenure_of(run)
+    async with current_run() as run:
 
         def has_news() -> bool:
-            statuses = {card.status for card in unreported(tenure).values()}
-            return statuses != {"running"} or bool(tenure.run.transcript.pending_steers)
+            statuses = {card.status for card in unreported(run).values()}
+            return statuses != {"running"} or bool(run.record.transcript.pending_steers)
 
-        await wait_on_children(tenure, has_news)
-        tenure.check()
+        await wait_on_children(run, has_news)
+        run.check()
 
 
 @activity.defn(name=contracts.BEGIN)
 async def begin(name: str) -> ToolCall:
     """In a background tool's child: make the call that a model would have made."""
     call = ToolCall("call", name)
-    async with adopted_run() as run, attempt(run, label="start") as step:
-        arguments = await whole_value(
-            tenure_of(run).feed, orjson.loads(step.messages[0]["content"])
-        )
+    async with current_run() as run, run.step(label="start") as step:
+        arguments = await run.resolve(orjson.loads(step.messages[0]["content"]))
         await step.send(
             {
                 "type": "tool-input-available",
@@ -109,41 +102,41 @@ async def begin(name: str) -> ToolCall:
     return call
 
 
-async def collect(tenure: Tenure) -> None:
+async def collect(run: AgentRun) -> None:
     """Hand over each ended child's outcome as a steer, which the prompt takes in exactly once."""
-    for card in left_unreported(tenure):  # each branch that follows needs a report of its own
-        await _report(tenure, card, f"{card.report_id}-{tenure.run.openings[0].run_id}")
-    for card in unreported(tenure).values():
+    for card in left_unreported(run):  # each branch that follows needs a report of its own
+        await _report(run, card, f"{card.report_id}-{run.record.openings[0].run_id}")
+    for card in unreported(run).values():
         if card.status != "running":
-            await _report(tenure, card, card.report_id)
+            await _report(run, card, card.report_id)
 
 
-async def _report(tenure: Tenure, card: Card, message_id: str) -> None:
+async def _report(run: AgentRun, card: Card, message_id: str) -> None:
     text = await outcome_of(card)
     if (excess := len(text) - MAX_TEXT_LENGTH) > 0:
         text = f"{text[:MAX_TEXT_LENGTH]}\n[Cut: {excess:,} more characters.]"
     text = f"[Report from {card.name}, not from the user]\n{text}"
-    await post_once(tenure.feed, message_id, text, run_id=tenure.run_id)
+    await post_once(run.feed, message_id, text, run_id=run.id)
 
 
-async def wait_on_children(tenure: Tenure, condition: Callable[[], bool]) -> None:
+async def wait_on_children(run: AgentRun, condition: Callable[[], bool]) -> None:
     """Wait for `condition` or an abort. Meanwhile, write off any child whose tether is gone."""
-    async with tenure.abort_signal.interrupting():
-        while not await tenure.feed.until(condition, _TENDING_INTERVAL):
+    async with run.abort_signal.interrupting():
+        while not await run.feed.until(condition, _TENDING_INTERVAL):
             await asyncio.gather(
                 *(
-                    _write_off_if_lost(tenure, call_id, card)
-                    for call_id, card in cards(tenure.run).items()
+                    _write_off_if_lost(run, call_id, card)
+                    for call_id, card in cards(run.record).items()
                     if card.status == "running"
                 )
             )
 
 
-async def _write_off_if_lost(tenure: Tenure, call_id: str, card: Card) -> None:
-    upkeep, since = Upkeep(activity.client(), "", ""), tenure.run.openings[-1].timestamp
+async def _write_off_if_lost(run: AgentRun, call_id: str, card: Card) -> None:
+    upkeep, since = Upkeep(activity.client(), "", ""), run.record.openings[-1].timestamp
     if await upkeep.ending_of(tether_id(card.session), since):
-        await tenure.feed.refresh()
-        if cards(tenure.run)[call_id].status == "running":
+        await run.refresh()
+        if cards(run.record)[call_id].status == "running":
             with suppress(Refused):
                 lost = replace(card, status="error", latest="Its workflow is gone.")
-                await show(tenure, call_id, lost)
+                await show(run, call_id, lost)

@@ -7,13 +7,12 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import InvalidInput, Refused
-from stepwire.sessions.agent.run import tenure_of
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire_temporal.agent.children.cards import cards
 from stepwire_temporal.agent.children.names import child_run_id
 from stepwire_temporal.agent.control import requests
 from stepwire_temporal.agent.tools import ToolContext, tool
-from stepwire_temporal.runs.steps import adopted_run
+from stepwire_temporal.runs.steps import current_run
 from stepwire_temporal.runs.watching import watched
 
 _START_SECONDS = 30
@@ -46,8 +45,8 @@ async def stop_child(child: str, reason: str) -> str:
 
 @asynccontextmanager
 async def _child_feed(name: str) -> AsyncIterator[SavedFeed]:
-    async with adopted_run() as run:
-        sessions = {card.name: card.session for card in cards(tenure_of(run).run).values()}
+    async with current_run() as run:
+        sessions = {card.name: card.session for card in cards(run.record).values()}
     if (session := sessions.get(name.strip())) is None:
         problem = f"There is no child {name!r}. This run has: {', '.join(sessions) or 'none'}."
         raise ApplicationError(problem, non_retryable=True)

@@ -19,7 +19,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from stepwire.errors import InvalidInput, LedgerUnavailable, Refused, ShownError
 from stepwire.fold.run import Run
 from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
-from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import UserPart
 from stepwire_temporal.agent import contracts
@@ -178,10 +178,10 @@ def _check_steerable(run: Run) -> None:
         raise Refused(contracts.STOPPING)
 
 
-async def _deny_pending_calls(feed: SavedFeed, run: Run, reason: str) -> None:
-    tenure = Tenure(feed, run.id, run.invocation_id)
-    if tenure.state:
-        await settle_calls(tenure, tenure.state, f"The run was stopped: {reason}")
+async def _deny_pending_calls(feed: SavedFeed, record: Run, reason: str) -> None:
+    run = AgentRun(feed, record.id, record.invocation_id)
+    if run.open_state:
+        await settle_calls(run, run.open_state, f"The run was stopped: {reason}")
 
 
 async def _stop_suspended(

@@ -13,7 +13,7 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError, RunClosed
 from stepwire.ledger.records import Record
-from stepwire.sessions.agent.run import AgentRun, tenure_of
+from stepwire.sessions.agent.run import AgentRun
 from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources import keeper
 from stepwire_temporal.agent.resources.keeper import Holding, Keeper
@@ -30,8 +30,8 @@ _SHELF = ("stepwire:leases", "resource")
 
 async def handle_of(resource: Resource[Any], run: AgentRun) -> Any:
     """In a tool's activity: the run's handle, acquired now if this is its first use."""
-    tenure, info = tenure_of(run), activity.info()
-    channel, first_id = tenure.feed.name, tenure.run.openings[0].run_id
+    info = activity.info()
+    channel, first_id = run.session_name, run.record.openings[0].run_id
     key = uuid5(NAMESPACE_URL, "\n".join((channel, first_id, resource.name))).hex
     holding = Holding(
         resource.name,

@@ -2,29 +2,31 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Literal, Protocol, Self
 from uuid import uuid4
 
-from stepwire.errors import InvalidInput, Refused, RunClosed
+from stepwire.errors import InvalidInput, Refused, RunCancelled, RunClosed
 from stepwire.failures import report_failure
-from stepwire.fold.conversation import Conversation
+from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import drafts_before
 from stepwire.fold.run import Run, RunStatus
 from stepwire.fold.state import is_steer
 from stepwire.options import checked_call
-from stepwire.sessions.agent import closing
-from stepwire.sessions.agent.abort import AbortSignal
+from stepwire.sessions.agent import lifecycle
 from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
+from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.step import Step, ToolCall
-from stepwire.sessions.agent.tenure import Tenure
+from stepwire.sessions.feeds.large import whole_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import (
     AgentEvent,
     Answer,
     Input,
+    Output,
     Regenerate,
     RunEnd,
     RunReason,
@@ -45,69 +47,69 @@ class OutsideSignal(Protocol):
     async def wait(self) -> object: ...
 
 
-class AgentRun:
-    """Made by `AgentSession.create_run`, then started; or by `adopt_run`, then loaded."""
+class AgentRun(RunWriter):
+    """One run, as its agent reads it and writes to it.
+
+    Made by `AgentSession.create_run`, then started; or by `adopt_run`, then loaded.
+    """
 
     def __init__(
-        self, tenure: Tenure, invocation: Invocation | None, signal: OutsideSignal | None
+        self,
+        feed: SavedFeed,
+        run_id: str,
+        invocation_id: str | None,
+        *,
+        invocation: Invocation | None = None,
+        signal: OutsideSignal | None = None,
+        first_call: Literal["start", "load"] | None = None,
+        after_stop: bool = False,
     ) -> None:
-        self._tenure = tenure
+        super().__init__(feed, run_id, invocation_id)
         self._invocation = invocation
         self._signal = signal
+        self._first_call = first_call
+        """What has to be awaited before the run can be used."""
+        self._after_stop = after_stop
         self._watching: ExitStack | None = None
 
     @property
-    def id(self) -> str:
-        """The run's id. A created run has none until it has started."""
-        return self._tenure.run_id
-
-    @property
-    def invocation_id(self) -> str:
-        return self._tenure.invocation_id or ""
-
-    @property
-    def abort_signal(self) -> AbortSignal:
-        """Fires on a cancel, earlier or yet to come, on the outside signal, and at the close."""
-        return self._tenure.abort_signal
-
-    @property
     def status(self) -> RunStatus:
-        return self._ready().run.status
+        return self._ready().record.status
 
     @property
     def caller(self) -> str | None:
         """Who asked for this run."""
-        return caller_id(asker_of(self._ready().run))
+        return caller_id(asker_of(self._ready().record))
 
     @property
     def retries(self) -> str | None:
         """The failed or stopped run whose finished steps are in the prompt, if this is a retry."""
-        return self._ready().run.retries
+        return self._ready().record.retries
 
     @property
     def view(self) -> list[UIMessage]:
         """The conversation up to and including this run."""
-        tenure = self._ready()
-        return [draft.message for draft in drafts_before(tenure.feed.conversation.tree, tenure.run)]
+        self._ready()
+        return [draft.message for draft in drafts_before(self.feed.conversation.tree, self.record)]
 
     @property
     def approved_calls(self) -> list[ToolCall]:
         """The calls that a person approved and that have no result yet."""
-        tenure = self._ready()
+        self._ready()
         return [
-            ToolCall(call_id, tool_name(tenure.run.transcript.calls[call_id].part))
-            for call_id, call in (tenure.state.calls if tenure.state else {}).items()
+            ToolCall(call_id, tool_name(self.record.transcript.calls[call_id].part))
+            for call_id, call in (self.open_state.calls if self.open_state else {}).items()
             if call.decision == "approved" and call.result_by is None
         ]
 
     @property
     def needs_input(self) -> bool:
         """Whether this invocation has made a call that only a client can settle."""
-        tenure = self._ready()
-        approvals, steps = closing.held_approvals(tenure), tenure.run.steps
+        self._ready()
+        approvals, steps = lifecycle.held_approvals(self), self.record.steps
         return any(
-            steps[call.made_by][-1].start.invocation_id == tenure.invocation_id
-            for call_id, call in (tenure.state.calls if tenure.state else {}).items()
+            steps[call.made_by][-1].start.invocation_id == self.invocation_id
+            for call_id, call in (self.open_state.calls if self.open_state else {}).items()
             if call.result_by is None and call.made_by and (call.browser or call_id in approvals)
         )
 
@@ -118,41 +120,42 @@ class AgentRun:
         """
         if self._invocation is None:
             raise InvalidInput("An adopted run has already started: load it instead.")
-        tenure, feed = self._tenure, self._tenure.feed
+        feed = self.feed
         event = await find_input(feed, self._invocation.input_event_id)
         if not isinstance(event, Input) or is_steer(event):
             raise InvalidInput("A cancel or a steer starts no run.")
         await await_earlier_questions(feed, event)
-        planned = plan(feed, event, tenure.invocation_id)
+        planned = plan(feed, event, self.invocation_id)
         if planned.waiting:
             raise Refused("The run cannot resume until each of its calls has an answer.")
-        tenure.run_id = planned.run_id
-        tenure.invocation_id = tenure.invocation_id or planned.invocation_id
+        self.id = planned.run_id
+        self.invocation_id = self.invocation_id or planned.invocation_id
         if planned.trigger:
             try:
-                await feed.publish(*_opening(feed, tenure, planned.trigger))
+                await feed.publish(*_opening(feed, self, planned.trigger))
             except Refused as refusal:
                 raise RunClosed(str(refusal)) from None
-        if not tenure.state or tenure.state.suspension:
-            raise RunClosed(f"This input was already served: its run is {tenure.run.status}.")
+        if not self.open_state or self.open_state.suspension:
+            raise RunClosed(f"This input was already served: its run is {self.record.status}.")
         self._watch()
-        await closing.publish_denials(tenure)
+        await lifecycle.publish_denials(self)
 
     async def load(self) -> None:
         """Catch up with a run that another process started, and with any cancel of it."""
-        tenure = self._tenure
 
         def is_known() -> bool:
-            run = tenure.feed.conversation.runs_by_id.get(tenure.run_id)
+            record = self.feed.conversation.runs_by_id.get(self.id)
             return (
-                any(o.invocation_id == tenure.invocation_id for o in run.openings) if run else False
+                any(o.invocation_id == self.invocation_id for o in record.openings)
+                if record
+                else False
             )
 
-        if not await tenure.feed.until(is_known, _DELIVERY_LAG):
-            await tenure.feed.refresh()
+        if not await self.feed.until(is_known, _DELIVERY_LAG):
+            await self.feed.refresh()
         if not is_known():
             raise RunClosed(
-                f"Session {tenure.feed.name} has no run {self.id} "
+                f"Session {self.session_name} has no run {self.id} "
                 f"with the invocation {self.invocation_id}."
             )
         self._watch()
@@ -174,13 +177,13 @@ class AgentRun:
         start = self._ready().event(
             StepStart, step_id=step_id or uuid4().hex, rank=rank, label=label, call_id=call_id
         )
-        return Step(self._tenure, start)
+        return Step(self, start)
 
     @checked_call
     async def suspend(self, *, expires_in: timedelta | None = None) -> None:
         """Wait for clients' answers. A later invocation resumes the run under the same id."""
         expires_at = int((time.time() + expires_in.total_seconds()) * 1000) if expires_in else None
-        await closing.suspend_run(self._ready(), expires_at)
+        await lifecycle.suspend_run(self._ready(), expires_at)
 
     @checked_call
     async def end(
@@ -190,24 +193,46 @@ class AgentRun:
 
         An exception as `error` is logged, and viewers get only its kind and a reference.
         """
-        tenure = self._ready()
+        self._ready()
         if isinstance(error, BaseException):
-            error = report_failure(error, what="A run", session=tenure.feed.name, run_id=self.id)
-        await closing.end_run(tenure, "error" if error else reason, error)
+            error = report_failure(error, what="A run", session=self.session_name, run_id=self.id)
+        await lifecycle.end_run(self, "error" if error else reason, error)
 
-    def _ready(self) -> Tenure:
-        if self._watching is None:
-            verb = "start" if self._invocation else "load"
-            raise InvalidInput(f"Await the run's {verb}() first.")
-        return self._tenure
+    async def refresh(self) -> None:
+        """Wait until `record` has all that the channel has stored by now."""
+        await self.feed.refresh()
+
+    async def until(self, condition: Callable[[], object], *, within: float | None = None) -> bool:
+        """Wait for the session to meet `condition`. False if `within` seconds pass first."""
+        return await self.feed.until(condition, within)
+
+    async def resolve(self, value: Any) -> Any:
+        """`value` or, if that is a reference to a large value, what it stands for."""
+        return await whole_value(self.feed, value)
+
+    def _ready(self) -> Self:
+        if self._first_call and self._watching is None:
+            raise InvalidInput(f"Await the run's {self._first_call}() first.")
+        return self
 
     def _watch(self) -> None:
         if self._watching is None:
             self._watching = ExitStack()
-            self._watching.enter_context(self._tenure.feed.listening(self._tenure.watch))
+            self._watching.enter_context(self.feed.listening(self._abort_if_over))
             if self._signal:
                 self._watching.callback(asyncio.create_task(self._forward(self._signal)).cancel)
-        self._tenure.watch()
+        self._abort_if_over()
+
+    def _abort_if_over(self, update: Update | None = None) -> None:
+        if update is None or not isinstance(update.event, Output):
+            try:
+                self.check()
+                if self.record.stopping and not self._after_stop:
+                    self.abort_signal.abort("cancelled")
+            except RunCancelled:
+                self.abort_signal.abort("cancelled")
+            except RunClosed:
+                self.abort_signal.abort("closed")
 
     async def _forward(self, signal: OutsideSignal) -> None:
         await signal.wait()
@@ -224,26 +249,21 @@ def asker_of(run: Run) -> str | None:
     return first.run_client_id if first.input_client_id == AGENT_ID else first.input_client_id
 
 
-def tenure_of(run: AgentRun) -> Tenure:
-    """For the bridge, which needs more of the fold than users should depend on."""
-    return run._tenure
-
-
-def _opening(feed: SavedFeed, tenure: Tenure, trigger: Input) -> list[AgentEvent]:
+def _opening(feed: SavedFeed, run: RunWriter, trigger: Input) -> list[AgentEvent]:
     is_resume = isinstance(trigger, Answer) and not trigger.fork
     opening = (RunResume if is_resume else RunStart)(
-        run_id=tenure.run_id,
-        invocation_id=tenure.invocation_id,
+        run_id=run.id,
+        invocation_id=run.invocation_id,
         input_id=trigger.message_id,
         parent=trigger.message_id,
         run_client_id=trigger.run_client_id,
         input_client_id=trigger.sender,
     )
     if isinstance(trigger, Answer):
-        run = feed.conversation.runs_by_id[feed.conversation.state.answered_run(trigger)]
-        opening.parent = run.parent
+        record = feed.conversation.runs_by_id[feed.conversation.state.answered_run(trigger)]
+        opening.parent = record.parent
         if trigger.fork:  # stock readers would leave the forked run suspended for good
-            return [opening, Tenure(feed, run.id, run.invocation_id).event(RunEnd)]
+            return [opening, RunWriter(feed, record.id, record.invocation_id).event(RunEnd)]
     elif isinstance(opening, RunStart) and isinstance(trigger, Regenerate):
         _place_again(feed.conversation, opening, trigger)
     elif isinstance(opening, RunStart) and isinstance(trigger, UserPart):

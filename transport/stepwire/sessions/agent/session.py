@@ -7,7 +7,6 @@ from stepwire.errors import InvalidInput
 from stepwire.options import checked
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.run import AgentRun, OutsideSignal
-from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
@@ -49,25 +48,31 @@ class AgentSession:
             raise InvalidInput(
                 f"This invocation is for {invocation.session_name}, not {self.name}."
             )
-        tenure = Tenure(self._connected(), "", invocation_id)
+        feed = self.feed
         self._pool.ownership.serves = True
-        return self._keep(AgentRun(tenure, invocation, signal))
+        return self._keep(
+            AgentRun(
+                feed, "", invocation_id, invocation=invocation, signal=signal, first_call="start"
+            )
+        )
 
     def adopt_run(
         self, run_id: str, invocation_id: str, *, signal: OutsideSignal | None = None
     ) -> AgentRun:
         """A run that was started elsewhere, to publish more of it."""
-        return self._keep(AgentRun(Tenure(self._connected(), run_id, invocation_id), None, signal))
+        return self._keep(
+            AgentRun(self.feed, run_id, invocation_id, signal=signal, first_call="load")
+        )
 
     async def export(self) -> dict[str, Any]:
         """The session's messages, events and files, as one JSON value."""
-        self._connected()
-        return await self._pool.export_session(self.name)
+        name = self.feed.name
+        return await self._pool.export_session(name)
 
     async def delete(self) -> None:
         """Erase the session from the ledger and the relay. Raises `Refused` during a run."""
-        self._connected()
-        await self._pool.delete_session(self.name)
+        name = self.feed.name
+        await self._pool.delete_session(name)
 
     async def detach(self) -> None:
         """Let go of the session. Its runs stay open, for others to adopt."""
@@ -92,7 +97,8 @@ class AgentSession:
     async def __aexit__(self, *_: object) -> None:
         await self.detach()
 
-    def _connected(self) -> SavedFeed:
+    @property
+    def feed(self) -> SavedFeed:
         if self._feed is None:
             raise InvalidInput("Await the session's connect() first.")
         return self._feed

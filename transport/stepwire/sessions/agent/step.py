@@ -14,8 +14,8 @@ from stepwire.fold.prompt import ChatMessage, chat_messages, prompt_drafts
 from stepwire.fold.state import StepState
 from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.abort import AbortSignal
+from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.outbox import Outbox
-from stepwire.sessions.agent.tenure import Tenure
 from stepwire.sessions.agent.threaded import Threaded
 from stepwire.sessions.agent.writer import ChunkWriter
 from stepwire.sessions.feeds.large import whole_prompt, whole_value
@@ -48,34 +48,34 @@ class Outcome:
 class Step:
     """Made by `AgentRun.create_step`. As a context manager, it starts and ends itself."""
 
-    def __init__(self, tenure: Tenure, start: StepStart) -> None:
+    def __init__(self, run: RunWriter, start: StepStart) -> None:
         self.id = start.step_id
         self.abort_signal = AbortSignal()
         """Fires when the run is stopped or closed, or a later attempt takes the step over."""
         self.finished = False
         """Whether an earlier attempt completed this step. If so, this one publishes nothing."""
-        self._tenure = tenure
+        self._run = run
         self._start = start
         self._phase: Literal["new", "open", "ended"] = "new"
         self._watching = ExitStack()
-        self._outbox = Outbox(tenure.feed, on_failure=lambda: self.abort_signal.abort("failed"))
+        self._outbox = Outbox(run.feed, on_failure=lambda: self.abort_signal.abort("failed"))
         self._writer = ChunkWriter(self._outbox, self._address)
         self._steers: list[str] | None = None
 
     async def start(self) -> None:
         """Supersede any earlier attempt. Raises `RunCancelled` if the run was told to stop."""
         self._expect("new", "start")
-        self._tenure.check()
+        self._run.check()
         if not self._is_complete():
             try:
-                (self._start.serial,) = await self._tenure.feed.publish(self._start)
+                (self._start.serial,) = await self._run.feed.publish(self._start)
             except Refused:
-                self._tenure.check()
+                self._run.check()
                 if not self._is_complete():
                     raise
         self.finished, self._phase = not self._start.serial, "open"
-        self._watching.enter_context(self._tenure.feed.listening(self._watch))
-        self._watching.enter_context(self._tenure.abort_signal.calling(self._watch))
+        self._watching.enter_context(self._run.feed.listening(self._watch))
+        self._watching.enter_context(self._run.abort_signal.calling(self._watch))
         self._watch()
         if self.abort_signal.aborted:
             await self.end()
@@ -89,7 +89,7 @@ class Step:
 
     async def load_messages(self) -> list[ChatMessage]:
         """`messages`, with attachments and large results in full rather than as previews."""
-        return await whole_prompt(self._tenure.feed, self._prompt_drafts())
+        return await whole_prompt(self._run.feed, self._prompt_drafts())
 
     def arguments(self, call_id: str) -> Any:
         """The input of one of the run's tool calls, as the agent published it."""
@@ -99,7 +99,7 @@ class Step:
 
     async def load_arguments(self, call_id: str) -> Any:
         """`arguments`, for an input of any size."""
-        return await whole_value(self._tenure.feed, self._input_of(call_id))
+        return await whole_value(self._run.feed, self._input_of(call_id))
 
     async def pipe(self, source: AsyncIterable[Chunk | str] | Iterable[Chunk | str]) -> Outcome:
         """Publish text deltas or UI chunks as they come. An abort closes `source` at once."""
@@ -133,16 +133,16 @@ class Step:
     @property
     def outcome(self) -> Outcome:
         """What the step has come to, by what the log holds."""
-        state = self._tenure.state
+        state = self._run.open_state
         if state is None or self.abort_signal.aborted:
             return Outcome("cancelled")
-        run = self._tenure.run
-        end = run.steps[self.id][-1].end
+        record = self._run.record
+        end = record.steps[self.id][-1].end
         approvals = (end.approvals or {}) if end else self._writer.approvals
         due, waits, has_errors = [], False, False
         for call_id, call in state.calls.items():
             if call.made_by == self.id:
-                part = run.transcript.calls[call_id].part
+                part = record.transcript.calls[call_id].part
                 if call.result_by == self.id:
                     has_errors |= part["state"] == "output-error"
                 elif call.browser or call_id in approvals:
@@ -155,6 +155,12 @@ class Step:
         if due or (has_errors and not waits and finish_reason != "length"):
             return Outcome("tool_calls", due)
         return Outcome("needs_input" if waits else "complete")
+
+    @property
+    def usage(self) -> dict[str, int]:
+        """The tokens that the step used, such as `inputTokens`, once it has ended."""
+        attempts = self._run.record.steps.get(self.id)
+        return (attempts[-1].end.usage if attempts and attempts[-1].end else None) or {}
 
     async def end(self, reason: StepReason | None = None) -> None:
         """End the attempt: by default as complete, or as cancelled after an abort."""
@@ -195,12 +201,12 @@ class Step:
 
     def _prompt_drafts(self) -> list[Draft]:
         self._expect("open", "read the prompt of")
-        run = self._tenure.run
-        self._steers = run.transcript.pending_steers or self._steers
-        return prompt_drafts(self._tenure.feed.conversation.tree, run)
+        record = self._run.record
+        self._steers = record.transcript.pending_steers or self._steers
+        return prompt_drafts(self._run.feed.conversation.tree, record)
 
     def _input_of(self, call_id: str) -> Any:
-        if (slot := self._tenure.run.transcript.calls.get(call_id)) is None:
+        if (slot := self._run.record.transcript.calls.get(call_id)) is None:
             raise InvalidInput(f"The run has no tool call {call_id!r}.")
         return slot.part.get("input", {})
 
@@ -216,7 +222,7 @@ class Step:
 
     async def _publish_end(self, reason: StepReason) -> None:
         self._writer.settle("complete" if reason == "complete" else "cancelled")
-        end = self._tenure.event(
+        end = self._run.event(
             StepEnd,
             step_id=self.id,
             start_serial=self._start.serial,
@@ -227,7 +233,7 @@ class Step:
         )
         sent = self._outbox.publish(end)  # in one batch with a tool's result
         await self._flush()
-        attempt = self._tenure.run.steps[self.id][-1]
+        attempt = self._run.record.steps[self.id][-1]
         if not (attempt.end and attempt.end.serial == sent.serial):
             self.abort_signal.abort("superseded")
             self._raise_unless_cancelled()
@@ -236,18 +242,18 @@ class Step:
         try:
             await self._outbox.flush()
         except Refused:
-            await self._tenure.feed.refresh()
+            await self._run.feed.refresh()
         self._raise_unless_cancelled()
 
     def _raise_unless_cancelled(self) -> None:
-        if not self.abort_signal.aborted or self._tenure.cancelled:
+        if not self.abort_signal.aborted or self._run.cancelled:
             return
-        self._tenure.check()
+        self._run.check()
         raise self._outbox.failure or Refused("A later attempt has taken over this step.")
 
     def _state(self) -> StepState | None:
-        run = self._tenure.state
-        return run.steps.get(self.id) if run else None
+        record = self._run.open_state
+        return record.steps.get(self.id) if record else None
 
     def _is_complete(self) -> bool:
         state = self._state()
@@ -258,20 +264,20 @@ class Step:
         if update and isinstance(update.event, Output):
             return
         state = self._state()
-        if self._tenure.abort_signal.reason:
-            self.abort_signal.abort(self._tenure.abort_signal.reason)
+        if self._run.abort_signal.reason:
+            self.abort_signal.abort(self._run.abort_signal.reason)
         elif not self.finished and not (state and state.start_serial == self._start.serial):
             self.abort_signal.abort("superseded")
 
     def _address(self, call_id: str | None) -> tuple[Output, bool]:
-        transcript = self._tenure.run.transcript
+        transcript = self._run.record.transcript
         if call_id in transcript.calls:
             message_id = transcript.calls[call_id or ""].draft.key
         elif self._steers:
             message_id = f"{self.id}-reply"  # so that the reply shows below the steer
         else:
-            message_id = self._tenure.reply_key
-        output = self._tenure.event(
+            message_id = self._run.reply_key
+        output = self._run.event(
             Output,
             message_id=message_id,
             step_id=self.id,
