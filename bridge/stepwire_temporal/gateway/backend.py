@@ -16,7 +16,7 @@ from stepwire_temporal.app import App, names_of, workflow_name
 from stepwire_temporal.connection import check_temporal, connect, with_plugin
 from stepwire_temporal.gateway.watcher import Watcher
 from stepwire_temporal.runs.queues import check_queue
-from stepwire_temporal.runs.upkeep import Upkeep
+from stepwire_temporal.runs.starter import WorkflowStarter
 
 _QUEUE_CHECK_SECONDS = 10
 
@@ -26,18 +26,18 @@ class Backend:
 
     def __init__(self, app: App, temporal: Client | None, settings: Settings | None) -> None:
         self.pool = FeedPool(settings)
-        self.watcher = Watcher(self.pool, self.upkeep)
+        self.watcher = Watcher(self.pool, self.starter)
         self._app = app
         self._name = names_of(app)[0]
         self._queue_trusted_until = 0.0
         self._temporal = temporal and with_plugin(temporal, settings)
         self._connecting = asyncio.Lock()
 
-    async def upkeep(self) -> Upkeep:
+    async def starter(self) -> WorkflowStarter:
         async with self._connecting:
             self._temporal = self._temporal or await connect(self.pool.settings)
         workflow = workflow_name(self._app.workflow)
-        return Upkeep(self._temporal, workflow, self._app.task_queue, self._name)
+        return WorkflowStarter(self._temporal, workflow, self._app.task_queue, self._name)
 
     async def act(self, feed: SavedFeed, event: ClientEvent) -> Plan | None:
         """Set going what a client's event calls for. None for a cancel that names no run yet."""
@@ -45,7 +45,7 @@ class Backend:
             planned = plan(feed, event)
             if planned.trigger:
                 await self.check_queue()
-            await (await self.upkeep()).launch(feed.name, planned)
+            await (await self.starter()).launch(feed.name, planned)
             self.watcher.watch(feed.name, planned)
             return planned
         self.watcher.watch(feed.name)
@@ -56,16 +56,16 @@ class Backend:
     async def check(self) -> None:
         """Raise unless the channel and Temporal can be reached, and the queue is this app's."""
         await self.pool.check()
-        await check_temporal((await self.upkeep()).temporal)
+        await check_temporal((await self.starter()).temporal)
         await self.check_queue()
 
     async def check_queue(self) -> None:
         """Raise `QueueTaken` if only another app's workers poll. They would not do our work."""
         if time.monotonic() < self._queue_trusted_until:
             return
-        upkeep, trust = await self.upkeep(), _QUEUE_CHECK_SECONDS
+        starter, trust = await self.starter(), _QUEUE_CHECK_SECONDS
         with suppress(RPCError):
-            if not await check_queue(upkeep.temporal, upkeep.task_queue, [self._name]):
+            if not await check_queue(starter.temporal, starter.task_queue, [self._name]):
                 trust = 0  # the queue has no worker yet, and the first may be anyone's
         self._queue_trusted_until = time.monotonic() + trust
 

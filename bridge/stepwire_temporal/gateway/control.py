@@ -17,11 +17,11 @@ def control_routes(backend: Backend, door: Door) -> list[Route]:
     async def steer(request: Request) -> Response:
         body = await _body(request)
         caller = await door.admit(request, body["sessionName"], "send")
-        upkeep = await backend.upkeep()
+        starter = await backend.starter()
         async with backend.pool.feed(body["sessionName"]) as feed:
             await feed.refresh()
             message = await requests.steer(
-                upkeep.temporal,
+                starter.temporal,
                 feed,
                 body.get("text"),
                 run_id=body.get("runId"),
@@ -33,20 +33,20 @@ def control_routes(backend: Backend, door: Door) -> list[Route]:
     async def stop(request: Request) -> Response:
         body = await _body(request)
         caller = await door.admit(request, body["sessionName"], "cancel")
-        upkeep = await backend.upkeep()
+        starter = await backend.starter()
         async with backend.pool.feed(body["sessionName"]) as feed:
             await feed.refresh()
             run, workflow_id = await requests.stop(
-                upkeep.temporal,
+                starter.temporal,
                 feed,
                 body.get("reason"),
                 run_id=body.get("runId"),
                 by=caller.id,
-                task_queue=upkeep.task_queue,
+                task_queue=starter.task_queue,
             )
             if body.get("wait") is not True:
                 return JSONResponse({"runId": run.id}, 202)
-            findings = await requests.findings_of(upkeep.temporal, feed, run.id, workflow_id)
+            findings = await requests.findings_of(starter.temporal, feed, run.id, workflow_id)
         return JSONResponse({"runId": run.id, "findings": findings.text if findings else None})
 
     return [

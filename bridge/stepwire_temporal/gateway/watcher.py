@@ -17,7 +17,8 @@ from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, Cancel, RunEnd, RunSuspend
-from stepwire_temporal.runs.upkeep import Ending, Upkeep
+from stepwire_temporal.runs.recovery import Ending, cancel_workflow, ending_of, recover_run
+from stepwire_temporal.runs.starter import WorkflowStarter
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,9 @@ _SUSPENSION_WATCH_SECONDS = 15 * 60  # an open tab renews its token, and the wat
 class Watcher:
     """Holds no state that matters: any gateway, or none, may be watching a session."""
 
-    def __init__(self, pool: FeedPool, upkeep: Callable[[], Awaitable[Upkeep]]) -> None:
+    def __init__(self, pool: FeedPool, starter: Callable[[], Awaitable[WorkflowStarter]]) -> None:
         self._pool = pool
-        self._upkeep = upkeep
+        self._starter = starter
         self._watches: dict[str, _Watch] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -57,7 +58,7 @@ class Watcher:
                 with feed.listening(watch.notice):
                     while watch.is_needed(feed):
                         try:
-                            await watch.look(feed, await self._upkeep())
+                            await watch.look(feed, await self._starter())
                         except (StepwireError, RPCError) as error:
                             log.warning("Could not tend session %s: %s", session_name, error)
                         await watch.pause()
@@ -102,22 +103,23 @@ class _Watch:
             async with asyncio.timeout(_TENDING_INTERVAL):
                 await self._woken.wait()
 
-    async def look(self, feed: SavedFeed, upkeep: Upkeep) -> None:
+    async def look(self, feed: SavedFeed, starter: WorkflowStarter) -> None:
         self._woken.clear()
         state = feed.conversation.state
         is_quiet = time.monotonic() - self._heard_at >= _TENDING_INTERVAL
         chores = [
-            _tend_unopened(feed, upkeep, launched, is_quiet) for launched in self._launched.values()
+            _tend_unopened(feed, starter, launched, is_quiet)
+            for launched in self._launched.values()
         ]
         for run_id, record in state.runs.items():
             if record.cancelled and not record.suspension:
-                chores.append(_stop(AgentRun(feed, run_id, record.invocations[-1]), upkeep))
+                chores.append(_stop(AgentRun(feed, run_id, record.invocations[-1]), starter))
             elif record.cancelled or is_quiet:
-                chores.append(upkeep.tend(feed, run_id))
+                chores.append(recover_run(starter, feed, run_id))
         await asyncio.gather(*chores)
 
 
-async def _stop(run: AgentRun, upkeep: Upkeep) -> None:
+async def _stop(run: AgentRun, starter: WorkflowStarter) -> None:
     """A running activity hears a cancel by itself. Failing that, the workflow does; or else we."""
     feed = run.feed
     if await feed.until(lambda: run.open_state is None, _GRACE_SECONDS):
@@ -127,10 +129,12 @@ async def _stop(run: AgentRun, upkeep: Upkeep) -> None:
         if not await feed.until(lambda: run.open_state is None, _GRACE_SECONDS):
             await end_run(run, "cancelled")
 
-    await asyncio.gather(upkeep.cancel_workflow(run.invocation_id), end_if_still_open())
+    await asyncio.gather(cancel_workflow(starter.temporal, run.invocation_id), end_if_still_open())
 
 
-async def _tend_unopened(feed: SavedFeed, upkeep: Upkeep, launched: Plan, is_quiet: bool) -> None:
+async def _tend_unopened(
+    feed: SavedFeed, starter: WorkflowStarter, launched: Plan, is_quiet: bool
+) -> None:
     """Give an accepted message its ending, if it is stopped or lost before any worker opens it."""
     if (trigger := launched.trigger) is None:
         return
@@ -138,7 +142,7 @@ async def _tend_unopened(feed: SavedFeed, upkeep: Upkeep, launched: Plan, is_qui
     if not feed.conversation.state.early_cancels.isdisjoint((trigger.message_id, launched.run_id)):
         ending = ("cancelled", None)
     elif is_quiet:
-        ending = await upkeep.ending_of(launched.invocation_id, trigger.timestamp)
+        ending = await ending_of(starter.temporal, launched.invocation_id, trigger.timestamp)
     if ending is None:
         return
     async with AgentSession(feed.name) as session:

@@ -19,8 +19,13 @@ from stepwire_temporal.operations.observers import observe_closing
 from stepwire_temporal.runs import contracts
 from stepwire_temporal.runs.contracts import Opened, RunRef
 from stepwire_temporal.runs.failures import final_errors
+from stepwire_temporal.runs.recovery import (
+    cancel_workflow,
+    recover_run,
+    seconds_to_expiry,
+)
+from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.runs.steps import adopted_run
-from stepwire_temporal.runs.upkeep import Upkeep, seconds_to_expiry
 from stepwire_temporal.runs.watching import worker_pool
 
 _TENDING_INTERVAL = 2.0
@@ -73,16 +78,16 @@ def _stopped_unstarted(run: AgentRun, event_id: str) -> RunRef | None:
 async def wait_for_turn(waiting: contracts.Waiting) -> str:
     """Returns `go` once every earlier run has ended, or else `busy` or `cancelled`."""
     async with adopted_run(waiting.ref) as run:
-        upkeep = _upkeep()
+        starter = _starter()
         feed = run.feed
         while (earlier := _earlier_runs(run)) and not run.abort_signal.aborted:
             for run_id in earlier:
-                await upkeep.tend(feed, run_id)
+                await recover_run(starter, feed, run_id)
             earlier = _earlier_runs(run)
             if earlier and waiting.overlap == "reject":
                 return "busy"
             if waiting.overlap == "interrupt":
-                await asyncio.gather(*(_interrupt(upkeep, run, other) for other in earlier))
+                await asyncio.gather(*(_interrupt(starter, run, other) for other in earlier))
             await _change_in(run, earlier)
         return "cancelled" if run.abort_signal.aborted else "go"
 
@@ -104,11 +109,11 @@ def _earlier_runs(run: AgentRun) -> dict[str, bool]:
     }
 
 
-async def _interrupt(upkeep: Upkeep, run: AgentRun, run_id: str) -> None:
+async def _interrupt(starter: WorkflowStarter, run: AgentRun, run_id: str) -> None:
     feed = run.feed
     await feed.publish(Cancel(event_id=str(uuid4()), run_id=run_id))
     if not await feed.until(lambda: run_id not in feed.conversation.state.runs, _INTERRUPT_GRACE):
-        await upkeep.cancel_workflow(feed.conversation.runs_by_id[run_id].invocation_id)
+        await cancel_workflow(starter.temporal, feed.conversation.runs_by_id[run_id].invocation_id)
 
 
 @activity.defn(name=contracts.SEAL)
@@ -168,16 +173,16 @@ async def tend_run(guarded: contracts.Guarded) -> float:
     """Returns the seconds after which to come back, or 0 if there is no need."""
     async with adopted_run(guarded.ref) as run:
         if run.open_state:
-            await _upkeep(guarded.workflow).tend(run.feed, run.id)
+            await recover_run(_starter(guarded.workflow), run.feed, run.id)
         if not await run.feed.save():
             return _TENDING_INTERVAL * 15  # in case this worker does not outlive the outage
         seconds = seconds_to_expiry(run.open_state) if run.open_state else None
         return 0 if seconds is None else seconds + 0.01
 
 
-def _upkeep(workflow: str | None = None) -> Upkeep:
+def _starter(workflow: str | None = None) -> WorkflowStarter:
     info = activity.info()
-    return Upkeep(activity.client(), workflow or info.workflow_type or "", info.task_queue)
+    return WorkflowStarter(activity.client(), workflow or info.workflow_type or "", info.task_queue)
 
 
 ACTIVITIES: list[Callable[..., Any]] = [

@@ -22,7 +22,8 @@ from stepwire_temporal.agent.children.names import child_run_id
 from stepwire_temporal.agent.children.tether import Delegation
 from stepwire_temporal.agent.control import requests
 from stepwire_temporal.agent.control.posting import post_once
-from stepwire_temporal.runs.upkeep import Upkeep
+from stepwire_temporal.runs.recovery import cancel_workflow, ending_of, recover_run
+from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.runs.watching import is_over, watched
 
 _PROGRESS_INTERVAL = 0.2
@@ -67,7 +68,7 @@ class _Attendant:
         self._parent = parent
         self._child = child
         self._child_id = child_run_id(child.name)
-        self._upkeep = Upkeep(activity.client(), "", "")
+        self._starter = WorkflowStarter(activity.client(), "", "")
         self._changed = asyncio.Event()
         self._lost: str | None = None
 
@@ -101,8 +102,8 @@ class _Attendant:
                 await self._changed.wait()
         except TimeoutError:
             if self._run:
-                await self._upkeep.tend(self._child, self._child_id)
-            elif ending := await self._upkeep.ending_of(self._child_id, 0):
+                await recover_run(self._starter, self._child, self._child_id)
+            elif ending := await ending_of(self._starter.temporal, self._child_id, 0):
                 await self._child.refresh()
                 self._lost = ending[1] or "It was cancelled before it began."
 
@@ -129,7 +130,7 @@ class _Attendant:
     async def _pass_on_stop(self, reason: str) -> None:
         if self._run and not self._run.stopping:
             with suppress(Refused, requests.Unanswered):
-                await requests.stop(self._upkeep.temporal, self._child, reason)
+                await requests.stop(self._starter.temporal, self._child, reason)
 
     async def _cancel_child(self) -> None:
         def has_ended() -> object:
@@ -138,4 +139,4 @@ class _Attendant:
         if not has_ended():
             await self._child.publish(Cancel(event_id=str(uuid4()), run_id=self._child_id))
             if not await self._child.until(has_ended, _CANCEL_GRACE):
-                await self._upkeep.cancel_workflow(self._child_id)
+                await cancel_workflow(self._starter.temporal, self._child_id)

@@ -24,8 +24,8 @@ from stepwire_temporal.agent.children.cards import (
 from stepwire_temporal.agent.children.names import child_session, tether_id
 from stepwire_temporal.agent.contracts import Admission
 from stepwire_temporal.agent.control.posting import MAX_TEXT_LENGTH, post_once
+from stepwire_temporal.runs.recovery import ending_of
 from stepwire_temporal.runs.steps import current_run
-from stepwire_temporal.runs.upkeep import Upkeep
 
 _TENDING_INTERVAL = 3.0
 _STARTED = (
@@ -133,8 +133,8 @@ async def wait_on_children(run: AgentRun, condition: Callable[[], bool]) -> None
 
 
 async def _write_off_if_lost(run: AgentRun, call_id: str, card: Card) -> None:
-    upkeep, since = Upkeep(activity.client(), "", ""), run.record.openings[-1].timestamp
-    if await upkeep.ending_of(tether_id(card.session), since):
+    since = run.record.openings[-1].timestamp
+    if await ending_of(activity.client(), tether_id(card.session), since):
         await run.refresh()
         if cards(run.record)[call_id].status == "running":
             with suppress(Refused):

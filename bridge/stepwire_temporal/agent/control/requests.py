@@ -29,7 +29,7 @@ from stepwire_temporal.agent.control.posting import checked_text, post_once, pos
 from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
 from stepwire_temporal.runs.failures import describe
 from stepwire_temporal.runs.queues import app_on
-from stepwire_temporal.runs.upkeep import settle_calls
+from stepwire_temporal.runs.recovery import settle_calls
 
 STOP_RECORD = "stop"
 MAX_REASON_LENGTH = 1000

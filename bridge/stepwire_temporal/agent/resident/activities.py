@@ -16,7 +16,8 @@ from stepwire_temporal.agent.resident import workflows
 from stepwire_temporal.agent.resident.workflows import Alarm, Batch, News, ResidentWorkflow, Room
 from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
 from stepwire_temporal.runs.queues import app_on
-from stepwire_temporal.runs.upkeep import Upkeep
+from stepwire_temporal.runs.recovery import ending_of, recover_run
+from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.runs.watching import is_over, watched, worker_pool
 
 KIND = "news"
@@ -81,15 +82,15 @@ async def forget(batch: Batch) -> None:
 
 
 async def _tell(feed: SavedFeed, message_id: str, text: str) -> None:
-    upkeep = Upkeep(activity.client(), contracts.WORKFLOW, activity.info().task_queue)
+    starter = WorkflowStarter(activity.client(), contracts.WORKFLOW, activity.info().task_queue)
     for round_number in itertools.count():
         message = await post_once(feed, f"{message_id}-{round_number}", text, **_placement(feed))
         if message.run_id is None:
-            return await _start_run(upkeep, feed, message)
+            return await _start_run(starter, feed, message)
         try:
-            return await confirm_steer(upkeep.temporal, feed, message)
+            return await confirm_steer(starter.temporal, feed, message)
         except Refused:
-            await _outlast(upkeep, feed, message.run_id)
+            await _outlast(starter, feed, message.run_id)
             text = _LATE  # an unread steer stays in the conversation, so it is not repeated
     return None
 
@@ -101,17 +102,17 @@ def _placement(feed: SavedFeed) -> dict[str, str | None]:
     return {"parent": keys[-1] if keys else None}
 
 
-async def _outlast(upkeep: Upkeep, feed: SavedFeed, run_id: str) -> None:
+async def _outlast(starter: WorkflowStarter, feed: SavedFeed, run_id: str) -> None:
     while not await feed.until(lambda: is_over(feed, run_id), _TENDING_INTERVAL):
-        await upkeep.tend(feed, run_id)
+        await recover_run(starter, feed, run_id)
 
 
-async def _start_run(upkeep: Upkeep, feed: SavedFeed, message: UserPart) -> None:
+async def _start_run(starter: WorkflowStarter, feed: SavedFeed, message: UserPart) -> None:
     """Returns once the log shows the run, so that the next news finds it in flight."""
     planned = plan(feed, message)
-    await upkeep.launch(feed.name, planned)
+    await starter.launch(feed.name, planned)
     while not await feed.until(
         lambda: message.message_id in feed.conversation.state.served, _TENDING_INTERVAL
     ):
-        if await upkeep.ending_of(planned.invocation_id, 0):
+        if await ending_of(starter.temporal, planned.invocation_id, 0):
             return
