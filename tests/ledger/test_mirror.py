@@ -2,7 +2,7 @@
 
 import orjson
 
-from stepwire.sessions.feeds.mirror import Mirror
+from stepwire.sessions.feeds.mirror import FoldBuffer
 from stepwire.wire.message import Message
 from tests.fold.channel import history
 from tests.fold.histories import RandomChannel
@@ -22,7 +22,7 @@ def test_saving_at_any_moment_changes_nothing():
         live = RandomChannel(seed).live
         stored = [Message.from_ably(raw) for raw in history(live)]
         expected = picture(fold(map(Message.from_ably, live)))
-        mirror, saved = Mirror(keeps_unsaved=True), []
+        mirror, saved = FoldBuffer(keeps_unsaved=True), []
         for moment, raw in enumerate(live):
             mirror.apply(Message.from_ably(raw))
             if not (entries := mirror.settled()):

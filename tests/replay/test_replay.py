@@ -8,7 +8,7 @@ from temporalio.worker import Replayer
 from stepwire_temporal import Agent, StepwirePlugin
 from stepwire_temporal.app import as_app, workflow_name
 from stepwire_temporal.langgraph.workflow import GraphWorkflow
-from stepwire_temporal.runs.guard import Guard
+from stepwire_temporal.runs.guard import RunGuardWorkflow
 from tests.replay.histories import DIRECTORY, load
 
 APP = as_app(Agent("openai/scripted"))
@@ -37,7 +37,7 @@ def test_every_workflow_type_has_a_history():
     starts = [load(path).events[0].workflow_execution_started_event_attributes for path in PATHS]
 
     assert {start.workflow_type.name for start in starts} == {
-        workflow_name(workflow) for workflow in [*WORKFLOWS, Guard]
+        workflow_name(workflow) for workflow in [*WORKFLOWS, RunGuardWorkflow]
     }
 
 

@@ -198,7 +198,7 @@ async def forgery(player):
     async with Intruder(player.stack.gateway.url, player.tab.name, None) as intruder:
         for event in (output, RunEnd(run_id=turn.run_id, reason="error", error_message=FORGED)):
             forge = partial(intruder.is_stored, event)
-            player.forgeries_stored += await player.tab._feed.patiently(forge)  # through outages
+            player.forgeries_stored += await player.tab._feed.with_retries(forge)  # through outages
 
 
 KINDS = {

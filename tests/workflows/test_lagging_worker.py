@@ -8,7 +8,7 @@ from temporalio.testing import ActivityEnvironment
 from stepwire import AgentSession, Invocation
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire_temporal.runs.activities import open_run_activity
-from stepwire_temporal.runs.contracts import Opening
+from stepwire_temporal.runs.contracts import OpenRunInput
 from tests.support import attempts, publish_only, texts
 
 
@@ -31,7 +31,7 @@ async def test_it_does_not_seal_a_step_whose_end_it_has_yet_to_hear_of(start_sta
             await step.send("Done.")
             await feed.refresh()
             await line.hold(replies_only=True)
-        opening = asyncio.create_task(worker.run(open_run_activity, Opening(invocation, "2")))
+        opening = asyncio.create_task(worker.run(open_run_activity, OpenRunInput(invocation, "2")))
         await asyncio.wait([opening], timeout=0.3)  # its chance to act on what it knows
         await line.release()
         await opening

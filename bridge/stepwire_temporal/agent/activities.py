@@ -18,8 +18,8 @@ from stepwire_temporal.agent.children.subagent import delegates_among
 from stepwire_temporal.agent.contracts import (
     ActivityPolicy,
     Inference,
+    InferInput,
     Policy,
-    Prompting,
 )
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import fit, token_limit
@@ -38,7 +38,7 @@ class AgentActivities:
 
     @property
     def all(self) -> list[Callable[..., Any]]:
-        return [self.policy, self.infer, self.sum_up, self.call_tool]
+        return [self.policy, self.infer, self.write_findings, self.call_tool]
 
     @activity.defn(name=contracts.POLICY)
     async def policy(self, _: None) -> Policy:
@@ -68,7 +68,7 @@ class AgentActivities:
         )
 
     @activity.defn(name=contracts.INFER)
-    async def infer(self, prompting: Prompting) -> Inference:
+    async def infer(self, prompting: InferInput) -> Inference:
         async with current_run() as run:
             # These are read ahead of the step's start, which is what catches a worker up.
             if prompting.steers or prompting.only_for_news or self._delegates:
@@ -94,9 +94,9 @@ class AgentActivities:
             outcome, has_more and not needs_input, needs_input, bool(awaits_children), tokens
         )
 
-    @activity.defn(name=contracts.SUM_UP)
-    async def sum_up(self, seconds: float) -> str:
-        return await stopping.sum_up(seconds, self._reply)
+    @activity.defn(name=contracts.WRITE_FINDINGS)
+    async def write_findings(self, seconds: float) -> str:
+        return await stopping.write_findings(seconds, self._reply)
 
     def _check_max_steps(self, run: AgentRun) -> None:
         steps, limit = run.record.steps.values(), self._agent.max_steps

@@ -12,27 +12,27 @@ from stepwire_temporal.agent.activities import AgentActivities
 from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.agent.children import attending, parenting
 from stepwire_temporal.agent.children.subagent import SubAgent
-from stepwire_temporal.agent.children.tether import Tether
+from stepwire_temporal.agent.children.tether import ChildSupervisorWorkflow
 from stepwire_temporal.agent.children.tools import steer_child, stop_child
 from stepwire_temporal.agent.resident import activities as resident
 from stepwire_temporal.agent.resident.workflows import AlarmWorkflow, ResidentWorkflow
 from stepwire_temporal.agent.resources.activities import ResourceActivities
-from stepwire_temporal.agent.resources.keeper import Keeper
+from stepwire_temporal.agent.resources.keeper import ResourceWorkflow
 
-WORKFLOWS: list[type] = [Keeper, Tether, ResidentWorkflow, AlarmWorkflow]
+WORKFLOWS: list[type] = [ResourceWorkflow, ChildSupervisorWorkflow, ResidentWorkflow, AlarmWorkflow]
 
 _SHARED: list[Callable[..., Any]] = [
-    stopping.halt,
-    stopping.sum_up_plainly,
-    parenting.admit,
-    parenting.follow,
-    parenting.idle,
-    parenting.begin,
-    attending.brief,
-    attending.attend,
+    stopping.publish_stop,
+    stopping.write_fallback_findings,
+    parenting.reserve_children,
+    parenting.await_child,
+    parenting.await_any_child,
+    parenting.publish_call,
+    attending.send_task,
+    attending.supervise_child,
     resident.deliver,
     resident.forget,
-    resident.ring,
+    resident.forward_schedule,
 ]
 
 

@@ -18,13 +18,13 @@ STOP = "stop"
 POLICY = "stepwire.agent.policy"
 INFER = "stepwire.agent.infer"
 TOOL = "stepwire.agent.tool"
-HALT = "stepwire.agent.halt"
-SUM_UP = "stepwire.agent.sum_up"
-SUM_UP_PLAINLY = "stepwire.agent.sum_up_plainly"
-ADMIT = "stepwire.child.admit"
-FOLLOW = "stepwire.child.follow"
-IDLE = "stepwire.child.idle"
-BEGIN = "stepwire.child.begin"
+PUBLISH_STOP = "stepwire.agent.halt"
+WRITE_FINDINGS = "stepwire.agent.sum_up"
+WRITE_FALLBACK_FINDINGS = "stepwire.agent.sum_up_plainly"
+RESERVE_CHILDREN = "stepwire.child.admit"
+AWAIT_CHILD = "stepwire.child.follow"
+AWAIT_ANY_CHILD = "stepwire.child.idle"
+PUBLISH_CALL = "stepwire.child.begin"
 
 # Why a workflow refuses a steer or a stop.
 STOPPING = "The run is stopping."
@@ -39,14 +39,14 @@ def for_role(activity_name: str, role: str) -> str:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class RemainingBudget:
     """What is left of a child's budget. `deadline` is in Unix seconds."""
 
     steps: int | None = None
     tokens: int | None = None
     deadline: float | None = None
 
-    def after_step(self, tokens: int) -> "Allowance":
+    def after_step(self, tokens: int) -> "RemainingBudget":
         return replace(
             self,
             steps=None if self.steps is None else self.steps - 1,
@@ -63,7 +63,7 @@ class Allowance:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class AgentInput:
     """The workflow's input. An `Invocation` reads as one with every default."""
 
     session_name: str
@@ -71,7 +71,7 @@ class Assignment:
     role: str = ""
     tool: str | None = None
     """Set for a child that runs one tool, and no model."""
-    allowance: Allowance = field(default_factory=Allowance)
+    allowance: RemainingBudget = field(default_factory=RemainingBudget)
     steers: list[str] = field(default_factory=list)
     """Accepted before a continue-as-new, and not yet read."""
     go_on: bool = True
@@ -164,7 +164,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Prompting:
+class InferInput:
     steers: list[str]
     """The ids of accepted steers, which the prompt must not miss."""
     only_for_news: bool

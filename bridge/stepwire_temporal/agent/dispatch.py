@@ -12,17 +12,17 @@ from temporalio.exceptions import (
 
 from stepwire.sessions.agent.step import ToolCall
 from stepwire_temporal.agent import contracts
-from stepwire_temporal.agent.children.names import tether_id
-from stepwire_temporal.agent.children.tether import Delegation, Tether
+from stepwire_temporal.agent.children.names import supervisor_id
+from stepwire_temporal.agent.children.tether import ChildSupervisorWorkflow, Delegation
 from stepwire_temporal.agent.contracts import (
     Admission,
-    Allowance,
-    Assignment,
+    AgentInput,
     Policy,
+    RemainingBudget,
     for_role,
 )
 from stepwire_temporal.runs.scope import WorkflowRun, run_locally, uninterrupted
-from stepwire_temporal.runs.watching import patient
+from stepwire_temporal.runs.watching import long_wait_options
 
 
 class Dispatcher:
@@ -39,7 +39,9 @@ class Dispatcher:
             await uninterrupted(self._start_children(delegated))  # no card without its child
         await asyncio.gather(
             *(
-                self._run.execute_tool(contracts.FOLLOW, call, **patient(self._heartbeat_timeout))
+                self._run.execute_tool(
+                    contracts.AWAIT_CHILD, call, **long_wait_options(self._heartbeat_timeout)
+                )
                 if call in delegated
                 else self.call_directly(call)
                 for call in calls
@@ -54,7 +56,7 @@ class Dispatcher:
         policy = self._policy
         background = [name for name, delegate in policy.delegates.items() if delegate.background]
         admission = Admission(calls, background, policy.max_children)
-        sessions = await run_locally(contracts.ADMIT, admission, dict[str, str])
+        sessions = await run_locally(contracts.RESERVE_CHILDREN, admission, dict[str, str])
         await asyncio.gather(
             *(self._start_child(call, sessions[call.id]) for call in calls if call.id in sessions)
         )
@@ -62,20 +64,20 @@ class Dispatcher:
     async def _start_child(self, call: ToolCall, session_name: str) -> None:
         delegate, ref = self._policy.delegates[call.name], self._run._ref
         deadline = delegate.seconds and workflow.time() + delegate.seconds
-        assignment = Assignment(
+        assignment = AgentInput(
             session_name,
             "",
             role=f"{self._role}.{call.name}" if delegate.is_agent else self._role,
             tool=None if delegate.is_agent else call.name,
-            allowance=Allowance(delegate.steps, delegate.tokens, deadline),
+            allowance=RemainingBudget(delegate.steps, delegate.tokens, deadline),
         )
         with suppress(WorkflowAlreadyStartedError):  # after a reset
             await workflow.start_child_workflow(
-                Tether.run,
+                ChildSupervisorWorkflow.run,
                 Delegation(
                     ref.session_name, ref.run_id, call.id, assignment, self._heartbeat_timeout
                 ),
-                id=tether_id(session_name),
+                id=supervisor_id(session_name),
                 task_queue=delegate.task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 parent_close_policy=workflow.ParentClosePolicy.ABANDON,

@@ -29,8 +29,8 @@ REQUEST = (
 )
 
 
-@activity.defn(name=contracts.HALT)
-async def halt(request: StopRequest) -> None:
+@activity.defn(name=contracts.PUBLISH_STOP)
+async def publish_stop(request: StopRequest) -> None:
     """Publish the stop. That is what aborts the run's other steps, and its children."""
     async with current_run(after_stop=True) as run:
         async with run.step(STOP_STEP, label="stop") as step:
@@ -40,7 +40,7 @@ async def halt(request: StopRequest) -> None:
         await abandon_work(run)
 
 
-async def sum_up(seconds: float, ask: Callable[[Step, str], Awaitable[object]]) -> str:
+async def write_findings(seconds: float, ask: Callable[[Step, str], Awaitable[object]]) -> str:
     """The body of the closing step. When time is up, what has been written by then stands."""
     deadline = activity.info().scheduled_time.timestamp() + seconds
     async with current_run(after_stop=True) as run:
@@ -56,8 +56,8 @@ async def sum_up(seconds: float, ask: Callable[[Step, str], Awaitable[object]]) 
         return _result(run)
 
 
-@activity.defn(name=contracts.SUM_UP_PLAINLY)
-async def sum_up_plainly(_: None) -> str:
+@activity.defn(name=contracts.WRITE_FALLBACK_FINDINGS)
+async def write_fallback_findings(_: None) -> str:
     """For when the closing step has failed, as it will if the model is what is down."""
     async with current_run(after_stop=True) as run:
         async with run.step(FINDINGS_STEP, label="findings") as step:

@@ -13,18 +13,18 @@ from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.step import ToolCall
 from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.contracts import (
-    Assignment,
+    AgentInput,
     Findings,
     Inference,
+    InferInput,
     Policy,
-    Prompting,
     StopRequest,
     for_role,
 )
 from stepwire_temporal.agent.dispatch import Dispatcher
 from stepwire_temporal.runs.failures import is_run_cancelled
 from stepwire_temporal.runs.scope import WorkflowRun, open_run, run_locally, uninterrupted
-from stepwire_temporal.runs.watching import patient
+from stepwire_temporal.runs.watching import long_wait_options
 
 _FINDINGS_SLACK = timedelta(seconds=2)
 
@@ -34,7 +34,7 @@ class AgentWorkflow:
     """One invocation: from a message, or from the answers to a suspension, to the next rest."""
 
     @workflow.init
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: AgentInput) -> None:
         self._role = assignment.role
         self._has_model = not assignment.tool
         self._left = assignment.allowance
@@ -67,7 +67,7 @@ class AgentWorkflow:
             raise ApplicationError(self._leaving)
 
     @workflow.run
-    async def run(self, assignment: Assignment) -> Findings | None:
+    async def run(self, assignment: AgentInput) -> Findings | None:
         asking = run_locally(for_role(contracts.POLICY, self._role), None, Policy)
         policy = self._policy = await uninterrupted(asking)
         expiry = timedelta(seconds=policy.expiry_seconds) if policy.expiry_seconds else None
@@ -123,7 +123,9 @@ class AgentWorkflow:
                 self._run_out_of(spent)
             elif is_idle:
                 heartbeat = self._policy.inference.heartbeat_timeout
-                await workflow.execute_activity(contracts.IDLE, **patient(heartbeat))
+                await workflow.execute_activity(
+                    contracts.AWAIT_ANY_CHILD, **long_wait_options(heartbeat)
+                )
             if self._history_is_long():
                 return
 
@@ -131,7 +133,7 @@ class AgentWorkflow:
         steers, self._steers = self._steers, []
         inference: Inference = await workflow.execute_activity(
             for_role(contracts.INFER, self._role),
-            Prompting(steers, only_for_news=not self._go_on),
+            InferInput(steers, only_for_news=not self._go_on),
             result_type=Inference,
             **self._policy.inference.options(),
         )
@@ -148,14 +150,14 @@ class AgentWorkflow:
         return is_past_limit or info.is_continue_as_new_suggested()
 
     async def _call_alone(self, name: str) -> None:
-        call = await run_locally(contracts.BEGIN, name, ToolCall)
+        call = await run_locally(contracts.PUBLISH_CALL, name, ToolCall)
         await self._tools.call_directly(call)
         self._leaving = contracts.CONCLUDING
 
     async def _conclude(self, run: WorkflowRun, stop: StopRequest) -> Findings:
-        summing_up = for_role(contracts.SUM_UP, self._role)
-        run._self_sealing |= {contracts.HALT, summing_up, contracts.SUM_UP_PLAINLY}
-        await run_locally(contracts.HALT, stop)
+        summing_up = for_role(contracts.WRITE_FINDINGS, self._role)
+        run._self_sealing |= {contracts.PUBLISH_STOP, summing_up, contracts.WRITE_FALLBACK_FINDINGS}
+        await run_locally(contracts.PUBLISH_STOP, stop)
         if not self._has_model:
             return Findings(stop.reason, "")
         seconds = self._policy.findings_seconds
@@ -170,5 +172,5 @@ class AgentWorkflow:
         except ActivityError as error:
             if is_run_cancelled(error) or is_cancelled_exception(error):
                 raise
-            text = await run_locally(contracts.SUM_UP_PLAINLY, None, str)
+            text = await run_locally(contracts.WRITE_FALLBACK_FINDINGS, None, str)
         return Findings(stop.reason, text)

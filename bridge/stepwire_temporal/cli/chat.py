@@ -16,7 +16,7 @@ from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
-from stepwire_temporal.cli.display import Block, Display, Pipe, Screen, blocks_of, describe_call
+from stepwire_temporal.cli.display import Block, Display, Pipe, TaskSteps, blocks_of, describe_call
 from stepwire_temporal.cli.keyboard import keyboard
 from stepwire_temporal.cli.terminal import inert, one_line
 from stepwire_temporal.cli.viewer import Viewer
@@ -161,7 +161,7 @@ class Chat:
 
     async def _watch(self, run_id: str, stop: asyncio.Event) -> Run:
         """Show a run until it ends or needs the user."""
-        display: Display = Screen(self._console) if self._console.is_terminal else Pipe()
+        display: Display = TaskSteps(self._console) if self._console.is_terminal else Pipe()
         blocks: list[Block] = []
 
         def draw() -> bool:

@@ -99,7 +99,7 @@ class Display(Protocol):
         """Leave what is shown as it stands, with the cursor on a new line."""
 
 
-class Screen:
+class TaskSteps:
     """Redraws the reply in place, so that a failed attempt's text disappears."""
 
     def __init__(self, console: Console) -> None:

@@ -20,7 +20,7 @@ from stepwire_temporal.gateway.archive import archive_routes
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
 from stepwire_temporal.gateway.control import control_routes
-from stepwire_temporal.gateway.door import Door
+from stepwire_temporal.gateway.door import Authorizer
 from stepwire_temporal.gateway.http import ERROR_HANDLERS, answering_bugs, error_response
 from stepwire_temporal.gateway.threads.routes import protocol_routes
 from stepwire_temporal.operations.observers import observing_requests
@@ -57,7 +57,7 @@ class Gateway:
             )
         self._backend = Backend(app, temporal, settings)
         self._backend.pool.ownership.serves = True
-        door = Door(authorize, self._backend.pool.ledger.records)
+        door = Authorizer(authorize, self._backend.pool.ledger.records)
         self._asgi = Starlette(
             routes=[
                 *chat_routes(self._backend, door),

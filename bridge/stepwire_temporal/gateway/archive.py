@@ -13,7 +13,7 @@ from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.wire.history import MAX_PAGE_TURNS
 from stepwire.wire.identity import ALL_RIGHTS
 from stepwire.wire.references import MAX_FILE_BYTES, File
-from stepwire_temporal.gateway.door import Door, require, session_in_query
+from stepwire_temporal.gateway.door import Authorizer, require, session_in_query
 from stepwire_temporal.gateway.http import read_body
 
 _PAGE_TURNS = 20
@@ -28,7 +28,7 @@ _INERT = _PRIVATE | {
 }
 
 
-def archive_routes(pool: FeedPool, door: Door) -> list[Route]:
+def archive_routes(pool: FeedPool, door: Authorizer) -> list[Route]:
     async def history(request: Request) -> Response:
         await door.admit(request, session := session_in_query(request))
         before = request.query_params.get("before", "")

@@ -14,11 +14,11 @@ from stepwire.settings import relay_origin
 from stepwire.wire.events import Answer, Cancel, ClientEvent, Input
 from stepwire.wire.identity import Caller, Right
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import Door, require, session_in_query
+from stepwire_temporal.gateway.door import Authorizer, require, session_in_query
 from stepwire_temporal.gateway.http import read_json
 
 
-def chat_routes(backend: Backend, door: Door) -> list[Route]:
+def chat_routes(backend: Backend, door: Authorizer) -> list[Route]:
     public_url = backend.pool.settings.public_relay_url
     public_url = public_url and relay_origin(public_url)
 

@@ -9,11 +9,11 @@ from starlette.routing import Route
 from stepwire.errors import InvalidInput
 from stepwire_temporal.agent.control import requests
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import Door
+from stepwire_temporal.gateway.door import Authorizer
 from stepwire_temporal.gateway.http import read_json
 
 
-def control_routes(backend: Backend, door: Door) -> list[Route]:
+def control_routes(backend: Backend, door: Authorizer) -> list[Route]:
     async def steer(request: Request) -> Response:
         body = await _body(request)
         caller = await door.admit(request, body["sessionName"], "send")

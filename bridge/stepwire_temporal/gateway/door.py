@@ -24,7 +24,7 @@ _ANONYMOUS = Caller("anonymous")
 
 
 @dataclass(frozen=True)
-class Door:
+class Authorizer:
     """With no `authorize`, it lets anyone in."""
 
     authorize: Authorize | None

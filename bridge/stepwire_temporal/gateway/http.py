@@ -112,5 +112,5 @@ def _name_of(request: Request) -> str:
 
 
 def _session_of(request: Request) -> str | None:
-    """`Door` notes it, once it is known to be a session's name."""
+    """`Authorizer` notes it, once it is known to be a session's name."""
     return getattr(request.state, "stepwire_session", None)

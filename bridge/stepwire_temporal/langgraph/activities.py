@@ -12,7 +12,7 @@ from stepwire.fold.parts import tool_name
 from stepwire.fold.run import Run
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
-from stepwire.sessions.feeds.large import whole_value
+from stepwire.sessions.feeds.large import resolve_value
 from stepwire.wire import events
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.identity import may
@@ -29,7 +29,7 @@ from stepwire_temporal.langgraph.driver.protocol import (
     Save,
     State,
 )
-from stepwire_temporal.langgraph.screen import Screen
+from stepwire_temporal.langgraph.screen import TaskSteps
 from stepwire_temporal.langgraph.store import (
     Checkpoints,
     Head,
@@ -80,7 +80,7 @@ class _Attempt:
         self._feed = run.feed
         self._retried = thread.tries_of(run.feed.conversation, run.record)[:-1]
         self._calls_shown: set[str] = set()
-        self._screen = Screen(run, main, rank)
+        self._screen = TaskSteps(run, main, rank)
         self._records = run.feed.ledger.records
         # Runs take turns in the order of their starts, which no worker's clock can disturb.
         turn = f"{run.record.openings[0].serial} {len(run.record.openings):06d}"
@@ -182,7 +182,7 @@ class _Attempt:
             if part["state"] != "output-available":
                 raise RunCancelled("The interrupt was declined.")
             if interrupt["id"] != _BREAKPOINT and _is_answered(record, card_id):
-                value = await whole_value(self._feed, part.get("output"))
+                value = await resolve_value(self._feed, part.get("output"))
                 answers.append(Answer(interrupt=interrupt, value=value))
         await self._keep_at_breakpoint(record, head)
         return answers
@@ -211,7 +211,7 @@ class _Attempt:
             is_result = chunk["type"] != "tool-input-available"
             is_here = call_id in self._calls_shown or call_id in self._run.record.transcript.calls
             if is_result and not is_here and (slot := thread.call_in(self._retried, call_id)):
-                given = await whole_value(self._feed, slot.part.get("input"))
+                given = await resolve_value(self._feed, slot.part.get("input"))
                 call = {"toolCallId": call_id, "toolName": tool_name(slot.part), "input": given}
                 call |= {"type": "tool-input-available", "providerExecuted": True}
                 await self._screen.show(task, node, call)

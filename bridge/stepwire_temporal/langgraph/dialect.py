@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepwire.fold.run import Run
-from stepwire.sessions.feeds.large import whole_value
+from stepwire.sessions.feeds.large import resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.message import json_text
 from stepwire.wire.references import MAX_INLINE_BYTES, file_for
 from stepwire.wire.ui import Part
 from stepwire_temporal.gateway.threads.bodies import Json, NewRun, unprocessable
-from stepwire_temporal.gateway.threads.dialect import Dialect, as_values, listed, user_parts
+from stepwire_temporal.gateway.threads.dialect import StateView, as_values, listed, user_parts
 from stepwire_temporal.langgraph import thread
 from stepwire_temporal.langgraph.store import read_heads, read_result, read_state
 
@@ -18,7 +18,7 @@ _SHOWN_LENGTH = 2500
 """Of an input that also goes whole in a part of its own. Both must fit one publish."""
 
 
-class GraphDialect(Dialect):
+class GraphStateView(StateView):
     async def parts(self, feed: SavedFeed, body: NewRun) -> list[Part]:
         given = body.whole_input
         settings = {
@@ -73,7 +73,7 @@ class GraphDialect(Dialect):
         return {key: value for key, value in values.items() if key not in hidden}
 
     async def interrupt(self, feed: SavedFeed, call: Part) -> Json:
-        card: Json = await whole_value(feed, call["input"])
+        card: Json = await resolve_value(feed, call["input"])
         return {"id": call["toolCallId"].split("-")[1], **card}
 
     def is_tool_call(self, call: Part) -> bool:

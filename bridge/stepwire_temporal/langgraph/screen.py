@@ -14,7 +14,7 @@ from stepwire.wire.events import StepEnd, StepReason
 log = logging.getLogger(__name__)
 
 
-class Screen:
+class TaskSteps:
     """`main` is the activity's own step, which every retry takes over before it does anything."""
 
     def __init__(self, run: AgentRun, main: Step, rank: str) -> None:

@@ -13,7 +13,7 @@ from stepwire.fold.parts import INTERRUPTED
 from stepwire.fold.prompt import ChatMessage
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft, Slot
-from stepwire.sessions.feeds.large import whole_prompt, whole_value
+from stepwire.sessions.feeds.large import load_prompt, resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire_temporal.langgraph.driver.protocol import IN_TOOL, State
 from stepwire_temporal.langgraph.store import Head
@@ -54,7 +54,7 @@ async def request_of(feed: SavedFeed, run: Run) -> dict[str, Any]:
     for draft in _question(feed.conversation, run):
         for slot in draft.slots:
             if slot.part["type"] == REQUEST_PART:
-                request = await whole_value(feed, slot.part["data"])
+                request = await resolve_value(feed, slot.part["data"])
                 return request if isinstance(request, dict) else {}
     return {}
 
@@ -109,7 +109,7 @@ async def unsaved_messages(
             elif tries_of(conversation, run)[0] is run:
                 messages += await _question_again(feed, runs[index:])
             steps = _steps(run, drafts, "", [])
-        messages += await whole_prompt(feed, steps)
+        messages += await load_prompt(feed, steps)
         messages += await _user_messages(feed, [draft for draft in drafts if draft.role == "user"])
     if upcoming in notes:
         messages += await _user_messages(feed, [notes[last]])
@@ -160,7 +160,7 @@ async def _user_messages(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessa
     return [
         message | {"id": draft.id}
         for draft in drafts
-        for message in await whole_prompt(feed, [draft])
+        for message in await load_prompt(feed, [draft])
     ]
 
 
@@ -193,5 +193,5 @@ def _unanswered_calls(state: State | None) -> list[str]:
 
 async def _result(feed: SavedFeed, tries: list[Run], call_id: str) -> ChatMessage:
     if slot := call_in(tries, call_id):
-        return (await whole_prompt(feed, [Draft("", "", "assistant", [slot])]))[-1]
+        return (await load_prompt(feed, [Draft("", "", "assistant", [slot])]))[-1]
     return {"role": "tool", "tool_call_id": call_id, "content": INTERRUPTED}

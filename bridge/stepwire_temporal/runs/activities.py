@@ -17,7 +17,7 @@ from stepwire.sessions.agent.step import Step
 from stepwire.wire.events import Answer, Cancel, StepStart
 from stepwire_temporal.operations.observers import observe_closing
 from stepwire_temporal.runs import contracts
-from stepwire_temporal.runs.contracts import Opened, RunRef
+from stepwire_temporal.runs.contracts import OpenRunResult, RunRef
 from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.recovery import (
     cancel_workflow,
@@ -33,7 +33,7 @@ _INTERRUPT_GRACE = 0.3
 
 
 @activity.defn(name=contracts.OPEN)
-async def open_run_activity(opening: contracts.Opening) -> Opened:
+async def open_run_activity(opening: contracts.OpenRunInput) -> OpenRunResult:
     invocation = opening.invocation
     with final_errors():
         async with AgentSession(invocation.session_name) as session:
@@ -44,12 +44,12 @@ async def open_run_activity(opening: contracts.Opening) -> Opened:
                 await run.start()
             except Refused as refusal:
                 if stopped := _stopped_unstarted(run, invocation.input_event_id):
-                    return Opened(stopped, cancelled=True)
+                    return OpenRunResult(stopped, cancelled=True)
                 raise RunClosed(str(refusal)) from None
             if opening.seal_rank:
                 for attempt in run.record.active_attempts:
-                    await _seal(run, attempt.start.step_id, opening.seal_rank)
-            return Opened(
+                    await _fail_step(run, attempt.start.step_id, opening.seal_rank)
+            return OpenRunResult(
                 RunRef(session.name, run.id, run.invocation_id),
                 cancelled=run.abort_signal.aborted,
                 resumed=len(run.record.openings) > 1,
@@ -75,7 +75,7 @@ def _stopped_unstarted(run: AgentRun, event_id: str) -> RunRef | None:
 
 
 @activity.defn(name=contracts.WAIT)
-async def wait_for_turn(waiting: contracts.Waiting) -> str:
+async def wait_for_turn(waiting: contracts.WaitInput) -> str:
     """Returns `go` once every earlier run has ended, or else `busy` or `cancelled`."""
     async with adopted_run(waiting.ref) as run:
         starter = _starter()
@@ -116,14 +116,14 @@ async def _interrupt(starter: WorkflowStarter, run: AgentRun, run_id: str) -> No
         await cancel_workflow(starter.temporal, feed.conversation.runs_by_id[run_id].invocation_id)
 
 
-@activity.defn(name=contracts.SEAL)
-async def seal_step(sealing: contracts.Sealing) -> None:
+@activity.defn(name=contracts.FAIL_STEP)
+async def fail_step(sealing: contracts.FailStepInput) -> None:
     await _end_if_lost(sealing.ref)
     async with adopted_run(sealing.ref) as run:
-        await _seal(run, sealing.step_id, sealing.rank)
+        await _fail_step(run, sealing.step_id, sealing.rank)
 
 
-async def _seal(run: AgentRun, step_id: str, rank: str) -> None:
+async def _fail_step(run: AgentRun, step_id: str, rank: str) -> None:
     step = Step(run, run.event(StepStart, step_id=step_id, rank=rank, seal=True))
     with suppress(Refused):  # it is sealed already, or the run is over
         await step.start()
@@ -149,7 +149,7 @@ async def report_tool_failure(failure: contracts.ToolFailure) -> None:
 
 
 @activity.defn(name=contracts.CLOSE)
-async def close_run(closing: contracts.Closing) -> None:
+async def close_run(closing: contracts.CloseRunInput) -> None:
     if closing.ending != "cancelled":  # a stopped run's session may have been deleted since
         await _end_if_lost(closing.ref)
     async with adopted_run(closing.ref) as run:
@@ -168,8 +168,8 @@ async def _end_if_lost(ref: RunRef) -> None:
             await feed.end_if_lost(ref.run_id, ref.invocation_id)
 
 
-@activity.defn(name=contracts.TEND)
-async def tend_run(guarded: contracts.Guarded) -> float:
+@activity.defn(name=contracts.RECOVER)
+async def recover(guarded: contracts.GuardInput) -> float:
     """Returns the seconds after which to come back, or 0 if there is no need."""
     async with adopted_run(guarded.ref) as run:
         if run.open_state:
@@ -188,8 +188,8 @@ def _starter(workflow: str | None = None) -> WorkflowStarter:
 ACTIVITIES: list[Callable[..., Any]] = [
     open_run_activity,
     wait_for_turn,
-    seal_step,
+    fail_step,
     report_tool_failure,
     close_run,
-    tend_run,
+    recover,
 ]

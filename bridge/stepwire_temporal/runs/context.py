@@ -17,7 +17,7 @@ _SUBJECT_ATTRIBUTE = "_stepwire_subject"
 
 
 @dataclass(frozen=True)
-class Origin:
+class RunHeader:
     """What a workflow tells each of its activities, in a header."""
 
     run: RunRef | None = None
@@ -33,7 +33,7 @@ class Origin:
         return _as_payload(self)
 
     @classmethod
-    def from_payload(cls, payload: Payload | None) -> "Origin":
+    def from_payload(cls, payload: Payload | None) -> "RunHeader":
         if payload is None:
             return cls()
         fields = json.loads(payload.data)
@@ -61,14 +61,14 @@ class Subject:
         return cls(fields["session"], fields["run_id"])
 
 
-def _as_payload(header: Origin | Subject) -> Payload:
+def _as_payload(header: RunHeader | Subject) -> Payload:
     # Not through the payload converter, which is the user's.
     return Payload(metadata={"encoding": b"json/plain"}, data=json.dumps(asdict(header)).encode())
 
 
 @dataclass
 class ActivityContext:
-    origin: Origin = field(default_factory=Origin)
+    origin: RunHeader = field(default_factory=RunHeader)
     subject: Subject | None = None
     heartbeat_details: tuple[Any, ...] | None = None
     """The activity's own last details, which our heartbeats must not erase."""

@@ -9,11 +9,11 @@ from stepwire.sessions.agent.step import ToolCall
 
 OPEN = "stepwire.run.open"
 WAIT = "stepwire.run.wait"
-SEAL = "stepwire.run.seal"
+FAIL_STEP = "stepwire.run.seal"
 CLOSE = "stepwire.run.close"
-TEND = "stepwire.run.tend"
+RECOVER = "stepwire.run.tend"
 TOOL_FAILED = "stepwire.agent.tool_failed"
-RUN_ACTIVITIES = (OPEN, WAIT, SEAL, CLOSE, TEND)
+RUN_ACTIVITIES = (OPEN, WAIT, FAIL_STEP, CLOSE, RECOVER)
 
 RUN_CANCELLED = "RunCancelled"
 """The type of the failure that an activity reports when its run was stopped."""
@@ -38,14 +38,14 @@ class RunRef:
 
 
 @dataclass(frozen=True)
-class Opening:
+class OpenRunInput:
     invocation: Invocation
     seal_rank: str | None
     """Set when this continues another workflow run, whose unfinished steps it must seal."""
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenRunResult:
     ref: RunRef
     cancelled: bool = False
     resumed: bool = False
@@ -56,20 +56,20 @@ class Opened:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class WaitInput:
     ref: RunRef
     overlap: str
 
 
 @dataclass(frozen=True)
-class Sealing:
+class FailStepInput:
     ref: RunRef
     step_id: str
     rank: str
 
 
 @dataclass(frozen=True)
-class Closing:
+class CloseRunInput:
     ref: RunRef
     ending: Literal["complete", "suspend", "cancelled", "error"]
     error: str | None = None
@@ -77,7 +77,7 @@ class Closing:
 
 
 @dataclass(frozen=True)
-class Guarded:
+class GuardInput:
     """A run, and the workflow type that continues it."""
 
     ref: RunRef

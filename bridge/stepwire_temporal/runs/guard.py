@@ -7,19 +7,19 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from stepwire_temporal.runs.contracts import TEND, Guarded
+from stepwire_temporal.runs.contracts import RECOVER, GuardInput
 
 
 @workflow.defn(name="stepwire.guard", sandboxed=False)  # passed through, so a sandbox only costs
-class Guard:
+class RunGuardWorkflow:
     """Waits for the cancel that its parent's close sends, then sees that the run is not stuck."""
 
     @workflow.run
-    async def run(self, guarded: Guarded) -> None:
+    async def run(self, guarded: GuardInput) -> None:
         with suppress(asyncio.CancelledError):
             await workflow.wait_condition(lambda: False)
         while seconds_to_expiry := await workflow.execute_local_activity(
-            TEND,
+            RECOVER,
             guarded,
             start_to_close_timeout=timedelta(minutes=2),
             retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=5)),

@@ -16,7 +16,7 @@ from stepwire_temporal.runs.context import (
     HEADER,
     SUBJECT_HEADER,
     ActivityContext,
-    Origin,
+    RunHeader,
     Subject,
     activity_context,
     current_subject,
@@ -148,8 +148,8 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
             self._id_uses[input.activity_id] += 1
             if (uses := self._id_uses[input.activity_id]) > 1:
                 slot = f"{input.activity_id}~{uses}"
-        origin = Origin(run._ref if run else None, current_generation(), slot)
-        if origin != Origin():
+        origin = RunHeader(run._ref if run else None, current_generation(), slot)
+        if origin != RunHeader():
             input.headers = {**input.headers, HEADER: origin.to_payload()}
         handle = start(input)
         if run and input.activity_id:
@@ -167,7 +167,7 @@ class _ActivityInbound(worker.ActivityInboundInterceptor):
         super().init(_ActivityOutbound(outbound, self._context))
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
-        self._context.origin = Origin.from_payload(input.headers.get(HEADER))
+        self._context.origin = RunHeader.from_payload(input.headers.get(HEADER))
         self._context.subject = subject = self._subject(input)
         if subject:
             ambient_run.set((subject.session, subject.run_id))

@@ -21,7 +21,7 @@ from stepwire.settings import Settings
 from stepwire_temporal.runs.activities import ACTIVITIES
 from stepwire_temporal.runs.apps import AppInterceptor, names_of_workflows
 from stepwire_temporal.runs.codec import encrypting
-from stepwire_temporal.runs.guard import Guard
+from stepwire_temporal.runs.guard import RunGuardWorkflow
 from stepwire_temporal.runs.interceptors import RunInterceptor
 from stepwire_temporal.runs.naming import OUR_PACKAGES, AppName
 from stepwire_temporal.runs.queues import holding_queue, identity_with
@@ -118,7 +118,7 @@ async def _connect_early(pool: FeedPool) -> None:
 
 def _with_guard(workflows: Sequence[type] | None) -> Sequence[type]:
     # A worker with only activities must not begin to take workflow tasks.
-    return [*workflows, Guard] if workflows else []
+    return [*workflows, RunGuardWorkflow] if workflows else []
 
 
 def _with_passthrough(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -18,15 +18,15 @@ from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.step import ToolCall
 from stepwire.wire.events import BUSY
 from stepwire_temporal.runs import contracts
-from stepwire_temporal.runs.context import Origin, Subject, current_subject, set_subject
-from stepwire_temporal.runs.contracts import Opened, Overlap, attempt_rank
+from stepwire_temporal.runs.context import RunHeader, Subject, current_subject, set_subject
+from stepwire_temporal.runs.contracts import OpenRunResult, Overlap, attempt_rank
 from stepwire_temporal.runs.failures import (
     describe,
     is_run_cancelled,
     run_cancelled,
     workflow_will_retry,
 )
-from stepwire_temporal.runs.guard import Guard
+from stepwire_temporal.runs.guard import RunGuardWorkflow
 
 T = TypeVar("T")
 
@@ -145,8 +145,8 @@ class WorkflowRun:
     async def __aenter__(self) -> "WorkflowRun":
         set_subject(current_subject() or Subject())
         seal_rank = attempt_rank(workflow.now()) if current_generation() else None
-        opening = contracts.Opening(self._invocation, seal_rank)
-        opened = await uninterrupted(run_locally(contracts.OPEN, opening, Opened))
+        opening = contracts.OpenRunInput(self._invocation, seal_rank)
+        opened = await uninterrupted(run_locally(contracts.OPEN, opening, OpenRunResult))
         self._ref = opened.ref
         self.id = opened.ref.run_id
         set_subject(Subject(opened.ref.session_name, self.id))
@@ -184,12 +184,12 @@ class WorkflowRun:
             await self._close("error", describe(error))
         return stopped
 
-    async def _take_turn(self, opened: Opened) -> None:
+    async def _take_turn(self, opened: OpenRunResult) -> None:
         verdict = "cancelled" if opened.cancelled else "go"
         if opened.must_wait and not opened.cancelled:
             verdict = await workflow.execute_activity(
                 contracts.WAIT,
-                contracts.Waiting(self._ref, self._overlap),
+                contracts.WaitInput(self._ref, self._overlap),
                 start_to_close_timeout=timedelta(days=1),
                 heartbeat_timeout=timedelta(seconds=10),
                 retry_policy=_UNTIL_IT_WORKS,
@@ -202,15 +202,15 @@ class WorkflowRun:
         self, ending: Literal["complete", "suspend", "cancelled", "error"], error: str | None = None
     ) -> None:
         if not self._over_before_it_began:
-            closing = contracts.Closing(self._ref, ending, error, self._expiry)
+            closing = contracts.CloseRunInput(self._ref, ending, error, self._expiry)
             await uninterrupted(run_locally(contracts.CLOSE, closing))
 
     async def _start_guard(self) -> None:
         info = workflow.info()
         with suppress(FailureError):  # it may be there already, after a reset
             await workflow.start_child_workflow(
-                Guard.run,
-                contracts.Guarded(self._ref, info.workflow_type),
+                RunGuardWorkflow.run,
+                contracts.GuardInput(self._ref, info.workflow_type),
                 id=f"{info.workflow_id}-guard-{info.run_id[-8:]}",
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             )
@@ -230,7 +230,7 @@ class WorkflowRun:
         return f"{activity_id}~{uses}" if (uses := self._id_uses[activity_id]) > 1 else ""
 
     def _step_id(self, activity_id: str) -> str:
-        return Origin(generation=current_generation()).step_id(self.invocation_id, activity_id)
+        return RunHeader(generation=current_generation()).step_id(self.invocation_id, activity_id)
 
     def _seal_on_failure(self, handle: asyncio.Future[Any], name: str, activity_id: str) -> None:
         """Once the workflow has been told of a failure, no late result may contradict it."""
@@ -241,8 +241,8 @@ class WorkflowRun:
                 return
             if not (is_run_cancelled(error) or is_cancelled_exception(error)):
                 rank = attempt_rank(workflow.now())
-                sealing = contracts.Sealing(self._ref, self._step_id(activity_id), rank)
-                self._seals.append(run_locally(contracts.SEAL, sealing))
+                sealing = contracts.FailStepInput(self._ref, self._step_id(activity_id), rank)
+                self._seals.append(run_locally(contracts.FAIL_STEP, sealing))
 
         if name not in self._self_sealing and activity_id not in self._tool_activities:
             handle.add_done_callback(on_done)

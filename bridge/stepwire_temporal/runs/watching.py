@@ -14,7 +14,7 @@ from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.steps import heartbeating
 
 
-def patient(heartbeat_seconds: float) -> dict[str, Any]:
+def long_wait_options(heartbeat_seconds: float) -> dict[str, Any]:
     """Options for an activity that may wait for any length of time, and may not fail."""
     return {
         "start_to_close_timeout": timedelta(days=1),
@@ -32,7 +32,7 @@ def worker_pool() -> FeedPool:
 
 
 @asynccontextmanager
-async def watched(session_name: str) -> AsyncIterator[SavedFeed]:
+async def open_session(session_name: str) -> AsyncIterator[SavedFeed]:
     """In an activity: a session's feed, with all that is stored by now, under heartbeats."""
     with final_errors(), heartbeating():
         async with worker_pool().feed(session_name) as feed:

@@ -50,7 +50,7 @@ class _Witness(ClientSession):
         endings = defaultdict(set)
         link = await self._feed.sync()
         # Hosted Ably stores what the rules refuse, so only the viewers can be held to them.
-        if self._feed.guarded:
+        if self._feed.enforces_rules:
             async with aclosing(link.history(self.name, page_size=1000)) as messages:
                 async for message in messages:
                     if isinstance(event := decode(message), RunEnd):

@@ -11,39 +11,39 @@ from stepwire.errors import Refused, RunClosed
 from stepwire.fold.conversation import Update
 from stepwire.fold.run import AUDIT_STEP_PREFIX, Run
 from stepwire.sessions.agent.run import AgentRun, asker_of
-from stepwire.sessions.feeds.large import whole_value
+from stepwire.sessions.feeds.large import resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Cancel, Output
 from stepwire.wire.message import json_text
 from stepwire.wire.references import file_for
 from stepwire_temporal.agent.children import tether
-from stepwire_temporal.agent.children.cards import Card, cards, show
+from stepwire_temporal.agent.children.cards import ChildStatus, cards, show
 from stepwire_temporal.agent.children.names import child_run_id
 from stepwire_temporal.agent.children.tether import Delegation
 from stepwire_temporal.agent.control import requests
 from stepwire_temporal.agent.control.posting import post_once
 from stepwire_temporal.runs.recovery import cancel_workflow, ending_of, recover_run
 from stepwire_temporal.runs.starter import WorkflowStarter
-from stepwire_temporal.runs.watching import is_over, watched
+from stepwire_temporal.runs.watching import is_over, open_session
 
 _PROGRESS_INTERVAL = 0.2
 _TENDING_INTERVAL = 3.0
 _CANCEL_GRACE = 0.5
 
 
-@activity.defn(name=tether.BRIEF)
-async def brief(delegation: Delegation) -> str:
+@activity.defn(name=tether.SEND_TASK)
+async def send_task(delegation: Delegation) -> str:
     """Copy the call's arguments to the child's channel. Returns that message's event id."""
     assignment = delegation.assignment
     async with (
-        watched(delegation.parent_session) as parent,
-        watched(assignment.session_name) as child,
+        open_session(delegation.parent_session) as parent,
+        open_session(assignment.session_name) as child,
     ):
         if is_over(parent, delegation.parent_run_id):
             raise RunClosed("The run ended before its child began.")
         run = parent.conversation.runs_by_id[delegation.parent_run_id]
         call = run.transcript.calls[delegation.call_id].part
-        arguments = await whole_value(parent, call.get("input", {}))
+        arguments = await resolve_value(parent, call.get("input", {}))
         text = json_text(arguments) if assignment.tool else arguments["task"]
         if assignment.tool and (file := file_for(arguments, text)):
             await child.ledger.files.put(child.name, file)
@@ -51,16 +51,16 @@ async def brief(delegation: Delegation) -> str:
         return (await post_once(child, "task", text, run_client_id=asker_of(run))).event_id
 
 
-@activity.defn(name=tether.ATTEND)
-async def attend(delegation: Delegation) -> None:
+@activity.defn(name=tether.SUPERVISE_CHILD)
+async def supervise_child(delegation: Delegation) -> None:
     async with (
-        watched(delegation.parent_session) as parent,
-        watched(delegation.assignment.session_name) as child,
+        open_session(delegation.parent_session) as parent,
+        open_session(delegation.assignment.session_name) as child,
     ):
-        await _Attendant(delegation, parent, child).see_through()
+        await _Supervision(delegation, parent, child).see_through()
 
 
-class _Attendant:
+class _Supervision:
     """Reads everything from the two logs, so a retry picks up wherever things stand."""
 
     def __init__(self, delegation: Delegation, parent: SavedFeed, child: SavedFeed) -> None:
@@ -117,7 +117,7 @@ class _Attendant:
                 return card.status
         return shown.status
 
-    def _card(self, card: Card) -> Card:
+    def _card(self, card: ChildStatus) -> ChildStatus:
         if (run := self._run) is None:
             return replace(card, status="error", latest=self._lost) if self._lost else card
         steps = [tries for key, tries in run.steps.items() if not key.startswith(AUDIT_STEP_PREFIX)]

@@ -8,10 +8,10 @@ from typing import Literal
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.run import AgentRun
-from stepwire.sessions.feeds.large import whole_prompt
+from stepwire.sessions.feeds.large import load_prompt
 from stepwire.wire.events import Output
 from stepwire_temporal.agent.children.names import child_run_id
-from stepwire_temporal.runs.watching import watched
+from stepwire_temporal.runs.watching import open_session
 
 _KIND = "data-child"
 
@@ -19,7 +19,7 @@ Status = Literal["running", "complete", "stopped", "cancelled", "error"]
 
 
 @dataclass(frozen=True)
-class Card:
+class ChildStatus:
     """A `data-child` part. It stands in the message of its call, and has that call's id."""
 
     name: str
@@ -36,14 +36,14 @@ class Card:
         return f"{child_run_id(self.session)}-report"
 
 
-def cards(run: Run) -> dict[str, Card]:
+def cards(run: Run) -> dict[str, ChildStatus]:
     """Each child, by the id of the call that started it."""
     return _cards_in(run.transcript.drafts.values())
 
 
-def _cards_in(drafts: Iterable[Draft]) -> dict[str, Card]:
+def _cards_in(drafts: Iterable[Draft]) -> dict[str, ChildStatus]:
     return {
-        slot.part["id"]: Card(**slot.part["data"])
+        slot.part["id"]: ChildStatus(**slot.part["data"])
         for draft in drafts
         if draft.role == "assistant"
         for slot in draft.slots
@@ -51,7 +51,7 @@ def _cards_in(drafts: Iterable[Draft]) -> dict[str, Card]:
     }
 
 
-def unreported(run: AgentRun) -> dict[str, Card]:
+def unreported(run: AgentRun) -> dict[str, ChildStatus]:
     """The children whose outcome the parent's model has not been given."""
     calls = run.open_state.calls if run.open_state else {}
     shown = {draft.id for draft in run.record.drafts}  # not their keys, which a fork changes
@@ -64,10 +64,10 @@ def unreported(run: AgentRun) -> dict[str, Card]:
     }
 
 
-def left_unreported(run: AgentRun) -> list[Card]:
+def left_unreported(run: AgentRun) -> list[ChildStatus]:
     """Background children of earlier runs that ended too soon to give the model their outcomes."""
     path = run.feed.conversation.tree.path(through=run.record)
-    left: list[Card] = []
+    left: list[ChildStatus] = []
     shown: list[str] = []
     for record, drafts in dropwhile(lambda each: each.node is not run.record, reversed(path)):
         if not isinstance(record, Run):
@@ -84,7 +84,7 @@ def left_unreported(run: AgentRun) -> list[Card]:
     return left
 
 
-async def show(run: AgentRun, call_id: str, card: Card) -> None:
+async def show(run: AgentRun, call_id: str, card: ChildStatus) -> None:
     """Outside any step, since a child outlives the step that started it."""
     output = run.event(
         Output,
@@ -95,11 +95,11 @@ async def show(run: AgentRun, call_id: str, card: Card) -> None:
     await run.feed.publish(output)
 
 
-async def outcome_of(card: Card) -> str:
+async def outcome_of(card: ChildStatus) -> str:
     """What came of a child that has ended, or whose parent has, for the parent's model."""
     if card.status == "error":
         return f"It failed: {card.latest}"
-    async with watched(card.session) as feed:
+    async with open_session(card.session) as feed:
         child = feed.conversation.runs_by_id.get(child_run_id(card.session))
         if child and child.end and child.stopping:
             return f"It was stopped. {child.stop_reason}\n\n{child.findings or ''}".strip()
@@ -107,6 +107,6 @@ async def outcome_of(card: Card) -> str:
             return f"It failed: {child.error}"
         if child is None or child.status != "complete":
             return "It was cancelled."
-        messages = await whole_prompt(feed, child.drafts)
+        messages = await load_prompt(feed, child.drafts)
     said = [message["content"] for message in messages if message["role"] != "user"]
     return (said[-1] if said else None) or "It gave no answer."

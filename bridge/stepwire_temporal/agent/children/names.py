@@ -23,5 +23,5 @@ def child_run_id(session_name: str) -> str:
     return f"child-{session_name.split(':')[2]}"
 
 
-def tether_id(session_name: str) -> str:
+def supervisor_id(session_name: str) -> str:
     return f"{child_run_id(session_name)}-tether"

@@ -14,14 +14,14 @@ from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import ToolCall
 from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.children.cards import (
-    Card,
+    ChildStatus,
     cards,
     left_unreported,
     outcome_of,
     show,
     unreported,
 )
-from stepwire_temporal.agent.children.names import child_session, tether_id
+from stepwire_temporal.agent.children.names import child_session, supervisor_id
 from stepwire_temporal.agent.contracts import Admission
 from stepwire_temporal.agent.control.posting import MAX_TEXT_LENGTH, post_once
 from stepwire_temporal.runs.recovery import ending_of
@@ -34,8 +34,8 @@ _STARTED = (
 )
 
 
-@activity.defn(name=contracts.ADMIT)
-async def admit(admission: Admission) -> dict[str, str]:
+@activity.defn(name=contracts.RESERVE_CHILDREN)
+async def reserve_children(admission: Admission) -> dict[str, str]:
     """Give a card to each call that there is room for. Returns their sessions, by call id."""
     async with current_run() as run:
         run.check()
@@ -44,7 +44,7 @@ async def admit(admission: Admission) -> dict[str, str]:
         for call in admission.calls:
             running = sum(card.status == "running" for card in known.values())
             if call.id not in known and running < admission.max_children:
-                known[call.id] = card = Card(
+                known[call.id] = card = ChildStatus(
                     f"{call.name}-{len(known) + 1}",
                     child_session(run.session_name, run.record.openings[0].run_id, call.id),
                     background=call.name in admission.background,
@@ -53,8 +53,8 @@ async def admit(admission: Admission) -> dict[str, str]:
         return {call.id: known[call.id].session for call in admission.calls if call.id in known}
 
 
-@activity.defn(name=contracts.FOLLOW)
-async def follow(call: ToolCall) -> None:
+@activity.defn(name=contracts.AWAIT_CHILD)
+async def await_child(call: ToolCall) -> None:
     """The step of a call that starts a child. It is always safe to repeat."""
     async with current_run() as run, run.step(label=call.name, call_id=call.id) as step:
         await run.refresh()
@@ -72,8 +72,8 @@ async def follow(call: ToolCall) -> None:
         step.write({"type": "tool-output-available", "toolCallId": call.id, "output": output})
 
 
-@activity.defn(name=contracts.IDLE)
-async def idle() -> None:
+@activity.defn(name=contracts.AWAIT_ANY_CHILD)
+async def await_any_child() -> None:
     """The model has nothing to do until a child ends or somebody steers."""
     async with current_run() as run:
 
@@ -85,8 +85,8 @@ async def idle() -> None:
         run.check()
 
 
-@activity.defn(name=contracts.BEGIN)
-async def begin(name: str) -> ToolCall:
+@activity.defn(name=contracts.PUBLISH_CALL)
+async def publish_call(name: str) -> ToolCall:
     """In a background tool's child: make the call that a model would have made."""
     call = ToolCall("call", name)
     async with current_run() as run, run.step(label="start") as step:
@@ -111,7 +111,7 @@ async def collect(run: AgentRun) -> None:
             await _report(run, card, card.report_id)
 
 
-async def _report(run: AgentRun, card: Card, message_id: str) -> None:
+async def _report(run: AgentRun, card: ChildStatus, message_id: str) -> None:
     text = await outcome_of(card)
     if (excess := len(text) - MAX_TEXT_LENGTH) > 0:
         text = f"{text[:MAX_TEXT_LENGTH]}\n[Cut: {excess:,} more characters.]"
@@ -132,9 +132,9 @@ async def wait_on_children(run: AgentRun, condition: Callable[[], bool]) -> None
             )
 
 
-async def _write_off_if_lost(run: AgentRun, call_id: str, card: Card) -> None:
+async def _write_off_if_lost(run: AgentRun, call_id: str, card: ChildStatus) -> None:
     since = run.record.openings[-1].timestamp
-    if await ending_of(activity.client(), tether_id(card.session), since):
+    if await ending_of(activity.client(), supervisor_id(card.session), since):
         await run.refresh()
         if cards(run.record)[call_id].status == "running":
             with suppress(Refused):

@@ -13,7 +13,7 @@ from stepwire_temporal.agent.children.names import child_run_id
 from stepwire_temporal.agent.control import requests
 from stepwire_temporal.agent.tools import ToolContext, tool
 from stepwire_temporal.runs.steps import current_run
-from stepwire_temporal.runs.watching import watched
+from stepwire_temporal.runs.watching import open_session
 
 _START_SECONDS = 30
 
@@ -50,7 +50,7 @@ async def _child_feed(name: str) -> AsyncIterator[SavedFeed]:
     if (session := sessions.get(name.strip())) is None:
         problem = f"There is no child {name!r}. This run has: {', '.join(sessions) or 'none'}."
         raise ApplicationError(problem, non_retryable=True)
-    async with watched(session) as feed:
+    async with open_session(session) as feed:
         run_id = child_run_id(session)
         await feed.until(lambda: run_id in feed.conversation.runs_by_id, _START_SECONDS)
         try:

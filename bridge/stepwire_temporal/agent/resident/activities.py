@@ -13,12 +13,18 @@ from stepwire_temporal.agent import contracts
 from stepwire_temporal.agent.control.posting import post_once
 from stepwire_temporal.agent.control.requests import confirm_steer, target_run
 from stepwire_temporal.agent.resident import workflows
-from stepwire_temporal.agent.resident.workflows import Alarm, Batch, News, ResidentWorkflow, Room
+from stepwire_temporal.agent.resident.workflows import (
+    Alarm,
+    Batch,
+    Notification,
+    ResidentState,
+    ResidentWorkflow,
+)
 from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
 from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.recovery import ending_of, recover_run
 from stepwire_temporal.runs.starter import WorkflowStarter
-from stepwire_temporal.runs.watching import is_over, watched, worker_pool
+from stepwire_temporal.runs.watching import is_over, open_session, worker_pool
 
 KIND = "news"
 
@@ -43,7 +49,9 @@ async def checked_app(temporal: Client, task_queue: str, session_name: str) -> s
     return app
 
 
-async def wake(temporal: Client, task_queue: str, app: str | None, room: Room, news: News) -> None:
+async def wake(
+    temporal: Client, task_queue: str, app: str | None, room: ResidentState, news: Notification
+) -> None:
     await temporal.start_workflow(
         ResidentWorkflow.run,
         room,
@@ -55,8 +63,8 @@ async def wake(temporal: Client, task_queue: str, app: str | None, room: Room, n
     )
 
 
-@activity.defn(name=workflows.RING)
-async def ring(alarm: Alarm) -> None:
+@activity.defn(name=workflows.FORWARD_SCHEDULE)
+async def forward_schedule(alarm: Alarm) -> None:
     temporal, task_queue = activity.client(), activity.info().task_queue
     app = await checked_app(temporal, task_queue, alarm.room.session_name)
     await wake(temporal, task_queue, app, alarm.room, alarm.news)
@@ -65,7 +73,7 @@ async def ring(alarm: Alarm) -> None:
 @activity.defn(name=workflows.DELIVER)
 async def deliver(batch: Batch) -> None:
     records = worker_pool().ledger.records
-    async with watched(batch.session_name) as feed:
+    async with open_session(batch.session_name) as feed:
         found = [await records.get(feed.name, KIND, news.id) for news in batch.news]
         if text := "\n\n".join(record.value for record in found if record):
             await _tell(feed, batch.message_id, text)

@@ -23,9 +23,9 @@ from stepwire_temporal.agent.resident.activities import KIND, checked_app, resid
 from stepwire_temporal.agent.resident.workflows import (
     Alarm,
     AlarmWorkflow,
-    News,
+    Notification,
+    ResidentState,
     ResidentWorkflow,
-    Room,
 )
 from stepwire_temporal.runs.apps import memo_for
 
@@ -57,7 +57,7 @@ class Resident(Reach):
     ) -> None:
         check_session_name(session_name)
         super().__init__(session_name, temporal=temporal, settings=settings, task_queue=task_queue)
-        self._room = Room(self.name, merge.total_seconds())
+        self._room = ResidentState(self.name, merge.total_seconds())
 
     @checked_call
     async def notify(
@@ -72,7 +72,7 @@ class Resident(Reach):
         text, period = checked_text(text, "News"), every.total_seconds() if every else None
         temporal = await self._client()
         app = await checked_app(temporal, self._task_queue, self.name)
-        news = News(*await self._keep(text), after=after.total_seconds(), every=period)
+        news = Notification(*await self._keep(text), after=after.total_seconds(), every=period)
         await wake(temporal, self._task_queue, app, self._room, news)
 
     @checked_call
@@ -82,7 +82,7 @@ class Resident(Reach):
         app = await checked_app(temporal, self._task_queue, self.name)
         action = ScheduleActionStartWorkflow(
             AlarmWorkflow.run,
-            Alarm(self._room, News(*await self._keep(text), scheduled=True)),
+            Alarm(self._room, Notification(*await self._keep(text), scheduled=True)),
             id=f"alarm-{schedule_id}",
             task_queue=self._task_queue,
             memo=memo_for(app),

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from temporalio import workflow
 
 from stepwire_temporal.runs.scope import run_locally
-from stepwire_temporal.runs.watching import patient
+from stepwire_temporal.runs.watching import long_wait_options
 
 DELIVER = "stepwire.resident.deliver"
 FORGET = "stepwire.resident.forget"
-RING = "stepwire.resident.ring"
+FORWARD_SCHEDULE = "stepwire.resident.ring"
 
 _MAX_BATCH_BYTES = 50_000
 _HEARTBEAT_SECONDS = 5
@@ -18,7 +18,7 @@ _WAKES_PER_HISTORY = 100
 
 
 @dataclass(frozen=True)
-class News:
+class Notification:
     """Times are seconds."""
 
     id: str
@@ -35,11 +35,11 @@ class News:
 @dataclass(frozen=True)
 class Due:
     at: float
-    news: News
+    news: Notification
 
 
 @dataclass(frozen=True)
-class Room:
+class ResidentState:
     session_name: str
     merge_seconds: float
     waiting: list[Due] = field(default_factory=list)
@@ -49,13 +49,13 @@ class Room:
 class Batch:
     session_name: str
     message_id: str
-    news: list[News]
+    news: list[Notification]
 
 
 @dataclass(frozen=True)
 class Alarm:
-    room: Room
-    news: News
+    room: ResidentState
+    news: Notification
 
 
 @workflow.defn(name="stepwire.resident")
@@ -63,14 +63,14 @@ class ResidentWorkflow:
     """With nothing due it has no timer, no activity and no connection."""
 
     @workflow.init
-    def __init__(self, room: Room) -> None:
+    def __init__(self, room: ResidentState) -> None:
         self._waiting = list(room.waiting)
         self._dismissed = False
         self._after_dismissal: list[Due] = []
         """News that begins a new residence, so that the dismissal does not drop its timers."""
 
     @workflow.signal
-    def wake(self, news: News) -> None:
+    def wake(self, news: Notification) -> None:
         waiting = self._after_dismissal if self._dismissed else self._waiting
         if all(due.news.id != news.id for due in waiting):
             waiting.append(Due(workflow.time() + news.after, news))
@@ -82,7 +82,7 @@ class ResidentWorkflow:
         self._after_dismissal = []
 
     @workflow.run
-    async def run(self, room: Room) -> None:
+    async def run(self, room: ResidentState) -> None:
         wakes = 0
         while self._due() or not self._dismissed:
             if wakes == _WAKES_PER_HISTORY or workflow.info().is_continue_as_new_suggested():
@@ -98,7 +98,7 @@ class ResidentWorkflow:
         if waiting := self._waiting + self._after_dismissal:
             workflow.continue_as_new(replace(room, waiting=waiting))
 
-    def _carry_on(self, room: Room) -> None:
+    def _carry_on(self, room: ResidentState) -> None:
         if not self._dismissed:
             workflow.continue_as_new(replace(room, waiting=self._waiting))
 
@@ -114,7 +114,7 @@ class ResidentWorkflow:
                 timeout=None if pause is None else pause + 0.001,
             )
 
-    async def _deliver(self, room: Room) -> None:
+    async def _deliver(self, room: ResidentState) -> None:
         batch, size = Batch(room.session_name, str(workflow.uuid4()), []), 0
         for due in self._due():
             size += due.news.size
@@ -125,7 +125,7 @@ class ResidentWorkflow:
             if due.news.every:
                 at = float("inf") if self._dismissed else workflow.time() + due.news.every
                 self._waiting.append(Due(at, due.news))
-        await workflow.execute_activity(DELIVER, batch, **patient(_HEARTBEAT_SECONDS))
+        await workflow.execute_activity(DELIVER, batch, **long_wait_options(_HEARTBEAT_SECONDS))
 
 
 @workflow.defn(name="stepwire.resident.alarm")
@@ -134,4 +134,4 @@ class AlarmWorkflow:
 
     @workflow.run
     async def run(self, alarm: Alarm) -> None:
-        await run_locally(RING, alarm)
+        await run_locally(FORWARD_SCHEDULE, alarm)

@@ -16,13 +16,13 @@ from stepwire.ledger.records import Record
 from stepwire.sessions.agent.run import AgentRun
 from stepwire_temporal.agent.children.names import root_session
 from stepwire_temporal.agent.resources import keeper
-from stepwire_temporal.agent.resources.keeper import Holding, Keeper
+from stepwire_temporal.agent.resources.keeper import LeaseRequest, ResourceWorkflow
 from stepwire_temporal.agent.resources.resource import Lease, Resource
 from stepwire_temporal.runs.apps import current_app, memo_for
 from stepwire_temporal.runs.context import Subject, set_subject
 from stepwire_temporal.runs.failures import as_failure, describe
 from stepwire_temporal.runs.steps import heartbeating
-from stepwire_temporal.runs.watching import is_over, watched, worker_pool
+from stepwire_temporal.runs.watching import is_over, open_session, worker_pool
 
 _SHELF = ("stepwire:leases", "resource")
 """Not under the run's session, whose deletion would take a handle before its release."""
@@ -33,7 +33,7 @@ async def handle_of(resource: Resource[Any], run: AgentRun) -> Any:
     info = activity.info()
     channel, first_id = run.session_name, run.record.openings[0].run_id
     key = uuid5(NAMESPACE_URL, "\n".join((channel, first_id, resource.name))).hex
-    holding = Holding(
+    holding = LeaseRequest(
         resource.name,
         Lease(f"{resource.name}-{key}", root_session(channel), first_id, run.caller),
         channel,
@@ -50,9 +50,9 @@ async def handle_of(resource: Resource[Any], run: AgentRun) -> Any:
     return record.value
 
 
-async def _have_acquired(holding: Holding) -> None:
+async def _have_acquired(holding: LeaseRequest) -> None:
     start = WithStartWorkflowOperation(
-        Keeper.run,
+        ResourceWorkflow.run,
         holding,
         id=holding.lease.key,
         task_queue=activity.info().task_queue,
@@ -61,14 +61,14 @@ async def _have_acquired(holding: Holding) -> None:
     )
     try:
         await activity.client().execute_update_with_start_workflow(
-            Keeper.acquire, start_workflow_operation=start
+            ResourceWorkflow.acquire, start_workflow_operation=start
         )
     except WorkflowUpdateFailedError as error:
         problem = f"Could not acquire {holding.resource}: {describe(error.cause)}"
         raise ApplicationError(problem, type="ResourceUnavailable") from None
 
 
-async def _recorded(holding: Holding) -> Record | None:
+async def _recorded(holding: LeaseRequest) -> Record | None:
     return await worker_pool().ledger.records.get(*_SHELF, holding.lease.key)
 
 
@@ -81,12 +81,12 @@ class ResourceActivities:
 
     @property
     def all(self) -> list[Callable[..., Any]]:
-        return [self.acquire, self.outlast, self.release]
+        return [self.acquire, self.await_run_end, self.release]
 
     @activity.defn(name=keeper.ACQUIRE)
-    async def acquire(self, holding: Holding) -> None:
+    async def acquire(self, holding: LeaseRequest) -> None:
         set_subject(Subject(holding.channel, holding.lease.run_id))
-        async with watched(holding.channel) as feed:
+        async with open_session(holding.channel) as feed:
             if is_over(feed, holding.lease.run_id):
                 raise RunClosed("The run has ended.")
             if await _recorded(holding) is None:
@@ -94,13 +94,13 @@ class ResourceActivities:
                 records = worker_pool().ledger.records
                 await records.put_if_absent(*_SHELF, holding.lease.key, handle)
 
-    @activity.defn(name=keeper.OUTLAST)
-    async def outlast(self, holding: Holding) -> None:
-        async with watched(holding.channel) as feed:
+    @activity.defn(name=keeper.AWAIT_RUN_END)
+    async def await_run_end(self, holding: LeaseRequest) -> None:
+        async with open_session(holding.channel) as feed:
             await feed.until(lambda: is_over(feed, holding.lease.run_id))
 
     @activity.defn(name=keeper.RELEASE)
-    async def release(self, holding: Holding) -> None:
+    async def release(self, holding: LeaseRequest) -> None:
         set_subject(Subject(holding.channel, holding.lease.run_id))
         with heartbeating():
             record = await _recorded(holding)

@@ -10,15 +10,15 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire_temporal.agent.resources.resource import Lease
 from stepwire_temporal.runs.scope import uninterrupted
-from stepwire_temporal.runs.watching import patient
+from stepwire_temporal.runs.watching import long_wait_options
 
 ACQUIRE = "stepwire.resource.acquire"
-OUTLAST = "stepwire.resource.outlast"
+AWAIT_RUN_END = "stepwire.resource.outlast"
 RELEASE = "stepwire.resource.release"
 
 
 @dataclass(frozen=True)
-class Holding:
+class LeaseRequest:
     resource: str
     lease: Lease
     channel: str
@@ -28,19 +28,21 @@ class Holding:
 
 
 @workflow.defn(name="stepwire.keeper")
-class Keeper:
+class ResourceWorkflow:
     """Started by the first tool call that needs a resource."""
 
     @workflow.init
-    def __init__(self, holding: Holding) -> None:
+    def __init__(self, holding: LeaseRequest) -> None:
         self._holding = holding
         self._busy = asyncio.Lock()
         self._releasing = False
 
     @workflow.run
-    async def run(self, holding: Holding) -> None:
+    async def run(self, holding: LeaseRequest) -> None:
         try:
-            await workflow.execute_activity(OUTLAST, holding, **patient(holding.heartbeat_timeout))
+            await workflow.execute_activity(
+                AWAIT_RUN_END, holding, **long_wait_options(holding.heartbeat_timeout)
+            )
         except (Exception, asyncio.CancelledError):
             await uninterrupted(self._release())
             raise

@@ -178,7 +178,7 @@ async def _publish(backend: Backend, thread: Thread, events: Sequence[ClientEven
     messages, batch_id, connection = [*map(encode, events)], uuid4().hex, Connection(token)
     checked_size(*messages)
     try:
-        serials = await thread.feed.patiently(attempt)
+        serials = await thread.feed.with_retries(attempt)
     finally:
         await connection.close()
     await thread.feed.reach(serials[-1])

@@ -17,28 +17,28 @@ from stepwire.ledger.records import Record
 from stepwire.wire.identity import Caller
 from stepwire.wire.message import json_text
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import THREAD_RECORD, Door, require
+from stepwire_temporal.gateway.door import THREAD_RECORD, Authorizer, require
 from stepwire_temporal.gateway.threads.bodies import Json
-from stepwire_temporal.gateway.threads.dialect import Dialect
+from stepwire_temporal.gateway.threads.dialect import StateView
 from stepwire_temporal.gateway.threads.thread import RUN_RECORD, Thread, ThreadRun
 
 
 @dataclass(frozen=True)
-class Desk:
+class ThreadApi:
     backend: Backend
-    door: Door
-    dialect: Dialect
+    door: Authorizer
+    dialect: StateView
     assistant_id: str
 
     def route(
-        self, method: str, path: str, handler: Callable[["Visit"], Awaitable[ASGIApp]]
+        self, method: str, path: str, handler: Callable[["ThreadRequest"], Awaitable[ASGIApp]]
     ) -> Route:
         """What the handler takes hold of stays held while its response streams."""
 
         async def endpoint(request: Request) -> ASGIApp:
             async def respond(scope: Scope, receive: Receive, send: Send) -> None:
                 async with AsyncExitStack() as held:
-                    await (await handler(Visit(self, request, held)))(scope, receive, send)
+                    await (await handler(ThreadRequest(self, request, held)))(scope, receive, send)
 
             return respond
 
@@ -46,10 +46,10 @@ class Desk:
 
 
 @dataclass(frozen=True)
-class Visit:
+class ThreadRequest:
     """One request."""
 
-    desk: Desk
+    desk: ThreadApi
     request: Request
     held: AsyncExitStack
 

@@ -6,7 +6,7 @@ from typing import Any
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import ChatMessage, drafts_before
 from stepwire.fold.run import Run
-from stepwire.sessions.feeds.large import whole_prompt, whole_value
+from stepwire.sessions.feeds.large import load_prompt, resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
@@ -16,7 +16,7 @@ _TYPES = {"user": "human", "assistant": "ai"}
 _ROLES = {kind: role for role, kind in _TYPES.items()}
 
 
-class Dialect:
+class StateView:
     """For an app whose whole state is its conversation."""
 
     async def parts(self, feed: SavedFeed, body: NewRun) -> list[Part]:
@@ -38,7 +38,7 @@ class Dialect:
         """The values after `runs`, and the names of what is to run next."""
         messages = []
         for draft in drafts_before(feed.conversation.tree, runs[-1]):
-            for number, message in enumerate(await whole_prompt(feed, [draft])):
+            for number, message in enumerate(await load_prompt(feed, [draft])):
                 messages.append(message | {"id": f"{draft.id}-{number}" if number else draft.id})
         is_waiting = runs[-1].status == "suspended"
         return {"messages": as_values(feed, messages)}, ["tools"] if is_waiting else []
@@ -50,7 +50,7 @@ class Dialect:
     async def interrupt(self, feed: SavedFeed, call: Part) -> Json:
         """A call that waits for a client, as an interrupt."""
         needs = "approval" if call["state"] == "approval-requested" else "result"
-        value = {"tool": tool_name(call), "args": await whole_value(feed, call.get("input"))}
+        value = {"tool": tool_name(call), "args": await resolve_value(feed, call.get("input"))}
         return {"id": call["toolCallId"], "value": value | {"needs": needs}}
 
     def is_tool_call(self, call: Part) -> bool:

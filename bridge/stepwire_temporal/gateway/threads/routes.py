@@ -7,9 +7,9 @@ from starlette.routing import Route
 
 from stepwire_temporal.app import App, workflow_name
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import Door
-from stepwire_temporal.gateway.threads.desk import Desk
-from stepwire_temporal.gateway.threads.dialect import Dialect
+from stepwire_temporal.gateway.door import Authorizer
+from stepwire_temporal.gateway.threads.desk import ThreadApi
+from stepwire_temporal.gateway.threads.dialect import StateView
 from stepwire_temporal.gateway.threads.run_routes import run_routes
 from stepwire_temporal.gateway.threads.thread_routes import thread_routes
 
@@ -18,18 +18,18 @@ PREFIXES = ("/threads", "/runs", "/assistants", "/agents", "/store")
 _METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
-def protocol_routes(app: App, assistant_id: str, backend: Backend, door: Door) -> list[Route]:
-    desk = Desk(backend, door, _dialect(app), assistant_id)
+def protocol_routes(app: App, assistant_id: str, backend: Backend, door: Authorizer) -> list[Route]:
+    desk = ThreadApi(backend, door, _dialect(app), assistant_id)
     rest = [Route(prefix + "{rest:path}", _not_served, methods=_METHODS) for prefix in PREFIXES]
     return [*thread_routes(desk), *run_routes(desk), *rest]
 
 
-def _dialect(app: App) -> Dialect:
+def _dialect(app: App) -> StateView:
     if workflow_name(app.workflow) != "stepwire.graph":
-        return Dialect()
-    from stepwire_temporal.langgraph.dialect import GraphDialect
+        return StateView()
+    from stepwire_temporal.langgraph.dialect import GraphStateView
 
-    return GraphDialect()
+    return GraphStateView()
 
 
 async def _not_served(request: Request) -> Response:

@@ -24,7 +24,7 @@ from stepwire_temporal.gateway.threads.bodies import (
     RunList,
     unprocessable,
 )
-from stepwire_temporal.gateway.threads.desk import Desk, Visit, json_response
+from stepwire_temporal.gateway.threads.desk import ThreadApi, ThreadRequest, json_response
 from stepwire_temporal.gateway.threads.dialect import with_role
 from stepwire_temporal.gateway.threads.stream import KEEPALIVE_SECONDS, Changes, Cursor, stream_run
 from stepwire_temporal.gateway.threads.thread import Thread, ThreadRun
@@ -32,7 +32,7 @@ from stepwire_temporal.gateway.threads.thread import Thread, ThreadRun
 Chore = Callable[[], Awaitable[None]]
 
 
-def run_routes(desk: Desk) -> list[Route]:
+def run_routes(desk: ThreadApi) -> list[Route]:
     routes = [desk.route("GET", "/threads/{thread_id}/runs", _list)]
     for runs in ("/threads/{thread_id}/runs", "/runs"):
         routes += [
@@ -48,18 +48,18 @@ def run_routes(desk: Desk) -> list[Route]:
     return routes
 
 
-async def _list(visit: Visit) -> Response:
+async def _list(visit: ThreadRequest) -> Response:
     query, thread = await RunList.of(visit.request), await visit.thread()
     runs = [run for run in await thread.invocations() if query.status in (None, run.status)]
     return json_response([run.describe() for run in runs[query.offset :][: query.limit]])
 
 
-async def _get(visit: Visit) -> Response:
+async def _get(visit: ThreadRequest) -> Response:
     in_protocol = "thread_id" not in visit.request.path_params
     return json_response(_describe(await visit.run(), in_protocol))
 
 
-async def _create(visit: Visit) -> Response:
+async def _create(visit: ThreadRequest) -> Response:
     body = await NewRun.of(visit.request)
     if body.on_completion == "delete":
         raise unprocessable("Only a run that is waited for or streamed can delete its thread.")
@@ -67,7 +67,7 @@ async def _create(visit: Visit) -> Response:
     return json_response(_describe(run, body.assistant_id is None), {"Content-Location": _url(run)})
 
 
-async def _create_and_wait(visit: Visit) -> ASGIApp:
+async def _create_and_wait(visit: ThreadRequest) -> ASGIApp:
     body = await NewRun.of(visit.request)
     run = await acting.start(visit.desk.backend, await _thread_for(visit, body), body)
     in_protocol = body.assistant_id is None
@@ -76,7 +76,7 @@ async def _create_and_wait(visit: Visit) -> ASGIApp:
     return _following(visit, run, suffix, content, body.on_disconnect == "cancel")
 
 
-async def _create_and_stream(visit: Visit) -> ASGIApp:
+async def _create_and_stream(visit: ThreadRequest) -> ASGIApp:
     body = await NewRun.of(visit.request)
     thread, changes = await _thread_for(visit, body), Changes()
     visit.held.enter_context(thread.feed.listening(changes))
@@ -87,14 +87,14 @@ async def _create_and_stream(visit: Visit) -> ASGIApp:
     return _following(visit, run, suffix, content, body.on_disconnect == "cancel")
 
 
-async def _join(visit: Visit, *, in_protocol: bool) -> ASGIApp:
+async def _join(visit: ThreadRequest, *, in_protocol: bool) -> ASGIApp:
     query, run = await Join.of(visit.request), await visit.run()
     await acting.watch(visit.desk.backend, run)
     suffix = "wait" if in_protocol else "join"
     return _following(visit, run, suffix, _result(run, in_protocol), query.cancel_on_disconnect)
 
 
-async def _join_stream(visit: Visit) -> ASGIApp:
+async def _join_stream(visit: ThreadRequest) -> ASGIApp:
     query, run, changes = await Join.of(visit.request), await visit.run(), Changes()
     cursor = Cursor(visit.request.headers.get("last-event-id"))
     visit.held.enter_context(run.thread.feed.listening(changes))
@@ -104,7 +104,7 @@ async def _join_stream(visit: Visit) -> ASGIApp:
     return _following(visit, run, suffix, events, query.cancel_on_disconnect)
 
 
-async def _cancel(visit: Visit) -> Response:
+async def _cancel(visit: ThreadRequest) -> Response:
     query, run = Cancellation.parse(dict(visit.request.query_params)), await visit.run()
     await acting.cancel(visit.desk.backend, run)
     if query.wait:
@@ -112,7 +112,7 @@ async def _cancel(visit: Visit) -> Response:
     return Response(status_code=204)
 
 
-async def _thread_for(visit: Visit, body: NewRun) -> Thread:
+async def _thread_for(visit: ThreadRequest, body: NewRun) -> Thread:
     served = visit.desk.assistant_id
     if (body.assistant_id or body.agent_id or served) != served:
         raise HTTPException(404, f"This server has one assistant, whose id is {served!r}.")
@@ -128,12 +128,12 @@ async def _thread_for(visit: Visit, body: NewRun) -> Thread:
     return thread
 
 
-async def _delete_if_unused(visit: Visit, thread: Thread, *error: object) -> None:
+async def _delete_if_unused(visit: ThreadRequest, thread: Thread, *error: object) -> None:
     if any(error) and not thread.feed.conversation.received:
         await visit.desk.backend.pool.delete_session(thread.id)
 
 
-def _clearing_up(visit: Visit, body: NewRun, thread: Thread) -> Chore | None:
+def _clearing_up(visit: ThreadRequest, body: NewRun, thread: Thread) -> Chore | None:
     is_named = "thread_id" in visit.request.path_params or body.thread_id
     if (body.on_completion or ("keep" if is_named else "delete")) == "keep":
         return None
@@ -162,7 +162,7 @@ async def _result(run: ThreadRun, in_protocol: bool) -> AsyncIterator[str]:
 
 
 def _following(
-    visit: Visit, run: ThreadRun, suffix: str, content: AsyncIterator[str], cancels: bool
+    visit: ThreadRequest, run: ThreadRun, suffix: str, content: AsyncIterator[str], cancels: bool
 ) -> ASGIApp:
     """Headers go at once: `Location` is where a client carries on if this gateway dies."""
     headers = {

@@ -14,7 +14,7 @@ from stepwire.wire.events import Input, Regenerate, UserPart
 from stepwire.wire.identity import Caller
 from stepwire.wire.ui import Part
 from stepwire_temporal.gateway.threads.bodies import Json
-from stepwire_temporal.gateway.threads.dialect import Dialect
+from stepwire_temporal.gateway.threads.dialect import StateView
 
 RUN_RECORD = "thread.run"
 """What the request for a run said. Its owner is the run's id, by which it can then be found."""
@@ -31,7 +31,7 @@ class Thread:
     caller: Caller
     record: Record | None
     """None for a session that was not created through these routes."""
-    dialect: Dialect
+    dialect: StateView
     assistant_id: str
 
     @property

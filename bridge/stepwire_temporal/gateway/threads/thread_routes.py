@@ -11,10 +11,10 @@ from starlette.routing import Route
 from stepwire.wire.identity import ALL_RIGHTS
 from stepwire_temporal.gateway.door import THREAD_RECORD, require
 from stepwire_temporal.gateway.threads.bodies import History, Json, NewThread, Search, unprocessable
-from stepwire_temporal.gateway.threads.desk import Desk, Visit, json_response
+from stepwire_temporal.gateway.threads.desk import ThreadApi, ThreadRequest, json_response
 
 
-def thread_routes(desk: Desk) -> list[Route]:
+def thread_routes(desk: ThreadApi) -> list[Route]:
     return [
         desk.route("POST", "/threads", _create),
         desk.route("POST", "/threads/search", _search),
@@ -26,22 +26,22 @@ def thread_routes(desk: Desk) -> list[Route]:
     ]
 
 
-async def _create(visit: Visit) -> Response:
+async def _create(visit: ThreadRequest) -> Response:
     body = await NewThread.of(visit.request)
     thread_id, may_exist = body.thread_id or visit.new_id(), body.if_exists == "do_nothing"
     thread = await visit.create(thread_id, body.metadata, may_exist=may_exist)
     return json_response(await thread.describe())
 
 
-async def _get(visit: Visit) -> Response:
+async def _get(visit: ThreadRequest) -> Response:
     return json_response(await (await visit.thread()).describe())
 
 
-async def _state(visit: Visit) -> Response:
+async def _state(visit: ThreadRequest) -> Response:
     return json_response(await (await visit.thread()).state())
 
 
-async def _delete(visit: Visit) -> Response:
+async def _delete(visit: ThreadRequest) -> Response:
     thread = await visit.thread()
     for right in sorted(ALL_RIGHTS):
         require(thread.caller, right)
@@ -49,7 +49,7 @@ async def _delete(visit: Visit) -> Response:
     return Response(status_code=204)
 
 
-async def _history(visit: Visit) -> Response:
+async def _history(visit: ThreadRequest) -> Response:
     query, thread = await History.of(visit.request), await visit.thread()
     runs = thread.runs()
     if before := query.before:
@@ -60,7 +60,7 @@ async def _history(visit: Visit) -> Response:
     return json_response([await thread.state(run) for run in runs[::-1][: query.limit]])
 
 
-async def _search(visit: Visit) -> Response:
+async def _search(visit: ThreadRequest) -> Response:
     query, caller = await Search.of(visit.request), await visit.caller(visit.new_id())
     owned = await visit.desk.backend.pool.ledger.records.owned_by(caller.id, THREAD_RECORD)
     names = [
@@ -82,7 +82,7 @@ async def _search(visit: Visit) -> Response:
     return json_response(found[query.offset - unread :])
 
 
-async def _described(visit: Visit, name: str) -> Json | None:
+async def _described(visit: ThreadRequest, name: str) -> Json | None:
     async with AsyncExitStack() as held:
         try:
             return await (await replace(visit, held=held).thread(name)).describe()

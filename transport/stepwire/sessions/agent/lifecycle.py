@@ -204,7 +204,7 @@ async def _end_attempts(run: RunWriter, reason: StepReason) -> None:
     streams = [s for s in feed.conversation.state.streams.values() if s.run_id == run.id]
     # Hosted Ably would merge a slow worker's next append into a stream that we had closed, so
     # there the attempt's end, with its lengths, has to come first.
-    await _close_streams(feed, [s for s in streams if feed.guarded or not s.start_serial])
+    await _close_streams(feed, [s for s in streams if feed.enforces_rules or not s.start_serial])
     ends: list[AgentEvent] = [
         run.event(
             StepEnd,
@@ -216,7 +216,7 @@ async def _end_attempts(run: RunWriter, reason: StepReason) -> None:
         for attempt in run.record.active_attempts
     ]
     await _publish(run, ends)
-    if not feed.guarded:
+    if not feed.enforces_rules:
         attempts = (tries[-1] for tries in run.record.steps.values())
         cut = {a.start.serial for a in attempts if a.end and a.end.stream_lengths is not None}
         await _close_streams(feed, [stream for stream in streams if stream.start_serial in cut])
@@ -229,11 +229,11 @@ async def _close_streams(feed: Feed, streams: list[Output]) -> None:
 
     for stream in streams:
         with suppress(Refused):
-            await feed.patiently(partial(close, stream))
+            await feed.with_retries(partial(close, stream))
 
 
 def _stream_lengths(run: RunWriter, attempts: list[Attempt]) -> dict[str, int] | None:
-    if run.feed.guarded:
+    if run.feed.enforces_rules:
         return None  # the relay turns late appends away
     starts = {attempt.start.serial for attempt in attempts}
     return {
@@ -268,7 +268,7 @@ def _finish(run: RunWriter, end: RunEnd) -> list[Output]:
 async def _repeat_lifecycle(run: RunWriter) -> None:
     """Where pages are cut anywhere, a stock reader needs a run's state on the page of its end."""
     record = run.record
-    if not run.feed.guarded and record.end:
+    if not run.feed.enforces_rules and record.end:
         start, *resumes = (opening for opening in record.openings if opening.run_id == record.id)
         repeats = [start, *resumes[-1:], record.end]
         await run.feed.publish(*(replace(e, serial="", timestamp=0) for e in repeats))

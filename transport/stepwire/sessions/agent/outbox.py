@@ -165,7 +165,7 @@ class Outbox:
         # Appending again could double the text. Its whole is safe to send any number of times.
         repair = replace(change, action=Action.UPDATE, data="".join(stream.sent))
         try:
-            return await self._feed.patiently(lambda: self._send_change(repair))
+            return await self._feed.with_retries(lambda: self._send_change(repair))
         except Refused:
             await self._feed.refresh()
             if not closing or change.serial in self._feed.conversation.state.streams:

@@ -20,7 +20,7 @@ from stepwire.sessions.agent import lifecycle
 from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
 from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.step import Step, ToolCall
-from stepwire.sessions.feeds.large import whole_value
+from stepwire.sessions.feeds.large import resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import (
     AgentEvent,
@@ -208,7 +208,7 @@ class AgentRun(RunWriter):
 
     async def resolve(self, value: Any) -> Any:
         """`value` or, if that is a reference to a large value, what it stands for."""
-        return await whole_value(self.feed, value)
+        return await resolve_value(self.feed, value)
 
     def _ready(self) -> Self:
         if self._first_call and self._watching is None:

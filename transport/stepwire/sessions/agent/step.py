@@ -18,7 +18,7 @@ from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.outbox import Outbox
 from stepwire.sessions.agent.threaded import Threaded
 from stepwire.sessions.agent.writer import ChunkWriter
-from stepwire.sessions.feeds.large import whole_prompt, whole_value
+from stepwire.sessions.feeds.large import load_prompt, resolve_value
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Output, StepEnd, StepReason, StepStart
 from stepwire.wire.references import referenced_id
@@ -89,7 +89,7 @@ class Step:
 
     async def load_messages(self) -> list[ChatMessage]:
         """`messages`, with attachments and large results in full rather than as previews."""
-        return await whole_prompt(self._run.feed, self._prompt_drafts())
+        return await load_prompt(self._run.feed, self._prompt_drafts())
 
     def arguments(self, call_id: str) -> Any:
         """The input of one of the run's tool calls, as the agent published it."""
@@ -99,7 +99,7 @@ class Step:
 
     async def load_arguments(self, call_id: str) -> Any:
         """`arguments`, for an input of any size."""
-        return await whole_value(self._run.feed, self._input_of(call_id))
+        return await resolve_value(self._run.feed, self._input_of(call_id))
 
     async def pipe(self, source: AsyncIterable[Chunk | str] | Iterable[Chunk | str]) -> Outcome:
         """Publish text deltas or UI chunks as they come. An abort closes `source` at once."""

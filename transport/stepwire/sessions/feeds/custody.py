@@ -54,11 +54,11 @@ async def delete_session(feed: SavedFeed) -> None:
     async def erase_channel() -> None:
         await (await feed.sync()).erase(feed.name)
 
-    await feed.patiently(announce)
+    await feed.with_retries(announce)
     await feed.reach(serial)
     await feed.ledger.erase(feed.name, through=serial)
-    if feed.guarded:  # hosted Ably has no way to erase a channel
-        await feed.patiently(erase_channel)
+    if feed.enforces_rules:  # hosted Ably has no way to erase a channel
+        await feed.with_retries(erase_channel)
 
 
 async def saved_descendants(feed: SavedFeed) -> list[str]:

@@ -21,10 +21,10 @@ from stepwire.errors import (
 )
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.sessions.feeds import losses
-from stepwire.sessions.feeds.mirror import Mirror, Version
+from stepwire.sessions.feeds.mirror import FoldBuffer, Version
 from stepwire.sessions.feeds.recall import (
     Archive,
-    Past,
+    LoadedHistory,
     has_orphans,
     no_archive,
     read_tail,
@@ -58,7 +58,7 @@ class Feed:
 
     def __init__(self, connection: Connection, name: str, archive: Archive = no_archive) -> None:
         self.name = name
-        self.guarded = True
+        self.enforces_rules = True
         """Whether the server enforces the rules and one order: the relay, but not hosted Ably."""
         self._connection = connection
         self._archive = archive
@@ -102,7 +102,7 @@ class Feed:
         """Stay in sync until cancelled."""
         while True:
             try:
-                await self.patiently(self.sync)
+                await self.with_retries(self.sync)
                 await self._consult_ledger()
                 await (await self.sync()).lost.wait()
             except StepwireError as error:
@@ -136,14 +136,14 @@ class Feed:
                 held.append(message)
 
         attachment = await link.attach(self.name, deliver)
-        self.guarded = attachment.guarded
-        read = read_tail if self.guarded else read_unordered_tail
+        self.enforces_rules = attachment.guarded
+        read = read_tail if self.enforces_rules else read_unordered_tail
         read_back_to = partial(read, link, self.name, attachment.position)
         newest, settled = self._mirror.newest, self.conversation.settled_serial
         known = "" if self._is_doubted else min(settled, newest.serial or settled)
         tail = await read_back_to(known) if known else None
         # Hosted Ably loses nothing, but one region's history may lag what another has delivered.
-        if tail and tail.reaches and not (self.guarded and tail.has_lost(newest)):
+        if tail and tail.reaches and not (self.enforces_rules and tail.has_lost(newest)):
             missed = tail.messages
         else:
             missed = []
@@ -153,17 +153,17 @@ class Feed:
         backlog, held = [*missed, *(held or ())], None
         self._apply_all(backlog)
 
-    async def _take_past(self, past: Past) -> None:
+    async def _take_past(self, past: LoadedHistory) -> None:
         """Fold the past from its start if need be, or else the part that is new."""
         before, has_lost = self.conversation, past.has_lost(self._mirror.newest)
         if not has_lost and past.continues(self._mirror):
             self._is_doubted = past.saved is None
-            known = before.settled_serial if self.guarded else ""
+            known = before.settled_serial if self.enforces_rules else ""
             self._apply_all([message for message in past.messages if message.serial >= known])
             return
         # Listeners must never see a session that they know with only a part of its past.
         is_first, mirror = not self._mirror.first_serial, self._new_mirror(past.saved_through)
-        if not self.guarded:
+        if not self.enforces_rules:
             mirror.expect_disorder()
         if is_first:
             self._mirror, self._is_doubted = mirror, True
@@ -181,9 +181,9 @@ class Feed:
         if not is_first:
             self._notify(Update(Reloaded()))
 
-    async def _mend_cut(self, link: Link, past: Past) -> None:
+    async def _mend_cut(self, link: Link, past: LoadedHistory) -> None:
         """The relay judges by what it has, so it must hear of the endings that it has lost."""
-        if not (self.guarded and past.saved and (runs := past.cut_short(self.conversation))):
+        if not (self.enforces_rules and past.saved and (runs := past.cut_short(self.conversation))):
             return
         # The ledger is also ahead if it was written to between the attachment and its reading.
         serial = past.saved.messages[-1].serial
@@ -195,8 +195,8 @@ class Feed:
         """End the runs that the channel has lost a part of. A viewer can only in its own fold."""
         losses.end_in_fold(self.conversation, starts)
 
-    def _new_mirror(self, saved_through: str = "") -> Mirror:
-        return Mirror(keeps_unsaved=False)
+    def _new_mirror(self, saved_through: str = "") -> FoldBuffer:
+        return FoldBuffer(keeps_unsaved=False)
 
     def _apply(self, message: Message) -> None:
         conversation, was_stale = self.conversation, self._mirror.is_stale
@@ -221,7 +221,7 @@ class Feed:
 
     async def _settled(self) -> list[Entry]:
         """What can be saved. The ledger only grows, so nothing earlier may be yet to come."""
-        if self.guarded or not self._mirror.backlog:
+        if self.enforces_rules or not self._mirror.backlog:
             return self._mirror.settled()
         through = self.conversation.state.last_serial
         await asyncio.sleep(CROSSING_TIME)
@@ -277,13 +277,13 @@ class Feed:
 
         async def newest_serial() -> str:
             link = await self.sync()
-            if not self.guarded:
+            if not self.enforces_rules:
                 await self._read_again(link, self.conversation.settled_serial)
                 return ""
             async with aclosing(link.history(self.name, page_size=1)) as messages:
                 return (await anext(messages, Message())).serial
 
-        await self.reach(await self.patiently(newest_serial))
+        await self.reach(await self.with_retries(newest_serial))
 
     async def await_verdict(self, event_id: str) -> None:
         """Wait until a client's event, if it was published, has a verdict that can be acted on."""
@@ -293,7 +293,7 @@ class Feed:
 
         if not await self.until(is_here, _DELIVERY_LAG):
             await self.refresh()
-        if self.guarded or not await self.until(is_here, CROSSING_TIME):
+        if self.enforces_rules or not await self.until(is_here, CROSSING_TIME):
             return
         # A tool cannot be taken back, so an earlier denial or Stop gets its time to arrive.
         if isinstance(self.conversation.received[event_id].event, Answer):
@@ -322,7 +322,7 @@ class Feed:
         async def attempt() -> list[str]:
             return await (await self.sync()).publish(self.name, messages, batch_id)
 
-        return await self.patiently(attempt)
+        return await self.with_retries(attempt)
 
     async def publish(self, *events: Event) -> list[str]:
         """Publish one batch and see it folded. If it is refused, the fold shows why by then."""
@@ -334,14 +334,14 @@ class Feed:
             await self.refresh()
             raise
         await self.reach(serials[-1])
-        if not self.guarded and isinstance(events[0], RunStart | RunResume | StepStart):
+        if not self.enforces_rules and isinstance(events[0], RunStart | RunResume | StepStart):
             await self.refresh()  # work begins on the strength of these, and an echo may overtake
         for serial, reason in self._mirror.refusals:
             if serial in serials:
                 raise Refused(reason)
         return serials
 
-    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat `attempt` through an outage, for up to `PATIENCE` seconds."""
         clock = asyncio.get_running_loop().time
         give_up_at, pause = clock() + PATIENCE, _FIRST_RETRY

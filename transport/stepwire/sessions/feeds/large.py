@@ -21,7 +21,7 @@ _LEFT_OUT = (
 )
 
 
-async def whole_prompt(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessage]:
+async def load_prompt(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessage]:
     """`drafts` for a model, with the newest files in full, and a note in place of any other."""
     wanted: list[str] = []
 
@@ -41,7 +41,7 @@ async def whole_prompt(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessage
     return chat_messages(drafts, lambda file_id: files.get(file_id, _LEFT_OUT))
 
 
-async def whole_value(feed: SavedFeed, value: Any) -> Any:
+async def resolve_value(feed: SavedFeed, value: Any) -> Any:
     """`value` or, if that is a reference, what it stands for."""
     if (file_id := referenced_id(value)) is None:
         return value
@@ -54,4 +54,4 @@ async def whole_value(feed: SavedFeed, value: Any) -> Any:
             "STEPWIRE_LEDGER."
         )
 
-    return orjson.loads((await feed.patiently(read)).content)
+    return orjson.loads((await feed.with_retries(read)).content)

@@ -42,7 +42,7 @@ class _Unsaved:
         )
 
 
-class Mirror:
+class FoldBuffer:
     """Folding what it gives for saving, and then the rest of the channel, gives the same fold."""
 
     def __init__(self, *, keeps_unsaved: bool, saved_through: str = "") -> None:

@@ -72,9 +72,9 @@ class FeedPool:
         held.holders += 1
         try:
             await self._evict()
-            await held.feed.patiently(held.feed.sync)
+            await held.feed.with_retries(held.feed.sync)
             await self.ownership.require()  # in case the channel was out a moment ago
-            self._is_hosted = not held.feed.guarded
+            self._is_hosted = not held.feed.enforces_rules
             yield held.feed
         finally:
             held.holders -= 1

@@ -10,7 +10,7 @@ from stepwire.channel.link import Link
 from stepwire.errors import LedgerUnavailable
 from stepwire.fold.conversation import Conversation
 from stepwire.fold.run import Run
-from stepwire.sessions.feeds.mirror import Mirror, Version
+from stepwire.sessions.feeds.mirror import FoldBuffer, Version
 from stepwire.wire.codec import decode
 from stepwire.wire.events import AgentEvent, Answer, Input, RunEnd, RunStart, UserPart
 from stepwire.wire.history import Page, is_erasure
@@ -43,7 +43,7 @@ class Tail(NamedTuple):
         )
 
 
-class Past(NamedTuple):
+class LoadedHistory(NamedTuple):
     """`saved` is None if the ledger is out, and the channel seems to hold everything."""
 
     saved: Page | None
@@ -59,7 +59,7 @@ class Past(NamedTuple):
         unsaved = [message for message in self.tail.messages if message.serial > through]
         return [*(self.saved.messages if self.saved else ()), *unsaved]
 
-    def continues(self, mirror: Mirror) -> bool:
+    def continues(self, mirror: FoldBuffer) -> bool:
         """Whether it holds all that `mirror` has folded, and nothing from before that."""
         serials = {message.serial for message in self.messages}
         oldest_saved = self.saved.messages[0].serial if self.saved and self.saved.messages else ""
@@ -137,7 +137,7 @@ async def no_archive() -> Page:
 
 async def recall(
     archive: Archive, read_back_to: Callable[[str], Awaitable[Tail]], first_serial: str
-) -> Past:
+) -> LoadedHistory:
     """Do without a ledger that is slow or out, but only if the channel begins at the beginning.
 
     `first_serial` is that of the oldest message that the reader already knows of, if any.
@@ -151,11 +151,11 @@ async def recall(
             if has_first and _follows_on(tail.messages, Conversation()):
                 cause = saved.exception() if saved.done() else "The ledger is slow."
                 log.warning("Reading a session from its channel alone. %s", cause or "")
-                return Past(None, tail)
+                return LoadedHistory(None, tail)
         page = await saved
     finally:
         saved.cancel()
-    return Past(page, await read_back_to(page.complete_through))
+    return LoadedHistory(page, await read_back_to(page.complete_through))
 
 
 def has_orphans(conversation: Conversation) -> bool:

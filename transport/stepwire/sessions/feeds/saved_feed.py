@@ -8,7 +8,7 @@ from stepwire.fold.conversation import Update
 from stepwire.ledger import Ledger
 from stepwire.sessions.feeds import losses
 from stepwire.sessions.feeds.feed import Feed
-from stepwire.sessions.feeds.mirror import Mirror
+from stepwire.sessions.feeds.mirror import FoldBuffer
 from stepwire.sessions.feeds.saver import Saver
 from stepwire.wire.events import Closing, RunEnd, RunStart
 from stepwire.wire.history import SAVED
@@ -70,7 +70,7 @@ class SavedFeed(Feed):
 
     async def _report_saved(self) -> None:
         """Tell the relay how far the ledger goes: its retention removes nothing past that."""
-        if self.guarded and self._saved_through > self._reported:
+        if self.enforces_rules and self._saved_through > self._reported:
             await self._saver.report(self.name, self._send_report)
 
     async def _send_report(self) -> None:
@@ -93,8 +93,8 @@ class SavedFeed(Feed):
 
         self._saver.start(self.name, write)
 
-    def _new_mirror(self, saved_through: str = "") -> Mirror:
-        return Mirror(keeps_unsaved=True, saved_through=saved_through)
+    def _new_mirror(self, saved_through: str = "") -> FoldBuffer:
+        return FoldBuffer(keeps_unsaved=True, saved_through=saved_through)
 
     def _notify(self, update: Update | None) -> None:
         super()._notify(update)
