@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from benchmarks.rig import cpu_ms
-from stepwire_temporal.machine.processes import Process
+from stepwire_temporal.devtools.processes import Process
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from temporalio import activity, worker
 from benchmarks.tokens import now
 from stepwire.sessions.agent.step import Outcome, ToolCall
 from stepwire_temporal import Agent, tool
-from stepwire_temporal.agent import contracts as agent_contracts
 from stepwire_temporal.app import as_app
 from stepwire_temporal.cli.running import announce, run_until_stopped
-from stepwire_temporal.connection import connect
-from stepwire_temporal.runs import contracts as run_contracts
+from stepwire_temporal.loop import payloads as agent_contracts
+from stepwire_temporal.runs import payloads as run_contracts
+from stepwire_temporal.runs.client import connect
 
 EMPTY = "empty-"
 """A workflow with this prefix on its id skips the body of each activity."""

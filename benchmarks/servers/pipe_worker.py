@@ -25,7 +25,7 @@ from stepwire.wire.message import Message
 from stepwire_temporal import App, open_step
 from stepwire_temporal.cli.running import announce, run_until_stopped
 from stepwire_temporal.cli.services import worker_service
-from stepwire_temporal.runs.watching import worker_pool
+from stepwire_temporal.runs.activity import worker_pool
 
 _SESSIONS_AT_ONCE = 20
 _history_read: Counter[str] = Counter()

@@ -7,37 +7,37 @@ from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
     from stepwire_temporal.agent.agent import Agent
-    from stepwire_temporal.agent.children.subagent import Budget, subagent
-    from stepwire_temporal.agent.contracts import Findings
-    from stepwire_temporal.agent.control.controls import Controls
-    from stepwire_temporal.agent.resident.resident import Resident
-    from stepwire_temporal.agent.resources.resource import Lease, Resource
+    from stepwire_temporal.agent.subagents import Budget, subagent
     from stepwire_temporal.agent.tools import ToolContext, tool
     from stepwire_temporal.agent.trimming import trim_prompt
     from stepwire_temporal.app import App
     from stepwire_temporal.gateway.app import Gateway
+    from stepwire_temporal.loop.controls import Controls
+    from stepwire_temporal.loop.payloads import Findings
+    from stepwire_temporal.loop.resident import Resident
+    from stepwire_temporal.loop.resources import Lease, Resource
+    from stepwire_temporal.runs.activity import ActivityRun, current_run, open_step
     from stepwire_temporal.runs.context import step_id_for
     from stepwire_temporal.runs.plugin import StepwirePlugin
-    from stepwire_temporal.runs.scope import WorkflowRun, open_run
-    from stepwire_temporal.runs.steps import ActivityRun, current_run, open_step
+    from stepwire_temporal.runs.workflow import WorkflowRun, open_run
 else:
     __getattr__ = lazy_names(
         __name__,
         {
             "agent.agent": ["Agent"],
-            "agent.contracts": ["Findings"],
+            "loop.payloads": ["Findings"],
             "agent.tools": ["ToolContext", "tool"],
             "agent.trimming": ["trim_prompt"],
             "app": ["App"],
-            "agent.children.subagent": ["Budget", "subagent"],
-            "agent.control.controls": ["Controls"],
+            "agent.subagents": ["Budget", "subagent"],
+            "loop.controls": ["Controls"],
             "gateway.app": ["Gateway"],
-            "agent.resident.resident": ["Resident"],
-            "agent.resources.resource": ["Lease", "Resource"],
+            "loop.resident": ["Resident"],
+            "loop.resources": ["Lease", "Resource"],
             "runs.context": ["step_id_for"],
             "runs.plugin": ["StepwirePlugin"],
-            "runs.scope": ["WorkflowRun", "open_run"],
-            "runs.steps": ["ActivityRun", "current_run", "open_step"],
+            "runs.workflow": ["WorkflowRun", "open_run"],
+            "runs.activity": ["ActivityRun", "current_run", "open_step"],
         },
     )
 

@@ -12,15 +12,16 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 from stepwire.errors import ConfigurationError
 from stepwire.options import Name, checked
 from stepwire_temporal.access import Authorize
-from stepwire_temporal.agent.agent import DEFAULT_TASK_QUEUE, Agent
+from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of
-from stepwire_temporal.agent.workflow import AgentWorkflow
-from stepwire_temporal.connection import with_plugin
-from stepwire_temporal.model import warm_up
-from stepwire_temporal.operations.builds import default_build_id, deployment
+from stepwire_temporal.loop.workflow import AgentWorkflow
+from stepwire_temporal.models import warm_up
 from stepwire_temporal.runs.apps import AppInterceptor, name_of_workflow, names_of_workflows
 from stepwire_temporal.runs.apps import workflow_name as workflow_name
+from stepwire_temporal.runs.builds import default_build_id, deployment
+from stepwire_temporal.runs.client import with_plugin
 from stepwire_temporal.runs.naming import AppName, name_where_made
+from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
 from stepwire_temporal.runs.plugin import StepwirePlugin
 
 _CONCURRENT_ACTIVITIES = 1000  # they mostly wait on a model

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
-from stepwire_temporal.machine.processes import Process
-from stepwire_temporal.machine.temporal import neutral_environment
+from stepwire_temporal.devtools.processes import Process
+from stepwire_temporal.devtools.temporal import neutral_environment
 from stepwire_temporal.testing.forking import ForkedCommand
 from tests.cli.support import Command
 

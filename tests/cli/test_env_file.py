@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stepwire_temporal.machine.temporal import neutral_environment
+from stepwire_temporal.devtools.temporal import neutral_environment
 from tests.cli.support import APP
 
 DEFAULT_FILE = {"STEPWIRE_ENV_FILE": ""}
@@ -74,7 +74,7 @@ def test_the_library_does_not_read_it(tmp_path):
     (tmp_path / ".env").write_text("STEPWIRE_LEDGER=sqlite:///from-the-file.db\n")
     program = """
 from stepwire import Settings
-from stepwire_temporal.model.loading import preload
+from stepwire_temporal.models.loading import preload
 preload()
 print(Settings().ledger)
 """

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stepwire.errors import ConfigurationError
-from stepwire_temporal.machine import programs
-from stepwire_temporal.machine.ports import LOOPBACK, reserve_port
-from stepwire_temporal.machine.programs import find_program
+from stepwire_temporal.devtools import programs
+from stepwire_temporal.devtools.ports import LOOPBACK, reserve_port
+from stepwire_temporal.devtools.programs import find_program
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 import httpx
 
 from stepwire_temporal import Controls
-from stepwire_temporal.agent.stopping import REQUEST
+from stepwire_temporal.loop.findings import REQUEST
 from stepwire_temporal.testing.model import ToolCall
 
 APP = "tests.investigations.app"

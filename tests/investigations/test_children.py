@@ -7,7 +7,7 @@ import pytest
 from stepwire import GatewayError
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer
-from stepwire_temporal.agent.children.names import child_run_id, tether_id
+from stepwire.wire.identity import child_run_id, tether_id
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall, Usage
 from tests.investigations.support import (
     APP,

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from temporalio.common import RetryPolicy
 
+from stepwire_temporal.adapters.langgraph.store import Checkpoints
 from stepwire_temporal.langgraph import durable
-from stepwire_temporal.langgraph.store import Checkpoints
 from tests.apps.journal import Journal
 from tests.langgraph import graphs
 

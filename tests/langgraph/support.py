@@ -1,5 +1,5 @@
 from stepwire.ledger import Ledger
-from stepwire_temporal.langgraph.store import read_heads, read_state
+from stepwire_temporal.adapters.langgraph.store import read_heads, read_state
 from tests.support import texts
 
 

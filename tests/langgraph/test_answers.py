@@ -12,8 +12,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import InjectedStore, ToolNode, ToolRuntime
 from langgraph.types import Send, interrupt
 
-from stepwire_temporal.langgraph.driver import ordering
-from stepwire_temporal.langgraph.driver.answers import is_task_record
+from stepwire_temporal.adapters.langgraph.driver import ordering
+from stepwire_temporal.adapters.langgraph.driver.answers import is_task_record
 from tests.langgraph.test_driver import HELLO, Host, chain, contents, hosts
 
 NAMES = ["Ann", "Bob", "Cy"]

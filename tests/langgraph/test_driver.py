@@ -19,8 +19,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 
-from stepwire_temporal.langgraph.driver.drive import drive
-from stepwire_temporal.langgraph.driver.saver import RecordSaver
+from stepwire_temporal.adapters.langgraph.driver.drive import drive
+from stepwire_temporal.adapters.langgraph.driver.saver import RecordSaver
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "formats" / "graph-records-1.json"
 
@@ -258,8 +258,8 @@ async def test_the_saver_conforms_when_it_is_rebuilt_from_its_records_for_each_r
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
-        ("stepwire_temporal.langgraph.driver.drive", ["temporalio", "sqlalchemy", "ably"]),
-        ("stepwire_temporal.langgraph.app, stepwire_temporal.gateway.app", ["langgraph"]),
+        ("stepwire_temporal.adapters.langgraph.driver.drive", ["temporalio", "sqlalchemy", "ably"]),
+        ("stepwire_temporal.adapters.langgraph.app, stepwire_temporal.gateway.app", ["langgraph"]),
     ],
 )
 def test_each_side_does_without_the_others_libraries(module, unwanted):

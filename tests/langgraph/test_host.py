@@ -8,9 +8,9 @@ from langgraph.graph import MessagesState, StateGraph
 
 from stepwire.errors import ConfigurationError, Refused
 from stepwire.ledger import Ledger
+from stepwire_temporal.adapters.langgraph.store import Checkpoints, read_heads
 from stepwire_temporal.cli.loading import load_app
 from stepwire_temporal.langgraph import durable
-from stepwire_temporal.langgraph.store import Checkpoints, read_heads
 
 
 @pytest.fixture

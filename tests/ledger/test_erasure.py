@@ -14,7 +14,7 @@ from stepwire import AgentSession, Invocation, LedgerUnavailable, Refused
 from stepwire.ledger import Ledger, schema, sqlite
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.wire.references import File
-from stepwire_temporal.agent.control.posting import post_once
+from stepwire_temporal.loop.inputs import post_once
 from tests.ledger.support import closing_ledger, expire, write_turns
 from tests.ledger.test_contract import FORMATS, entries
 from tests.support import texts

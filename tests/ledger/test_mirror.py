@@ -2,7 +2,7 @@
 
 import orjson
 
-from stepwire.sessions.feeds.mirror import FoldBuffer
+from stepwire.sessions.feeds.buffer import FoldBuffer
 from stepwire.wire.message import Message
 from tests.fold.channel import history
 from tests.fold.histories import RandomChannel

@@ -1,7 +1,7 @@
 import pytest
 
 from stepwire_temporal.agent.tools import tool
-from stepwire_temporal.model import ModelError, stream_reply
+from stepwire_temporal.models import ModelError, stream_reply
 from stepwire_temporal.testing.model import Raw
 
 OPENAI = "openai/scripted"

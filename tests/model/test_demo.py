@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from stepwire_temporal import ToolContext
-from stepwire_temporal.agent.stopping import REQUEST
 from stepwire_temporal.demo import STARTERS
 from stepwire_temporal.demo import agent as demo
 from stepwire_temporal.demo.model import demo_model
-from stepwire_temporal.model import ModelError, stream_reply
+from stepwire_temporal.loop.findings import REQUEST
+from stepwire_temporal.models import ModelError, stream_reply
 from tests.model.support import of, text_of
 
 PROMPTS = dict(STARTERS)

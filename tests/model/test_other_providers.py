@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from stepwire_temporal.model import stream_reply
+from stepwire_temporal.models import stream_reply
 from tests.model.support import QUESTION, ask, failure, of, text_of
 
 

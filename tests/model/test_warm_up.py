@@ -4,7 +4,7 @@ import sys
 
 PROGRAM = """
 import asyncio, sys
-from stepwire_temporal.model import warm_up
+from stepwire_temporal.models import warm_up
 
 def forbid_network(event, arguments):
     if event in ("socket.connect", "socket.getaddrinfo"):

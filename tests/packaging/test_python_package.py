@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from stepwire_temporal.machine.ports import LOOPBACK, http_url, reserve_port
-from stepwire_temporal.machine.processes import Process, Program
-from stepwire_temporal.machine.temporal import neutral_environment
+from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.devtools.processes import Process, Program
+from stepwire_temporal.devtools.temporal import neutral_environment
 from tests.page.browser import Tab, chromium
 
 ROOT = Path(__file__).parents[2]

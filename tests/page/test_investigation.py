@@ -1,7 +1,7 @@
 import pytest
 from playwright.async_api import expect
 
-from stepwire_temporal.agent.stopping import REQUEST
+from stepwire_temporal.loop.findings import REQUEST
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")

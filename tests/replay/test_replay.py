@@ -6,8 +6,8 @@ If this fails, guard the change with `workflow.patched`. `make histories` record
 from temporalio.worker import Replayer
 
 from stepwire_temporal import Agent, StepwirePlugin
+from stepwire_temporal.adapters.langgraph.workflow import GraphWorkflow
 from stepwire_temporal.app import as_app, workflow_name
-from stepwire_temporal.langgraph.workflow import GraphWorkflow
 from stepwire_temporal.runs.guard import RunGuardWorkflow
 from tests.replay.histories import DIRECTORY, load
 

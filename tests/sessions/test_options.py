@@ -33,9 +33,9 @@ from stepwire_temporal import (
     subagent,
     tool,
 )
-from stepwire_temporal.agent.workflow import AgentWorkflow
+from stepwire_temporal.adapters.langgraph.app import graph_app
 from stepwire_temporal.langgraph import durable
-from stepwire_temporal.langgraph.app import graph_app
+from stepwire_temporal.loop.workflow import AgentWorkflow
 from stepwire_temporal.testing import Stack
 
 AGENT = Agent("openai/scripted")

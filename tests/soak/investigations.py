@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 
 from stepwire_temporal import Resident
-from stepwire_temporal.agent.stopping import REQUEST
+from stepwire_temporal.loop.findings import REQUEST
 from stepwire_temporal.testing.model import Finish, Gate, Hang, ToolCall
 from tests.support import calls, texts
 

@@ -7,8 +7,8 @@ from temporalio.testing import ActivityEnvironment
 
 from stepwire import AgentSession, Invocation
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
-from stepwire_temporal.runs.activities import open_run_activity
-from stepwire_temporal.runs.contracts import OpenRunInput
+from stepwire_temporal.runs.lifecycle import open_run_activity
+from stepwire_temporal.runs.payloads import OpenRunInput
 from tests.support import attempts, publish_only, texts
 
 

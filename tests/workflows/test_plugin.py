@@ -11,7 +11,7 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor, Worker
 
 from stepwire import ConfigurationError, Invocation, Settings
 from stepwire_temporal import StepwirePlugin, open_run, open_step
-from stepwire_temporal.runs.contracts import OPEN
+from stepwire_temporal.runs.payloads import OPEN
 
 with workflow.unsafe.imports_passed_through():
     from tests.support import publish_only, texts

@@ -9,23 +9,19 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Outcome, Step, ToolCall
-from stepwire_temporal.agent import contracts, stopping
 from stepwire_temporal.agent.agent import Agent
 from stepwire_temporal.agent.calling import run_tool
-from stepwire_temporal.agent.children.cards import unreported
-from stepwire_temporal.agent.children.parenting import collect
-from stepwire_temporal.agent.children.subagent import delegates_among
-from stepwire_temporal.agent.contracts import (
-    ActivityPolicy,
-    Inference,
-    InferInput,
-    Policy,
-)
+from stepwire_temporal.agent.subagents import delegates_among
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import fit, token_limit
-from stepwire_temporal.model import stream_reply
+from stepwire_temporal.loop import findings, payloads
+from stepwire_temporal.loop.children.parent import collect
+from stepwire_temporal.loop.children.status import unreported
+from stepwire_temporal.loop.payloads import Inference, InferInput, Policy
+from stepwire_temporal.models import stream_reply
+from stepwire_temporal.runs.activity import current_run
 from stepwire_temporal.runs.context import step_id_for
-from stepwire_temporal.runs.steps import current_run
+from stepwire_temporal.runs.payloads import ActivityPolicy
 
 _MODEL_LABEL = "model"
 
@@ -40,7 +36,7 @@ class AgentActivities:
     def all(self) -> list[Callable[..., Any]]:
         return [self.policy, self.infer, self.write_findings, self.call_tool]
 
-    @activity.defn(name=contracts.POLICY)
+    @activity.defn(name=payloads.POLICY)
     async def policy(self, _: None) -> Policy:
         agent = self._agent
         any_tool = ActivityPolicy.of(agent.tool_timeout, agent.heartbeat_timeout, agent.tool_retry)
@@ -67,7 +63,7 @@ class AgentActivities:
             tool.task_queue,
         )
 
-    @activity.defn(name=contracts.INFER)
+    @activity.defn(name=payloads.INFER)
     async def infer(self, prompting: InferInput) -> Inference:
         async with current_run() as run:
             # These are read ahead of the step's start, which is what catches a worker up.
@@ -94,9 +90,9 @@ class AgentActivities:
             outcome, has_more and not needs_input, needs_input, bool(awaits_children), tokens
         )
 
-    @activity.defn(name=contracts.WRITE_FINDINGS)
+    @activity.defn(name=payloads.WRITE_FINDINGS)
     async def write_findings(self, seconds: float) -> str:
-        return await stopping.write_findings(seconds, self._reply)
+        return await findings.write_findings(seconds, self._reply)
 
     def _check_max_steps(self, run: AgentRun) -> None:
         steps, limit = run.record.steps.values(), self._agent.max_steps
@@ -123,7 +119,7 @@ class AgentActivities:
         )
         return await step.pipe(chunks)
 
-    @activity.defn(name=contracts.TOOL)
+    @activity.defn(name=payloads.TOOL)
     async def call_tool(self, call: ToolCall) -> None:
         if (tool := self._tools.get(call.name)) is None:
             raise ApplicationError(f"There is no tool {call.name!r} any more.", non_retryable=True)

@@ -12,13 +12,11 @@ from temporalio.common import RetryPolicy
 from stepwire.errors import ConfigurationError
 from stepwire.options import Count, Duration, Name, checked
 from stepwire_temporal.access import Authorize
-from stepwire_temporal.agent.contracts import check_retry
 from stepwire_temporal.agent.tools import Tool
 from stepwire_temporal.agent.trimming import Trim, trim_prompt
-from stepwire_temporal.runs.contracts import Overlap
 from stepwire_temporal.runs.naming import AppName, name_where_made
+from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE, Overlap, check_retry
 
-DEFAULT_TASK_QUEUE = "stepwire"
 # Tools may come in any iterable, and are kept as a list.
 _AnyIterable = GetPydanticSchema(lambda _, schema_of: schema_of(Iterable))
 

@@ -7,29 +7,27 @@ from typing import Any
 
 from temporalio import activity
 
-from stepwire_temporal.agent import contracts, stopping
 from stepwire_temporal.agent.activities import AgentActivities
 from stepwire_temporal.agent.agent import Agent
-from stepwire_temporal.agent.children import attending, parenting
-from stepwire_temporal.agent.children.subagent import SubAgent
-from stepwire_temporal.agent.children.tether import ChildSupervisorWorkflow
-from stepwire_temporal.agent.children.tools import steer_child, stop_child
-from stepwire_temporal.agent.resident import activities as resident
-from stepwire_temporal.agent.resident.workflows import AlarmWorkflow, ResidentWorkflow
-from stepwire_temporal.agent.resources.activities import ResourceActivities
-from stepwire_temporal.agent.resources.keeper import ResourceWorkflow
+from stepwire_temporal.agent.subagents import SubAgent, steer_child, stop_child
+from stepwire_temporal.loop import findings, payloads
+from stepwire_temporal.loop import resident as resident
+from stepwire_temporal.loop.children import parent, supervisor
+from stepwire_temporal.loop.children.supervisor import ChildSupervisorWorkflow
+from stepwire_temporal.loop.resident import AlarmWorkflow, ResidentWorkflow
+from stepwire_temporal.loop.resources import ResourceActivities, ResourceWorkflow
 
 WORKFLOWS: list[type] = [ResourceWorkflow, ChildSupervisorWorkflow, ResidentWorkflow, AlarmWorkflow]
 
 _SHARED: list[Callable[..., Any]] = [
-    stopping.publish_stop,
-    stopping.write_fallback_findings,
-    parenting.reserve_children,
-    parenting.await_child,
-    parenting.await_any_child,
-    parenting.publish_call,
-    attending.send_task,
-    attending.supervise_child,
+    findings.publish_stop,
+    findings.write_fallback_findings,
+    parent.reserve_children,
+    parent.await_child,
+    parent.await_any_child,
+    parent.publish_call,
+    supervisor.send_task,
+    supervisor.supervise_child,
     resident.deliver,
     resident.forget,
     resident.forward_schedule,
@@ -80,4 +78,4 @@ def _under_role(method: Callable[..., Any], role: str) -> Callable[..., Any]:
         return await method(*arguments)
 
     name = activity._Definition.must_from_callable(method).name or ""
-    return activity.defn(name=contracts.for_role(name, role))(renamed)
+    return activity.defn(name=payloads.for_role(name, role))(renamed)

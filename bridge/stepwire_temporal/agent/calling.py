@@ -10,11 +10,11 @@ from stepwire.errors import InvalidInput, ToolError
 from stepwire.failures import kind_of
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
-from stepwire_temporal.agent.children.names import root_session
-from stepwire_temporal.agent.resources.activities import handle_of
+from stepwire.wire.identity import root_session
 from stepwire_temporal.agent.tools import UNDELIVERABLE, Tool, ToolContext
-from stepwire_temporal.runs.contracts import RUN_CANCELLED
+from stepwire_temporal.loop.resources import handle_of
 from stepwire_temporal.runs.failures import as_failure, is_run_cancelled, shown_text
+from stepwire_temporal.runs.payloads import RUN_CANCELLED
 
 _PROGRESS_INTERVAL = 0.1
 

@@ -20,9 +20,9 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
 from stepwire.options import Duration, Name, checked
-from stepwire_temporal.agent.contracts import check_retry
-from stepwire_temporal.agent.resources.resource import Resource
-from stepwire_temporal.model.signature import ToolSignature
+from stepwire_temporal.loop.resources import Resource
+from stepwire_temporal.models.signature import ToolSignature
+from stepwire_temporal.runs.payloads import check_retry
 
 if TYPE_CHECKING:
     from stepwire.sessions.agent.abort import AbortSignal

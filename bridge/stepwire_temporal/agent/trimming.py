@@ -8,7 +8,7 @@ from typing import Any
 from stepwire.errors import ConfigurationError
 from stepwire.fold.prompt import ChatMessage
 from stepwire.wire.message import json_text
-from stepwire_temporal.model.loading import load_litellm
+from stepwire_temporal.models.loading import load_litellm
 
 Trim = Callable[[list[ChatMessage], int], list[ChatMessage] | Awaitable[list[ChatMessage]]]
 """Takes a prompt that is too long, and the tokens that it may have. Returns a shorter one."""

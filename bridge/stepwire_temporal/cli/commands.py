@@ -25,7 +25,7 @@ from stepwire_temporal.cli.options import (
     parse_origin,
 )
 from stepwire_temporal.cli.running import announce, prepare, run_until_stopped, set_up_logging
-from stepwire_temporal.machine.ports import LOOPBACK, http_url, listen
+from stepwire_temporal.devtools.ports import LOOPBACK, http_url, listen
 
 OwnName = Annotated[
     str | None, Option("--name", metavar="NAME", help="A name for the app, in place of its own.")
@@ -127,8 +127,8 @@ def worker(
     from stepwire_temporal.app import names_of
     from stepwire_temporal.cli.loading import load_app
     from stepwire_temporal.cli.services import worker_service
-    from stepwire_temporal.operations.builds import default_build_id, deployment
-    from stepwire_temporal.operations.tracing import export_traces
+    from stepwire_temporal.runs.builds import default_build_id, deployment
+    from stepwire_temporal.telemetry import export_traces
 
     loaded = load_app(app, name=name, task_queue=task_queue, model=model, sandbox=sandbox)
     Settings().require_channel()
@@ -168,7 +168,7 @@ def serve(
     from stepwire_temporal import Gateway
     from stepwire_temporal.cli.loading import load_app, name_of
     from stepwire_temporal.cli.services import gateway_service
-    from stepwire_temporal.operations.tracing import export_traces
+    from stepwire_temporal.telemetry import export_traces
 
     loaded = load_app(app, name=name, task_queue=task_queue, authorize=authorize, sandbox=sandbox)
     Settings().require_channel()

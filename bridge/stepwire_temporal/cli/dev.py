@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal.cli.running import run_until_stopped
-from stepwire_temporal.machine.ports import LOOPBACK, http_url, listen, reserve_port
-from stepwire_temporal.machine.temporal import (
+from stepwire_temporal.devtools.ports import LOOPBACK, http_url, listen, reserve_port
+from stepwire_temporal.devtools.temporal import (
     TemporalServer,
     is_connection_setting,
     temporal_server,
@@ -55,7 +55,7 @@ def run_dev(
             settings |= cleanup.enter_context(demo_model()).env
         app = _load(spec or _DEMO, model, sandbox, settings)
         if hasattr(app, "model"):
-            from stepwire_temporal.model.loading import preload
+            from stepwire_temporal.models.loading import preload
 
             preload()
         dev = _Dev(app, spec or _DEMO, scripted, key, data_dir, listener, relay_port, temporal)

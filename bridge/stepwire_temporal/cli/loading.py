@@ -10,7 +10,7 @@ from types import ModuleType
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
 from stepwire_temporal.app import as_app, is_graph, names_of
-from stepwire_temporal.machine.locating import locate, split_spec
+from stepwire_temporal.locating import locate, split_spec
 from stepwire_temporal.runs.naming import name_in_spec, name_where_held
 
 

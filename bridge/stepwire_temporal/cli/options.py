@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from stepwire_temporal.machine.ports import LOOPBACK, http_url
+from stepwire_temporal.devtools.ports import LOOPBACK, http_url
 
 DEFAULT_PORT = 8000
 DEFAULT_URL = http_url(LOOPBACK, DEFAULT_PORT)

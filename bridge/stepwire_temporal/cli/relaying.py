@@ -10,7 +10,7 @@ import httpx
 
 from stepwire.errors import ConfigurationError
 from stepwire.relay import serve
-from stepwire_temporal.machine.ports import http_url, listen
+from stepwire_temporal.devtools.ports import http_url, listen
 
 
 def relay_key() -> str:

@@ -18,8 +18,8 @@ from stepwire.errors import StepwireError
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal import Agent, App, Gateway
 from stepwire_temporal.app import as_app
-from stepwire_temporal.connection import check_temporal, connect
 from stepwire_temporal.gateway.monitoring import monitoring_app
+from stepwire_temporal.runs.client import check_temporal, connect
 from stepwire_temporal.runs.plugin import app_interceptor, pool_of
 from stepwire_temporal.runs.queues import QueueTaken
 

@@ -6,8 +6,8 @@ import re
 import time
 from collections.abc import Callable
 
-from stepwire_temporal.agent.stopping import REQUEST
 from stepwire_temporal.demo import STARTERS
+from stepwire_temporal.loop.findings import REQUEST
 from stepwire_temporal.testing.model import (
     Cut,
     ModelRequest,

@@ -17,13 +17,13 @@ from stepwire.settings import Settings
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.app import as_app
 from stepwire_temporal.gateway.archive import archive_routes
+from stepwire_temporal.gateway.auth import Authorizer
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.chat import chat_routes
 from stepwire_temporal.gateway.control import control_routes
-from stepwire_temporal.gateway.door import Authorizer
 from stepwire_temporal.gateway.http import ERROR_HANDLERS, answering_bugs, error_response
 from stepwire_temporal.gateway.threads.routes import protocol_routes
-from stepwire_temporal.operations.observers import observing_requests
+from stepwire_temporal.telemetry import observing_requests
 
 
 @checked

@@ -13,7 +13,7 @@ from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.wire.history import MAX_PAGE_TURNS
 from stepwire.wire.identity import ALL_RIGHTS
 from stepwire.wire.references import MAX_FILE_BYTES, File
-from stepwire_temporal.gateway.door import Authorizer, require, session_in_query
+from stepwire_temporal.gateway.auth import Authorizer, require, session_in_query
 from stepwire_temporal.gateway.http import read_body
 
 _PAGE_TURNS = 20

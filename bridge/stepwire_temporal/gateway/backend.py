@@ -13,8 +13,8 @@ from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.events import Cancel, ClientEvent, Input
 from stepwire_temporal.app import App, names_of, workflow_name
-from stepwire_temporal.connection import check_temporal, connect, with_plugin
 from stepwire_temporal.gateway.watcher import Watcher
+from stepwire_temporal.runs.client import check_temporal, connect, with_plugin
 from stepwire_temporal.runs.queues import check_queue
 from stepwire_temporal.runs.starter import WorkflowStarter
 

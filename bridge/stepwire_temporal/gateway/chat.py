@@ -13,8 +13,8 @@ from stepwire.sessions.agent.invocation import Invocation, find_input
 from stepwire.settings import relay_origin
 from stepwire.wire.events import Answer, Cancel, ClientEvent, Input
 from stepwire.wire.identity import Caller, Right
+from stepwire_temporal.gateway.auth import Authorizer, require, session_in_query
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import Authorizer, require, session_in_query
 from stepwire_temporal.gateway.http import read_json
 
 

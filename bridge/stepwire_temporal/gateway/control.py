@@ -7,10 +7,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from stepwire.errors import InvalidInput
-from stepwire_temporal.agent.control import requests
+from stepwire_temporal.gateway.auth import Authorizer
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import Authorizer
 from stepwire_temporal.gateway.http import read_json
+from stepwire_temporal.loop import requests
 
 
 def control_routes(backend: Backend, door: Authorizer) -> list[Route]:

@@ -21,7 +21,7 @@ from stepwire.errors import (
 from stepwire.failures import RemoteError, log_failure, new_reference, report_failure
 from stepwire.redaction import redact
 from stepwire.sessions.agent.invocation import UnknownInput
-from stepwire_temporal.connection import TemporalUnavailable
+from stepwire_temporal.runs.client import TemporalUnavailable
 
 MAX_BODY_BYTES = 1024 * 1024
 

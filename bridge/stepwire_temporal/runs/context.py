@@ -8,7 +8,7 @@ from typing import Any
 from temporalio import activity, workflow
 from temporalio.api.common.v1 import Payload
 
-from stepwire_temporal.runs.contracts import RunRef
+from stepwire_temporal.runs.payloads import RunRef
 
 HEADER = "stepwire"
 SUBJECT_HEADER = "stepwire-subject"

@@ -19,9 +19,9 @@ from temporalio.exceptions import (
 from stepwire import failures
 from stepwire.errors import ConfigurationError, InvalidInput, RunCancelled, RunClosed, ToolError
 from stepwire.failures import RemoteError, first_error
-from stepwire_temporal.model.errors import ModelError
+from stepwire_temporal.models.errors import ModelError
 from stepwire_temporal.runs.context import Subject, current_subject
-from stepwire_temporal.runs.contracts import RUN_CANCELLED
+from stepwire_temporal.runs.payloads import RUN_CANCELLED
 
 _SOURCE = "stepwire"
 """The `source` of a failure that has been logged, and whose message anyone may read."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-from stepwire_temporal.runs.contracts import RECOVER, GuardInput
+from stepwire_temporal.runs.payloads import RECOVER, GuardInput
 
 
 @workflow.defn(name="stepwire.guard", sandboxed=False)  # passed through, so a sandbox only costs

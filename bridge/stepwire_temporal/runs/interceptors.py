@@ -22,9 +22,9 @@ from stepwire_temporal.runs.context import (
     current_subject,
     set_subject,
 )
-from stepwire_temporal.runs.contracts import RUN_ACTIVITIES
 from stepwire_temporal.runs.failures import as_failure, describe, is_not_a_repeat
-from stepwire_temporal.runs.scope import PLUGIN_MARK, current_generation, run_of_workflow
+from stepwire_temporal.runs.payloads import RUN_ACTIVITIES
+from stepwire_temporal.runs.workflow import PLUGIN_MARK, current_generation, run_of_workflow
 
 _Start = worker.StartActivityInput | worker.StartLocalActivityInput
 

@@ -19,7 +19,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from stepwire_temporal.machine.locating import locate, split_spec
+from stepwire_temporal.locating import locate, split_spec
 
 AppName = Annotated[
     str,

@@ -18,11 +18,11 @@ from stepwire.errors import StepwireError
 from stepwire.options import checked
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
-from stepwire_temporal.runs.activities import ACTIVITIES
 from stepwire_temporal.runs.apps import AppInterceptor, names_of_workflows
 from stepwire_temporal.runs.codec import encrypting
 from stepwire_temporal.runs.guard import RunGuardWorkflow
 from stepwire_temporal.runs.interceptors import RunInterceptor
+from stepwire_temporal.runs.lifecycle import ACTIVITIES
 from stepwire_temporal.runs.naming import OUR_PACKAGES, AppName
 from stepwire_temporal.runs.queues import holding_queue, identity_with
 

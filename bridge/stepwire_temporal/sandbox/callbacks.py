@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from stepwire_temporal.langgraph.driver.protocol import Event
+from stepwire_temporal.adapters.langgraph.driver.protocol import Event
 from stepwire_temporal.sandbox.identity import Denied
 
 _Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]

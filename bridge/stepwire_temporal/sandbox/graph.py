@@ -12,12 +12,12 @@ from typing import Any
 
 from stepwire.errors import ConfigurationError
 from stepwire.options import checked
+from stepwire_temporal.adapters.langgraph.app import graph_app
+from stepwire_temporal.adapters.langgraph.driver.protocol import Event, Request
 from stepwire_temporal.app import App
-from stepwire_temporal.langgraph.app import graph_app
-from stepwire_temporal.langgraph.driver.protocol import Event, Request
-from stepwire_temporal.machine.locating import locate, split_spec
+from stepwire_temporal.locating import locate, split_spec
+from stepwire_temporal.runs.activity import current_run
 from stepwire_temporal.runs.naming import name_in_spec
-from stepwire_temporal.runs.steps import current_run
 from stepwire_temporal.sandbox.audit import principal_of, timeline
 from stepwire_temporal.sandbox.callbacks import checked_event
 from stepwire_temporal.sandbox.guest import Guest, GuestFailed

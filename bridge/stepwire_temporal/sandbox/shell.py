@@ -14,11 +14,10 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.options import checked
 from stepwire.sessions.agent.run import AgentRun
-from stepwire_temporal.agent.children.names import root_session
-from stepwire_temporal.agent.resources.resource import Lease, Resource
+from stepwire.wire.identity import root_session
 from stepwire_temporal.agent.tools import Tool, ToolContext
-from stepwire_temporal.runs.steps import current_run
-from stepwire_temporal.runs.watching import is_over, worker_pool
+from stepwire_temporal.loop.resources import Lease, Resource
+from stepwire_temporal.runs.activity import current_run, is_over, worker_pool
 from stepwire_temporal.sandbox.audit import principal_of, timeline
 from stepwire_temporal.sandbox.guest import Guest, GuestFailed
 from stepwire_temporal.sandbox.host import Host

@@ -3,7 +3,7 @@
 Add `pytest_plugins = ["stepwire_temporal.testing"]` to your `conftest.py`.
 """
 
-from stepwire_temporal.machine.processes import Process
+from stepwire_temporal.devtools.processes import Process
 from stepwire_temporal.testing.model import ScriptedModel
 from stepwire_temporal.testing.proxy import Proxy
 from stepwire_temporal.testing.stack import Stack

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 import pytest_asyncio
 
-from stepwire_temporal.machine.temporal import TemporalServer, temporal_server
+from stepwire_temporal.devtools.temporal import TemporalServer, temporal_server
 from stepwire_temporal.testing.forking import warm_up
 from stepwire_temporal.testing.stack import Stack
 

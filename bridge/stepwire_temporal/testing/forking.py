@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stepwire_temporal.cli import main
-from stepwire_temporal.machine.processes import KILL_GROUP_AT_EOF
+from stepwire_temporal.devtools.processes import KILL_GROUP_AT_EOF
 
 _context = multiprocessing.get_context("forkserver")
 

@@ -5,7 +5,7 @@ import importlib
 from contextlib import suppress
 
 from stepwire.channel.tls import tls_context
-from stepwire_temporal.model.loading import preload
+from stepwire_temporal.models.loading import preload
 
 preload()
 tls_context()

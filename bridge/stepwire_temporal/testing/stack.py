@@ -14,9 +14,9 @@ from stepwire import ClientSession
 from stepwire.errors import ConfigurationError
 from stepwire.options import checked
 from stepwire.settings import Settings
-from stepwire_temporal.machine.ports import LOOPBACK, http_url, reserve_port
-from stepwire_temporal.machine.processes import Process
-from stepwire_temporal.machine.temporal import TemporalServer, neutral_environment, temporal_server
+from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.devtools.processes import Process
+from stepwire_temporal.devtools.temporal import TemporalServer, neutral_environment, temporal_server
 from stepwire_temporal.testing.agreement import Witnesses
 from stepwire_temporal.testing.forking import ForkedCommand, warm_up
 from stepwire_temporal.testing.model import ScriptedModel

@@ -14,8 +14,8 @@ from stepwire.wire.events import Answer, Cancel, ClientEvent, Decision, UserPart
 from stepwire.wire.message import checked_size, json_text
 from stepwire.wire.references import file_for
 from stepwire.wire.ui import Part
+from stepwire_temporal.gateway.auth import require
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import require
 from stepwire_temporal.gateway.threads.bodies import NewRun, unprocessable
 from stepwire_temporal.gateway.threads.thread import RUN_RECORD, Thread, ThreadRun
 

@@ -16,8 +16,8 @@ from stepwire.errors import Refused
 from stepwire.ledger.records import Record
 from stepwire.wire.identity import Caller
 from stepwire.wire.message import json_text
+from stepwire_temporal.gateway.auth import THREAD_RECORD, Authorizer, require
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import THREAD_RECORD, Authorizer, require
 from stepwire_temporal.gateway.threads.bodies import Json
 from stepwire_temporal.gateway.threads.dialect import StateView
 from stepwire_temporal.gateway.threads.thread import RUN_RECORD, Thread, ThreadRun

@@ -6,7 +6,7 @@ from typing import Any
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import ChatMessage, drafts_before
 from stepwire.fold.run import Run
-from stepwire.sessions.feeds.large import load_prompt, resolve_value
+from stepwire.sessions.feeds.files import load_prompt, resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part

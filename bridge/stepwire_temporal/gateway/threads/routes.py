@@ -6,8 +6,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from stepwire_temporal.app import App, workflow_name
+from stepwire_temporal.gateway.auth import Authorizer
 from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.door import Authorizer
 from stepwire_temporal.gateway.threads.desk import ThreadApi
 from stepwire_temporal.gateway.threads.dialect import StateView
 from stepwire_temporal.gateway.threads.run_routes import run_routes
@@ -27,7 +27,7 @@ def protocol_routes(app: App, assistant_id: str, backend: Backend, door: Authori
 def _dialect(app: App) -> StateView:
     if workflow_name(app.workflow) != "stepwire.graph":
         return StateView()
-    from stepwire_temporal.langgraph.dialect import GraphStateView
+    from stepwire_temporal.adapters.langgraph.dialect import GraphStateView
 
     return GraphStateView()
 

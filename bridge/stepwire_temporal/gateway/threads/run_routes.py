@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stepwire.errors import Refused
 from stepwire.wire.identity import ALL_RIGHTS
 from stepwire.wire.message import json_text
-from stepwire_temporal.gateway.door import require
+from stepwire_temporal.gateway.auth import require
 from stepwire_temporal.gateway.threads import acting
 from stepwire_temporal.gateway.threads.bodies import (
     Cancellation,

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from stepwire.wire.identity import ALL_RIGHTS
-from stepwire_temporal.gateway.door import THREAD_RECORD, require
+from stepwire_temporal.gateway.auth import THREAD_RECORD, require
 from stepwire_temporal.gateway.threads.bodies import History, Json, NewThread, Search, unprocessable
 from stepwire_temporal.gateway.threads.desk import ThreadApi, ThreadRequest, json_response
 

@@ -39,7 +39,7 @@ async def _rehearse() -> None:
     from langchain_core.language_models import FakeListChatModel
     from langgraph.graph import START, MessagesState, StateGraph
 
-    from stepwire_temporal.langgraph.driver.drive import drive
+    from stepwire_temporal.adapters.langgraph.driver.drive import drive
 
     model = FakeListChatModel(responses=["."])
     builder = StateGraph(MessagesState)
@@ -56,7 +56,7 @@ async def _rehearse() -> None:
 
 
 async def _serve(link: Link, graph: Any) -> None:
-    from stepwire_temporal.langgraph.driver.drive import drive
+    from stepwire_temporal.adapters.langgraph.driver.drive import drive
 
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NODE_THREADS))
     await _rehearse()

@@ -10,7 +10,7 @@ from pathlib import Path
 import stepwire
 import stepwire_temporal
 from stepwire.errors import ConfigurationError
-from stepwire_temporal.machine.programs import find_program
+from stepwire_temporal.devtools.programs import find_program
 from stepwire_temporal.sandbox.jail.files import Snapshot
 from stepwire_temporal.sandbox.jail.syscalls import seccomp_filter
 from stepwire_temporal.sandbox.policy import MEGABYTE, Limits

@@ -20,7 +20,7 @@ from stepwire.sessions.agent import lifecycle
 from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
 from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.step import Step, ToolCall
-from stepwire.sessions.feeds.large import resolve_value
+from stepwire.sessions.feeds.files import resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import (
     AgentEvent,

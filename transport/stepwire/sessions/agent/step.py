@@ -18,7 +18,7 @@ from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.outbox import Outbox
 from stepwire.sessions.agent.threaded import Threaded
 from stepwire.sessions.agent.writer import ChunkWriter
-from stepwire.sessions.feeds.large import load_prompt, resolve_value
+from stepwire.sessions.feeds.files import load_prompt, resolve_value
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Output, StepEnd, StepReason, StepStart
 from stepwire.wire.references import referenced_id

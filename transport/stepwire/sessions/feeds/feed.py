@@ -21,8 +21,8 @@ from stepwire.errors import (
 )
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.sessions.feeds import losses
-from stepwire.sessions.feeds.mirror import FoldBuffer, Version
-from stepwire.sessions.feeds.recall import (
+from stepwire.sessions.feeds.buffer import FoldBuffer, Version
+from stepwire.sessions.feeds.history import (
     Archive,
     LoadedHistory,
     has_orphans,

@@ -7,8 +7,8 @@ from stepwire.errors import LedgerUnavailable
 from stepwire.fold.conversation import Update
 from stepwire.ledger import Ledger
 from stepwire.sessions.feeds import losses
+from stepwire.sessions.feeds.buffer import FoldBuffer
 from stepwire.sessions.feeds.feed import Feed
-from stepwire.sessions.feeds.mirror import FoldBuffer
 from stepwire.sessions.feeds.saver import Saver
 from stepwire.wire.events import Closing, RunEnd, RunStart
 from stepwire.wire.history import SAVED

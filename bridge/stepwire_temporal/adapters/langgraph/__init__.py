@@ -1,0 +1,1 @@
+"""Runs a compiled LangGraph graph, unmodified, as a durable agent."""

@@ -1,1 +1,0 @@
-"""Steering and stopping a run, with an acknowledgement from its workflow."""

@@ -1,1 +1,0 @@
-"""An agent that lives in a session, and is woken by news and by time."""

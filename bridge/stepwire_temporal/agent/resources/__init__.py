@@ -1,1 +1,0 @@
-"""Things that a run holds from their first use until its end."""

@@ -1,0 +1,241 @@
+"""Steers and stops, as Temporal Updates. Every way of asking for one ends up here."""
+
+import asyncio
+from collections.abc import Awaitable
+from uuid import uuid4
+
+from temporalio.client import (
+    Client,
+    WithStartWorkflowOperation,
+    WorkflowExecutionDescription,
+    WorkflowFailureError,
+    WorkflowUpdateFailedError,
+    WorkflowUpdateRPCTimeoutOrCancelledError,
+)
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from stepwire.errors import InvalidInput, LedgerUnavailable, Refused, ShownError
+from stepwire.fold.run import Run
+from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
+from stepwire.sessions.agent.run import AgentRun
+from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.wire.events import UserPart
+from stepwire_temporal.loop import payloads
+from stepwire_temporal.loop.inputs import checked_text, post_once, posted
+from stepwire_temporal.loop.payloads import Findings, StopRequest
+from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
+from stepwire_temporal.runs.failures import describe
+from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
+from stepwire_temporal.runs.queues import app_on
+from stepwire_temporal.runs.recovery import settle_calls
+
+STOP_RECORD = "stop"
+MAX_REASON_LENGTH = 1000
+_MAX_ID_LENGTH = 200
+_PATIENCE = 10.0
+_LEDGER_PATIENCE = 2.0
+_OVER = "The run is over."
+
+
+class Unanswered(ShownError):
+    """No worker took a request in time. It may still take effect, and is safe to repeat."""
+
+
+class _MovedOn(Refused):
+    """The workflow has let go of the run, or is about to. The log says what came of that."""
+
+
+async def steer(
+    temporal: Client,
+    feed: SavedFeed,
+    text: object,
+    *,
+    run_id: str | None = None,
+    message_id: str | None = None,
+    by: str | None = None,
+) -> UserPart:
+    """Add a message to a run, and return once the run is bound to read it."""
+    text = checked_text(text, "A steer")
+    message_id = checked_text(message_id or str(uuid4()), "A message's id", _MAX_ID_LENGTH)
+    if (message := posted(feed, message_id)) is None:
+        run = target_run(feed, run_id)
+        _check_steerable(run)
+        await _workflow_of(temporal, run)
+        message = await post_once(feed, message_id, text, run_id=run.id, run_client_id=by)
+    if not message.run_id or message.part.get("text") != text:
+        raise Refused(f"The message id {message_id!r} is taken.")
+    await confirm_steer(temporal, feed, message)
+    return message
+
+
+async def confirm_steer(temporal: Client, feed: SavedFeed, message: UserPart) -> None:
+    """Raise `Refused` unless a steer that is in the log has been read, or will be."""
+    run = feed.conversation.runs_by_id[message.run_id or ""]
+    invocation_id = run.invocation_id or ""
+
+    def is_settled() -> bool:
+        # A later invocation starts from a log that already holds the steer.
+        will_resume = run.status == "suspended" or run.invocation_id != invocation_id
+        is_read = message.message_id not in run.transcript.pending_steers
+        return is_read or (will_resume and not (run.end or run.cancel_requested))
+
+    if is_settled():
+        return
+    _check_steerable(run)
+    handle = temporal.get_workflow_handle(invocation_id)
+    try:
+        await _acknowledged(handle.execute_update(payloads.STEER, message.message_id))
+    except Refused:
+        await feed.refresh()
+        if not is_settled():
+            raise
+
+
+async def stop(
+    temporal: Client,
+    feed: SavedFeed,
+    reason: object,
+    *,
+    run_id: str | None = None,
+    by: str | None = None,
+    task_queue: str = DEFAULT_TASK_QUEUE,
+) -> tuple[Run, str]:
+    """Have a run stop with its findings. Returns it, and the workflow that accepted."""
+    reason = checked_text(reason, "A stop's reason", MAX_REASON_LENGTH)
+    run = target_run(feed, run_id)
+    request = await _request_for(feed, reason, by)
+    while not (run.end or run.cancel_requested):
+        workflow = await _workflow_of(temporal, run)
+        seen = (run.status, run.invocation_id)
+        try:
+            if run.status == "suspended":
+                task_queue = workflow.task_queue if workflow else task_queue
+                app = await (app_of(workflow) if workflow else app_on(temporal, task_queue))
+                await _deny_pending_calls(feed, run, reason)
+                return run, await _stop_suspended(temporal, feed, run, request, task_queue, app)
+            handle = temporal.get_workflow_handle(run.invocation_id or "")
+            await _acknowledged(handle.execute_update(payloads.STOP, request))
+            return run, handle.id
+        except _MovedOn:
+            if not await feed.until(
+                lambda seen=seen: (run.status, run.invocation_id) != seen,  # type: ignore[misc]
+                _PATIENCE,
+            ):
+                raise
+    raise Refused(_OVER)
+
+
+async def _request_for(feed: SavedFeed, reason: str, by: str | None) -> StopRequest:
+    key = uuid4().hex
+    try:
+        await asyncio.wait_for(
+            feed.ledger.records.put(feed.name, STOP_RECORD, key, reason), _LEDGER_PATIENCE
+        )
+    except (LedgerUnavailable, TimeoutError):  # a run has to be stoppable during an outage too
+        return StopRequest(reason, by)
+    return StopRequest("It was told to stop.", by, key)
+
+
+async def reason_of(feed: SavedFeed, request: StopRequest) -> str:
+    record = request.record and await feed.ledger.records.get(
+        feed.name, STOP_RECORD, request.record
+    )
+    return record.value if record else request.reason
+
+
+async def findings_of(
+    temporal: Client, feed: SavedFeed, run_id: str, workflow_id: str
+) -> Findings | None:
+    """Wait for a stopping workflow to end. None if a cancel or a terminate cut it short."""
+    try:
+        handle = temporal.get_workflow_handle(workflow_id, result_type=Findings | None)  # type: ignore[arg-type]
+        has_summed_up = await handle.result() is not None
+    except WorkflowFailureError:
+        return None
+    await feed.refresh()
+    runs = feed.conversation.runs_by_id
+    run = runs.get(workflow_id) or runs.get(run_id)  # a fork has its workflow's id
+    return Findings(run.stop_reason or "", run.findings or "") if run and has_summed_up else None
+
+
+def target_run(feed: SavedFeed, run_id: str | None) -> Run:
+    """The run with this id, or else the one whose turn it is."""
+    runs, open_runs = feed.conversation.runs_by_id, feed.conversation.state.runs
+    if run_id is None and not open_runs:
+        raise Refused("No run is in progress.")
+    run_id = run_id or min(open_runs, key=lambda key: open_runs[key].queued_at)
+    if run_id not in runs:
+        raise InvalidInput(f"Session {feed.name} has no run {run_id[:80]!r}.")
+    return runs[run_id]
+
+
+def _check_steerable(run: Run) -> None:
+    if run.end:
+        raise Refused(_OVER)
+    if run.cancel_requested or run.stopping:
+        raise Refused(payloads.STOPPING)
+
+
+async def _deny_pending_calls(feed: SavedFeed, record: Run, reason: str) -> None:
+    run = AgentRun(feed, record.id, record.invocation_id)
+    if run.open_state:
+        await settle_calls(run, run.open_state, f"The run was stopped: {reason}")
+
+
+async def _stop_suspended(
+    temporal: Client,
+    feed: SavedFeed,
+    run: Run,
+    request: StopRequest,
+    task_queue: str,
+    app: str | None,
+) -> str:
+    """Summing up takes a workflow: resume the run in one that is born stopping."""
+    answer = final_answer(feed.conversation, run)
+    if answer is None or (planned := plan(feed, answer)).trigger is None:
+        raise _MovedOn(_OVER)
+    start: WithStartWorkflowOperation[object, object] = WithStartWorkflowOperation(
+        payloads.WORKFLOW,
+        Invocation(feed.name, planned.trigger.event_id),
+        id=planned.invocation_id,
+        task_queue=task_queue,
+        memo=memo_for(app),
+        id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+        id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
+    )
+    await _acknowledged(
+        temporal.execute_update_with_start_workflow(
+            payloads.STOP, request, start_workflow_operation=start
+        )
+    )
+    return planned.invocation_id
+
+
+async def _workflow_of(temporal: Client, run: Run) -> WorkflowExecutionDescription | None:
+    """None if Temporal has forgotten the workflow, as it may during a long suspension."""
+    workflow = await find_workflow(temporal, run.invocation_id or "none")
+    if workflow and workflow.workflow_type != payloads.WORKFLOW:
+        raise Refused(f"Only an Agent's run takes this, and {workflow.workflow_type} is not one.")
+    return workflow
+
+
+async def _acknowledged(update: Awaitable[object]) -> None:
+    try:
+        await asyncio.wait_for(update, _PATIENCE)
+    except (TimeoutError, WorkflowUpdateRPCTimeoutOrCancelledError):
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from None  # the SDK reports our own cancel this way too
+        raise Unanswered(
+            f"No worker answered in {_PATIENCE:g} s. The request may still take effect."
+        ) from None
+    except WorkflowUpdateFailedError as error:
+        reason = describe(error.cause)
+        raise (_MovedOn if reason == payloads.SUSPENDING else Refused)(reason) from None
+    except WorkflowAlreadyStartedError:
+        raise _MovedOn(_OVER) from None
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        raise _MovedOn(_OVER) from None

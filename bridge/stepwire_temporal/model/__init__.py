@@ -1,8 +1,0 @@
-"""One model call, as UI chunks. Knows nothing of Temporal, and loads litellm only when asked."""
-
-from stepwire_temporal.model.errors import ModelError
-from stepwire_temporal.model.loading import preload, warm_up
-from stepwire_temporal.model.stream import stream_reply
-from stepwire_temporal.model.tool_calls import ToolSpec
-
-__all__ = ["ModelError", "ToolSpec", "preload", "stream_reply", "warm_up"]

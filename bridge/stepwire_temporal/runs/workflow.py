@@ -1,0 +1,248 @@
+"""`open_run`: the workflow's side of a run."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, FailureError, is_cancelled_exception
+
+from stepwire.errors import ConfigurationError
+from stepwire.options import Duration, checked
+from stepwire.sessions.agent.invocation import Invocation
+from stepwire.sessions.agent.step import ToolCall
+from stepwire.wire.events import BUSY
+from stepwire_temporal.runs import payloads
+from stepwire_temporal.runs.context import RunHeader, Subject, current_subject, set_subject
+from stepwire_temporal.runs.failures import (
+    describe,
+    is_run_cancelled,
+    run_cancelled,
+    workflow_will_retry,
+)
+from stepwire_temporal.runs.guard import RunGuardWorkflow
+from stepwire_temporal.runs.payloads import OpenRunResult, Overlap, attempt_rank
+
+T = TypeVar("T")
+
+PLUGIN_MARK = "__stepwire_plugin"
+_ATTRIBUTE = "_stepwire_run"
+_UNTIL_IT_WORKS = RetryPolicy(
+    initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5)
+)
+
+
+def open_run(
+    invocation: Invocation,
+    *,
+    overlap: Overlap = "queue",
+    approval_expiry: timedelta | None = None,
+) -> "WorkflowRun":
+    """In a workflow: `async with open_run(invocation) as run`. Leaving the block closes the run.
+
+    The run ends as complete, or suspends if a step left a call for a client to answer. It ends
+    with an error if the block raises, and as cancelled after a Stop or a workflow cancel. It stays
+    open across continue-as-new and workflow retries.
+
+    Args:
+        overlap: If another run is in progress: wait for it, stop it, or end this one with an error.
+        approval_expiry: How long a suspension waits before its pending calls are denied.
+    """
+    _check_options(overlap, approval_expiry)
+    if PLUGIN_MARK not in workflow.extern_functions():
+        raise ConfigurationError("open_run needs a worker whose client has StepwirePlugin.")
+    return WorkflowRun(invocation, overlap, approval_expiry)
+
+
+@partial(checked, label="open_run")
+def _check_options(overlap: Overlap, approval_expiry: Duration | None) -> None:
+    """Not the invocation, which a workflow with no type hints has as a dict."""
+
+
+def run_of_workflow() -> "WorkflowRun | None":
+    # On the instance, not in a context variable, so that signal handlers' activities find it too.
+    return getattr(workflow.instance(), _ATTRIBUTE, None)
+
+
+def current_generation() -> str:
+    # The previous run's id, since unlike this run's own it survives a reset.
+    return (workflow.info().continued_run_id or "")[-8:]
+
+
+def run_locally(name: str, argument: Any, result_type: type[T] | None = None) -> Awaitable[T]:
+    """One of our idempotent activities, with no trip through the task queue."""
+    return workflow.start_local_activity(
+        name,
+        argument,
+        result_type=result_type,
+        start_to_close_timeout=timedelta(minutes=2),
+        retry_policy=_UNTIL_IT_WORKS,
+    )
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Finish `work` even if the workflow is cancelled meanwhile. The next await hears of that."""
+    task, interrupted = asyncio.ensure_future(work), False
+    while not task.done():
+        try:
+            await workflow.wait([task])
+        except asyncio.CancelledError:
+            interrupted = True
+    if interrupted and (current := asyncio.current_task()):
+        current.cancel()
+    return task.result()
+
+
+class WorkflowRun:
+    """An open run. Activities that start inside its block can call `open_step`."""
+
+    def __init__(
+        self, invocation: Invocation, overlap: Overlap, approval_expiry: timedelta | None
+    ) -> None:
+        self._invocation = invocation
+        self._overlap = overlap
+        self._expiry = approval_expiry.total_seconds() if approval_expiry else None
+        self._suspending = False
+        self._over_before_it_began = False
+        self._activity_count = 0
+        self._id_uses: Counter[str] = Counter()
+        self._seals: list[Awaitable[None]] = []
+        self._self_sealing: set[str] = set()
+        self._tool_activities: set[str] = set()
+
+    def suspend(self) -> None:
+        """Suspend on leaving the block. Clients may then answer each call that has no result."""
+        self._suspending = True
+
+    async def execute_tool(
+        self, activity: str | Callable[..., Any], call: ToolCall, **options: Any
+    ) -> Any:
+        """Run an activity that takes `call`. If it fails for good, that becomes the call's error.
+
+        Returns the activity's result, or None after such a failure. `options` are those of
+        `workflow.execute_activity`.
+        """
+        activity_id = self._admit_activity()
+        options = {"summary": call.name, **options}
+        self._tool_activities.add(activity_id)
+        try:
+            return await workflow.execute_activity(
+                activity, call, activity_id=activity_id, **options
+            )
+        except ActivityError as error:
+            if is_run_cancelled(error) or is_cancelled_exception(error):
+                raise
+            # Takes the step over, which also shuts out a late result.
+            step_id, rank = self._step_id(activity_id), attempt_rank(workflow.now())
+            failure = payloads.ToolFailure(call.id, step_id, rank, describe(error))
+            return await run_locally(payloads.TOOL_FAILED, failure)
+
+    async def __aenter__(self) -> "WorkflowRun":
+        set_subject(current_subject() or Subject())
+        seal_rank = attempt_rank(workflow.now()) if current_generation() else None
+        opening = payloads.OpenRunInput(self._invocation, seal_rank)
+        opened = await uninterrupted(run_locally(payloads.OPEN, opening, OpenRunResult))
+        self._ref = opened.ref
+        self.id = opened.ref.run_id
+        set_subject(Subject(opened.ref.session_name, self.id))
+        self.invocation_id = opened.ref.invocation_id
+        self.caller = opened.caller
+        """Who asked for the run."""
+        self.resumed = opened.resumed
+        """Whether this workflow carries on from a suspension."""
+        self.retries = opened.retries
+        """The failed or stopped run from whose finished steps this one carries on, if any."""
+        self.approved_calls = opened.approved_calls
+        """The calls that were approved during that suspension, for this workflow to run."""
+        self._guarding = asyncio.create_task(self._start_guard())
+        try:
+            await asyncio.sleep(0)  # lets a cancel that came during the opening land here
+            await self._take_turn(opened)
+        except (Exception, asyncio.CancelledError) as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        setattr(workflow.instance(), _ATTRIBUTE, self)
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        if error and not isinstance(error, Exception | asyncio.CancelledError):
+            return False  # continue-as-new, or eviction from the worker's cache
+        setattr(workflow.instance(), _ATTRIBUTE, None)
+        stopped = error is not None and is_run_cancelled(error)
+        for seal in self._seals:
+            await uninterrupted(seal)
+        if error is None:
+            await self._close("suspend" if self._suspending else "complete")
+        elif stopped or is_cancelled_exception(error):
+            await self._close("cancelled")
+        elif not workflow_will_retry(error):
+            await self._close("error", describe(error))
+        return stopped
+
+    async def _take_turn(self, opened: OpenRunResult) -> None:
+        verdict = "cancelled" if opened.cancelled else "go"
+        if opened.must_wait and not opened.cancelled:
+            verdict = await workflow.execute_activity(
+                payloads.WAIT,
+                payloads.WaitInput(self._ref, self._overlap),
+                start_to_close_timeout=timedelta(days=1),
+                heartbeat_timeout=timedelta(seconds=10),
+                retry_policy=_UNTIL_IT_WORKS,
+            )
+        if verdict != "go":
+            await (self._close("error", BUSY) if verdict == "busy" else self._close("cancelled"))
+            self._over_before_it_began = True
+
+    async def _close(
+        self, ending: Literal["complete", "suspend", "cancelled", "error"], error: str | None = None
+    ) -> None:
+        if not self._over_before_it_began:
+            closing = payloads.CloseRunInput(self._ref, ending, error, self._expiry)
+            await uninterrupted(run_locally(payloads.CLOSE, closing))
+
+    async def _start_guard(self) -> None:
+        info = workflow.info()
+        with suppress(FailureError):  # it may be there already, after a reset
+            await workflow.start_child_workflow(
+                RunGuardWorkflow.run,
+                payloads.GuardInput(self._ref, info.workflow_type),
+                id=f"{info.workflow_id}-guard-{info.run_id[-8:]}",
+                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+            )
+
+    # The rest is for the plugin's interceptor.
+
+    def _admit_activity(self) -> str:
+        """An id for the next activity. A block cannot be skipped, so it is left from here."""
+        if self._over_before_it_began:
+            raise run_cancelled("The run was over before it began.")
+        self._activity_count += 1
+        return f"s{self._activity_count}"
+
+    def _slot_for(self, activity_id: str) -> str:
+        """Temporal lets a finished activity's id be used again, but a step's must be new."""
+        self._id_uses[activity_id] += 1
+        return f"{activity_id}~{uses}" if (uses := self._id_uses[activity_id]) > 1 else ""
+
+    def _step_id(self, activity_id: str) -> str:
+        return RunHeader(generation=current_generation()).step_id(self.invocation_id, activity_id)
+
+    def _seal_on_failure(self, handle: asyncio.Future[Any], name: str, activity_id: str) -> None:
+        """Once the workflow has been told of a failure, no late result may contradict it."""
+
+        def on_done(_: object) -> None:
+            error = None if handle.cancelled() else handle.exception()
+            if not isinstance(error, ActivityError) or run_of_workflow() is not self:
+                return
+            if not (is_run_cancelled(error) or is_cancelled_exception(error)):
+                rank = attempt_rank(workflow.now())
+                sealing = payloads.FailStepInput(self._ref, self._step_id(activity_id), rank)
+                self._seals.append(run_locally(payloads.FAIL_STEP, sealing))
+
+        if name not in self._self_sealing and activity_id not in self._tool_activities:
+            handle.add_done_callback(on_done)

@@ -1,0 +1,178 @@
+"""Reading a session's past: from the ledger as far as that goes, and the rest from the channel."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing
+from typing import NamedTuple
+
+from stepwire.channel.link import Link
+from stepwire.errors import LedgerUnavailable
+from stepwire.fold.conversation import Conversation
+from stepwire.fold.run import Run
+from stepwire.sessions.feeds.buffer import FoldBuffer, Version
+from stepwire.wire.codec import decode
+from stepwire.wire.events import AgentEvent, Answer, Input, RunEnd, RunStart, UserPart
+from stepwire.wire.history import Page, is_erasure
+from stepwire.wire.identity import AGENT_ID
+from stepwire.wire.message import Message
+
+log = logging.getLogger(__name__)
+
+Archive = Callable[[], Awaitable[Page]]
+"""Gives all that the ledger holds of one session, directly or through a gateway."""
+
+_LEDGER_WAIT = 2.0
+_OVERLAP_MS = 2000
+"""How much further back to read where a message may have been overtaken by later ones."""
+
+
+class Tail(NamedTuple):
+    """A channel's last messages, oldest first."""
+
+    messages: list[Message]
+    reaches: bool
+    """Whether the channel still goes back to the serial that was asked for."""
+
+    def has_lost(self, seen: Version) -> bool:
+        """Whether a version that was once seen is gone, other than by the session's deletion."""
+        return bool(seen.serial) and not any(
+            (message.serial == seen.serial and message.version >= seen.version)
+            or (is_erasure(message) and message.serial > seen.serial)
+            for message in self.messages
+        )
+
+
+class LoadedHistory(NamedTuple):
+    """`saved` is None if the ledger is out, and the channel seems to hold everything."""
+
+    saved: Page | None
+    tail: Tail
+
+    @property
+    def saved_through(self) -> str:
+        return self.saved.complete_through if self.saved else ""
+
+    @property
+    def messages(self) -> list[Message]:
+        through = self.saved_through
+        unsaved = [message for message in self.tail.messages if message.serial > through]
+        return [*(self.saved.messages if self.saved else ()), *unsaved]
+
+    def continues(self, mirror: FoldBuffer) -> bool:
+        """Whether it holds all that `mirror` has folded, and nothing from before that."""
+        serials = {message.serial for message in self.messages}
+        oldest_saved = self.saved.messages[0].serial if self.saved and self.saved.messages else ""
+        return (
+            {mirror.first_serial, mirror.last_serial} <= serials
+            and oldest_saved in ("", mirror.first_serial)
+            and (self.saved is None or self.saved_through >= mirror.saved_through)
+        )
+
+    def has_lost(self, seen: Version) -> bool:
+        """Whether a version that was once seen is in neither the ledger nor the channel."""
+        return seen.serial > self.saved_through and self.tail.has_lost(seen)
+
+    def cut_short(self, conversation: Conversation) -> list[Run]:
+        """The runs that are open where the tail begins, if the ledger goes further than that."""
+        if not (self.tail.reaches and self.saved and self.saved.messages):
+            return []
+        if (cut := self.tail.messages[0].serial) >= self.saved.messages[-1].serial:
+            return []
+        ended = {e.run_id for e in map(decode, self.tail.messages) if isinstance(e, RunEnd)}
+        return [
+            run
+            for run_id, run in conversation.runs_by_id.items()
+            if run.id == run_id
+            and run_id not in ended
+            and run.openings[0].serial <= cut
+            and (run.end is None or run.end.serial > cut)
+        ]
+
+    def is_broken(self, conversation: Conversation) -> bool:
+        """Whether something was lost between the ledger and the channel, by all that shows."""
+        if self.tail.reaches:
+            return False
+        through = self.saved_through
+        for run_id, run in conversation.runs_by_id.items():
+            state = conversation.state.runs.get(run_id)
+            if state and not state.suspension and run.openings[-1].serial <= through:
+                return True
+        return not _follows_on(self.tail.messages, conversation)
+
+
+async def read_tail(link: Link, name: str, until: str | None, back_to: str) -> Tail:
+    """The channel from `back_to`, or from its last erasure if that is later."""
+    messages: list[Message] = []
+    pages = link.history(name, until=until, page_size=50 if back_to else 1000)
+    async with aclosing(pages):
+        async for message in pages:
+            messages.append(message)
+            if message.serial <= back_to or is_erasure(message):
+                return Tail(messages[::-1], reaches=True)
+    return Tail(messages[::-1], reaches=False)
+
+
+async def read_unordered_tail(link: Link, name: str, until: str | None, back_to: str) -> Tail:
+    """`read_tail` with some overlap, for a channel that gives its messages in a region's order."""
+    messages: list[Message] = []
+    reached_at: int | None = None
+    async with aclosing(
+        link.history(name, until=until, page_size=200 if back_to else 1000)
+    ) as pages:
+        async for message in pages:
+            if reached_at is not None and message.timestamp < reached_at - _OVERLAP_MS:
+                break
+            messages.append(message)
+            if reached_at is None and (message.serial <= back_to or is_erasure(message)):
+                reached_at = message.timestamp
+    messages.sort(key=lambda message: message.serial)
+    erasures = [index for index, message in enumerate(messages) if is_erasure(message)]
+    return Tail(messages[max(erasures, default=0) :], reaches=reached_at is not None)
+
+
+async def no_archive() -> Page:
+    return Page()
+
+
+async def recall(
+    archive: Archive, read_back_to: Callable[[str], Awaitable[Tail]], first_serial: str
+) -> LoadedHistory:
+    """Do without a ledger that is slow or out, but only if the channel begins at the beginning.
+
+    `first_serial` is that of the oldest message that the reader already knows of, if any.
+    """
+    saved = asyncio.ensure_future(archive())
+    try:
+        await asyncio.wait([saved], timeout=_LEDGER_WAIT)
+        if not saved.done() or isinstance(saved.exception(), LedgerUnavailable):
+            tail = await read_back_to("")
+            has_first = not first_serial or any(m.serial == first_serial for m in tail.messages)
+            if has_first and _follows_on(tail.messages, Conversation()):
+                cause = saved.exception() if saved.done() else "The ledger is slow."
+                log.warning("Reading a session from its channel alone. %s", cause or "")
+                return LoadedHistory(None, tail)
+        page = await saved
+    finally:
+        saved.cancel()
+    return LoadedHistory(page, await read_back_to(page.complete_through))
+
+
+def has_orphans(conversation: Conversation) -> bool:
+    """Whether a message follows one that the conversation does not have."""
+    tree = conversation.tree
+    return any(node.parent and node.parent not in tree.owners for node in tree.siblings)
+
+
+def _follows_on(messages: list[Message], conversation: Conversation) -> bool:
+    """Whether the first of `messages` builds only on what `conversation` has."""
+    for event in map(decode, messages):
+        if isinstance(event, Answer) or (isinstance(event, UserPart) and event.run_id):
+            return event.run_id in conversation.runs_by_id
+        if isinstance(event, AgentEvent) and event.sender != AGENT_ID:
+            continue
+        if isinstance(event, Input | RunStart):
+            return not event.parent or event.parent in conversation.tree.owners
+        if isinstance(event, AgentEvent):
+            return event.run_id in conversation.runs_by_id
+    return True
