@@ -26,7 +26,7 @@ lint-python: .venv/installed
 .PHONY: histories long-run
 
 histories: .venv/installed
-	pytest -q tests/replay/record.py
+	pytest -q tests/unit/replay/record.py
 
 long-run: .venv/installed
 	python -m benchmarks.long_run
@@ -44,19 +44,19 @@ benchmarks/peer/workflow-bundle.js: benchmarks/peer/package-lock.json benchmarks
 .PHONY: soak fuzz test-hosted test-ably
 
 soak: .venv/installed
-	python -m tests.soak $(SOAK_OPTIONS)
+	python -m tests.faults.soak $(SOAK_OPTIONS)
 
 fuzz: .venv/installed client
 	STEPWIRE_FUZZ_EXAMPLES=$${STEPWIRE_FUZZ_EXAMPLES:-20000} \
-		pytest -q -n 2 --timeout=0 tests/relay/test_fuzz.py tests/fold/test_fuzz.py
+		pytest -q -n 2 --timeout=0 tests/integration/relay/test_fuzz.py tests/unit/fold/test_fuzz.py
 
 test-hosted: .venv/installed tests/stock/node_modules/.installed
-	STEPWIRE_TEST_HOSTED=1 pytest -q tests/guarantees
+	STEPWIRE_TEST_HOSTED=1 pytest -q tests/faults/guarantees
 
 test-ably: .venv/installed tests/stock/node_modules/.installed
 	@test -n "$$STEPWIRE_TEST_ABLY_KEY" || { echo "Set STEPWIRE_TEST_ABLY_KEY to a key of an" \
 		"Ably app whose 'test' namespace has the mutableMessages rule." >&2; exit 2; }
-	pytest -q -m "not needs_relay" tests/guarantees
+	pytest -q -m "not needs_relay" tests/faults/guarantees
 
 .venv/dependencies: pyproject.toml constraints.txt
 	test -x $(BIN)/uv || ($(PYTHON) -m venv .venv && $(BIN)/pip install --quiet uv)

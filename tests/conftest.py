@@ -14,7 +14,9 @@ def pytest_collection_modifyitems(items):
     """Tests that share servers go to one worker: those of a file, and all those of the page."""
     for item in items:
         file = item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group("page" if file.startswith("tests/page/") else file))
+        item.add_marker(
+            pytest.mark.xdist_group("page" if file.startswith("tests/e2e/page/") else file)
+        )
 
 
 @pytest.fixture

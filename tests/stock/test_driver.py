@@ -4,7 +4,7 @@ import pytest
 
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 
-pytestmark = pytest.mark.stack("tests.cli.app:agent")
+pytestmark = pytest.mark.stack("tests.e2e.cli.app:agent")
 
 
 def texts(client):

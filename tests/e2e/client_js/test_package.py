@@ -1,0 +1,86 @@
+"""The npm tarball, installed in an empty project, and the manual's examples run there."""
+
+import asyncio
+import gzip
+import json
+import re
+import subprocess
+
+import pytest
+
+from tests.e2e.client_js.driver import PACKAGE
+
+TOOLS = PACKAGE / "node_modules" / ".bin"
+MANUAL = (PACKAGE.parent / "docs" / "browser.md").read_text()
+SCRIPT, *COMPONENTS = re.findall(r"```tsx?\n(.*?)```", MANUAL, re.DOTALL)
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """It has the tarball and its one dependency, and none of the optional peers."""
+    directory = tmp_path_factory.mktemp("project")
+    (directory / "package.json").write_text('{"type": "module"}')
+    # The package's own scripts would rebuild `dist` while other tests read it.
+    tarball = run("npm", "pack", "--ignore-scripts", PACKAGE, cwd=directory).split()[-1]
+    run("npm", "install", "--prefer-offline", "--no-audit", "--no-fund", tarball, cwd=directory)
+    (directory / "main.ts").write_text(SCRIPT)
+    return directory
+
+
+def test_it_type_checks_with_nothing_else_installed(project):
+    options = {"strict": True, "module": "nodenext", "target": "es2022", "noEmit": True}
+    options["skipDefaultLibCheck"] = True  # TypeScript's own declarations; ours are checked
+    (project / "tsconfig.json").write_text(
+        json.dumps({"compilerOptions": options, "files": ["main.ts"]})
+    )
+
+    assert run(TOOLS / "tsc", cwd=project) == ""
+    assert not (project / "node_modules" / "react").exists()
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "limit"),
+    [
+        ("{ connect }", ["--external:ably"], 16_000),
+        ("*", ["--external:ably"], 16_500),
+        ("*", [], 61_000),
+    ],
+    ids=["connect", "everything", "with ably-js"],
+)
+def test_the_browser_bundle_stays_small(project, names, options, limit):
+    (project / "entry.js").write_text(f'export {names} from "stepwire";')
+    command = [TOOLS / "esbuild", "entry.js", "--bundle", "--minify", "--format=esm"]
+    bundle = run(*command, *options, cwd=project)
+
+    assert len(gzip.compress(bundle.encode())) <= limit
+
+
+@pytest.mark.asyncio(loop_scope="module")
+async def test_the_manuals_first_example_prints_the_reply(project, stack):
+    stack.model.on("Where is my order?", "On its way.")
+    source = SCRIPT.replace("http://127.0.0.1:8000", stack.gateway.url)
+    (project / "main.js").write_text(source)
+
+    assert await asyncio.to_thread(run, "node", "main.js", cwd=project) == "On its way.\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "markup"), [("Status", "<p>0 messages</p>"), ("Ask", "<button>ready</button>")]
+)
+def test_the_manuals_components_render_on_a_server_without_connecting(tmp_path, name, markup):
+    (component,) = (source for source in COMPONENTS if f"function {name}(" in source)
+    source = component + (
+        'import { renderToStaticMarkup } from "react-dom/server";\n'
+        "globalThis.fetch = () => process.exit(1);\n"
+        f'console.log(renderToStaticMarkup(<{name} name="a" />));'
+    )
+    (tmp_path / "status.tsx").write_text(source)
+    script = run(TOOLS / "esbuild", "status.tsx", "--jsx=automatic", cwd=tmp_path)
+
+    assert run("node", "--input-type=module", "--eval", script, cwd=PACKAGE) == f"{markup}\n"

@@ -1,0 +1,63 @@
+"""One `stepwire dev` and one browser serve all of these tests, so they share an event loop."""
+
+from pathlib import Path
+
+import pytest
+import pytest_asyncio
+
+from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.devtools.processes import Process
+from stepwire_temporal.devtools.temporal import neutral_environment
+from stepwire_temporal.testing import ScriptedModel
+from stepwire_temporal.testing.forking import ForkedCommand
+from tests.e2e.page.browser import Tab, chromium
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(scope="session")
+def model():
+    with ScriptedModel() as scripted:
+        yield scripted
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def url(model, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("page")
+    log, env = directory / "dev.log", neutral_environment() | model.env
+    with reserve_port() as port:
+        arguments = ["dev", "tests.e2e.page.app:agent", f"--port={port}", f"--data-dir={directory}"]
+        dev = Process("dev", lambda: ForkedCommand(arguments, env, log, ROOT), log, "is ready")
+        await dev.start()
+        yield http_url(LOOPBACK, port)
+        dev.close()
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def browser():
+    async with chromium() as launched:
+        yield launched
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def open_tab(browser, url):
+    """Opens a new conversation in a new profile or, `beside` a tab, that tab's in the same one."""
+    tabs = []
+
+    async def open_one(*, beside=None, **options):
+        options = {"viewport": {"width": 1280, "height": 720}} | options
+        context = beside.page.context if beside else await browser.new_context(**options)
+        tab = Tab(await context.new_page())
+        tabs.append(tab)
+        await tab.visit(beside.page.url if beside else url)
+        return tab
+
+    yield open_one
+    for context in {tab.page.context for tab in tabs}:
+        await context.close()
+    assert [fault for tab in tabs for fault in tab.faults] == []
+
+
+@pytest_asyncio.fixture(loop_scope="session")
+async def tab(open_tab):
+    return await open_tab()

@@ -1,0 +1,45 @@
+"""`python -m tests.faults.soak`: exits with 0 only if no guarantee was violated."""
+
+import argparse
+import asyncio
+import logging
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from stepwire.wire.events import StepStart
+from stepwire_temporal.testing import Stack
+from tests.apps.journal import Journal
+from tests.faults.soak.soak import APP, Soak
+
+
+async def main(turns, sessions, seed, directory):
+    journal, began = Journal(directory), time.monotonic()
+    async with Stack(APP, workers=0, gateways=2, env=journal.env, directory=directory) as stack:
+        soak = Soak(stack, journal, seed)
+        report = await soak.run(soak.random_scripts(turns), sessions)
+
+    endings = Counter(each.shown(turn)["status"] for each in report.evidence for turn in each.turns)
+    events = (event for each in report.evidence for event in each.log)
+    starts = [event.step_id for event in events if isinstance(event, StepStart)]
+    print(f"{endings.total()} turns in {time.monotonic() - began:.0f} s: {dict(endings)}")
+    print(f"{report.faults.total()} faults: {dict(report.faults)}")
+    print(f"{len(starts) - len(set(starts))} attempts were superseded")
+    findings = report.violations() | {"abandoned_sessions": report.abandoned}
+    for name, found in findings.items():
+        print(f"{len(found):5}  {name}", *(f"\n         {line}" for line in found[:10]))
+    return any(findings.values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=1000, help="at least this many")
+    parser.add_argument("--sessions", type=int, default=24, help="how many at once")
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    logging.disable(logging.WARNING)  # clients warn of each outage
+    directory = Path(tempfile.mkdtemp(prefix="stepwire-soak-"))
+    print(f"Logs and stores are in {directory}", flush=True)
+    sys.exit(asyncio.run(main(**vars(arguments), directory=directory)))

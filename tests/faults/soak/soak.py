@@ -1,0 +1,162 @@
+"""Many sessions at once, while one fault follows another.
+
+The seed fixes the kinds of turn and the faults. Where each fault lands is up to the clock.
+"""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from random import Random
+
+from temporalio.client import Client, RetryConfig
+
+from stepwire import ClientSession, StepwireError
+from stepwire.wire.codec import decode
+from tests.faults.soak.checks import CHECKS, Evidence
+from tests.faults.soak.faults import FAULTS, Saboteur
+from tests.faults.soak.turns import KINDS, Player
+from tests.support import calls, texts
+
+APP = "tests.apps.soak:agent"
+_PATIENCE = 120
+_KINDS_PER_SESSION = 8
+
+
+@dataclass
+class Report:
+    evidence: list[Evidence] = field(default_factory=list)
+    faults: Counter = field(default_factory=Counter)
+    abandoned: list[str] = field(default_factory=list)
+    """Why sessions were given up: a turn did not end, or a client's call failed."""
+
+    def violations(self):
+        return {
+            check.__name__: [found for evidence in self.evidence for found in check(evidence)]
+            for check in CHECKS
+        }
+
+
+class Soak:
+    """Takes a stack of `APP` with two gateways and no worker."""
+
+    def __init__(self, stack, journal, seed, *, faults=FAULTS, calm=8.0):
+        self.report = Report()
+        self._stack, self._journal, self._seed = stack, journal, seed
+        self._faults, self._calm = faults, calm
+        self._players = []
+
+    async def run(self, scripts, concurrency):
+        """Play each of `scripts`, a list of kinds of turn, in a session of its own."""
+        stack = self._stack
+        workers_line, self._viewers_line = [await stack.proxy(stack.relay) for _ in range(2)]
+        through_outages = RetryConfig(max_elapsed_time_millis=_PATIENCE * 1000, max_retries=0)
+        self._temporal = await Client.connect(stack.temporal.address, retry_config=through_outages)
+        await stack.add_worker()
+        await stack.add_worker(env={"STEPWIRE_RELAY_URL": workers_line.url})
+        saboteur = Saboteur(stack, Random(self._seed), workers_line, self._viewers_line)
+        numbered, done = enumerate(scripts), asyncio.Event()
+
+        async def play_on():
+            for number, kinds in numbered:
+                await self._session(Random(f"{self._seed}/{number}"), kinds)
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._sabotage(saboteur, done))
+            await asyncio.gather(*(play_on() for _ in range(concurrency)))
+            done.set()
+        # Only now has every stale attempt had its chance to do harm.
+        tool_runs = self._journal.entries("tool")
+        for evidence in self.report.evidence:
+            evidence.tool_runs = tool_runs
+        hung = [request for player in self._players for t in player.turns for request in t.hung]
+        await asyncio.gather(*(each.wait_for_disconnect() for each in hung), return_exceptions=True)
+        return self.report
+
+    def random_scripts(self, turns):
+        """Scripts, until `turns` messages have been sent."""
+        random = Random(self._seed)
+        while sum(len(player.turns) for player in self._players) < turns:
+            yield random.choices([*KINDS], [*KINDS.values()], k=_KINDS_PER_SESSION)
+
+    async def _sabotage(self, saboteur, done):
+        while not done.is_set():
+            (fault,) = saboteur.random.choices([*self._faults], [*self._faults.values()])
+            await saboteur.linger(self._calm)
+            await fault(saboteur)
+            self.report.faults[fault.__name__] += 1
+
+    async def _session(self, random, kinds):
+        stack, name = self._stack, self._stack.session_name()
+        through_proxy = stack.settings.model_copy(update={"relay_url": self._viewers_line.url})
+        async with AsyncExitStack() as cleanup:
+
+            async def connect(**options):
+                client = await _patiently(lambda: ClientSession(name, **options).__aenter__())
+                cleanup.push_async_callback(client.close)
+                return client
+
+            tab, other_tab = [await connect(gateway=gateway.url) for gateway in stack.gateways]
+            viewers = {
+                "live": tab,
+                "other": other_tab,
+                "cut": await connect(settings=through_proxy),
+            }
+            delivered = set()
+            cleanup.callback(asyncio.create_task(_note_serials(tab.updates(), delivered)).cancel)
+            self._players.append(player := Player(stack, self._temporal, random, tab, other_tab))
+            await self._play(player, kinds)
+
+            viewers["fresh"] = await connect(settings=stack.settings)
+            for viewer in viewers.values():
+                await _patiently(viewer._feed.refresh)
+            views = {role: _view(viewer) for role, viewer in viewers.items()}
+            seen = set(delivered)
+            log = await _patiently(lambda: _stored_events(viewers["fresh"]))
+        evidence = Evidence(player.turns, views, log, seen, [], player.forgeries_stored)
+        self.report.evidence.append(evidence)
+
+    async def _play(self, player, kinds):
+        for kind in kinds:
+            try:
+                async with asyncio.timeout(_PATIENCE):
+                    await kind(player)
+                    for turn in player.turns[-2:]:
+                        run = await player.tab.wait(turn.run_id)
+                        await player.tab.until(lambda run=run: run.end)
+            except (TimeoutError, StepwireError, IndexError) as error:
+                self.report.abandoned.append(f"{player.turns[-1].prompt} {kind.__name__} {error!r}")
+                return
+
+
+async def _patiently(attempt):
+    async with asyncio.timeout(_PATIENCE):
+        while True:
+            with suppress(StepwireError):
+                return await attempt()
+            await asyncio.sleep(0.1)
+
+
+async def _note_serials(updates, serials):
+    async for update in updates:
+        if update.event.serial:
+            serials.add(update.event.serial)
+
+
+async def _stored_events(viewer):
+    link = await viewer._feed.sync()
+    events = [decode(message) async for message in link.history(viewer.name, page_size=1000)]
+    return [event for event in reversed(events) if event]
+
+
+def _replied(run):
+    said = zip(run.messages, texts(run), strict=True)
+    return "".join(text for message, text in said if message["role"] == "assistant")
+
+
+def _view(viewer):
+    runs = {
+        run.id: {"status": run.status, "text": _replied(run), "calls": calls(run)}
+        for run in viewer.runs
+    }
+    return {"messages": viewer.messages, "runs": runs}

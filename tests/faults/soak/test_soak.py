@@ -1,0 +1,113 @@
+"""A very short soak, and proof that each of its checks can fail."""
+
+import asyncio
+from copy import copy, deepcopy
+from dataclasses import replace
+
+import pytest
+
+from stepwire.wire.events import Cancel, RunEnd, RunStart, StepEnd, StepStart
+from stepwire_temporal.testing import Stack
+from tests.apps.journal import Journal
+from tests.faults.soak import checks, faults, turns
+from tests.faults.soak.soak import APP, Soak
+
+QUICK_FAULTS = [faults.kill_relay, faults.lose_acknowledgements, faults.cut_viewers]
+
+
+@pytest.fixture(scope="module")
+def report(stepwire_temporal_server, tmp_path_factory):
+    """Each kind of turn once, in a session of its own."""
+    journal = Journal(tmp_path_factory.mktemp("soak"))
+    options = {"workers": 0, "gateways": 2, "temporal": stepwire_temporal_server}
+
+    remaining = [*QUICK_FAULTS]
+
+    async def each_fault_once(saboteur):
+        # Endless faults this close together would let a slow machine finish no turn.
+        if remaining:
+            await remaining.pop()(saboteur)
+
+    async def run():
+        async with Stack(APP, env=journal.env, **options) as stack:
+            soak = Soak(stack, journal, 1, faults={each_fault_once: 1}, calm=1.5)
+            return await soak.run([[turns.plain, kind] for kind in turns.KINDS], concurrency=6)
+
+    return asyncio.run(run())
+
+
+def test_a_short_soak_violates_nothing(report):
+    assert report.faults
+    assert (len(report.evidence), report.abandoned) == (len(turns.KINDS), [])
+    assert report.violations() == {check.__name__: [] for check in checks.CHECKS}
+
+
+def first(evidence, kind):
+    return next(event for event in evidence.log if isinstance(event, kind))
+
+
+def a_viewer_misses_a_message(evidence):
+    evidence.views["cut"]["messages"].pop()
+
+
+def two_attempts_are_shown(evidence):
+    evidence.shown(evidence.turns[0])["text"] *= 2
+
+
+def a_finished_step_starts_again(evidence):
+    end = next(e for e in evidence.log if isinstance(e, StepEnd) and e.reason == "complete")
+    evidence.log.append(StepStart(run_id=end.run_id, step_id=end.step_id))
+
+
+def a_step_runs_after_a_stop(evidence):
+    evidence.log.insert(0, Cancel(run_id=evidence.turns[0].run_id, serial="0"))
+
+
+def a_run_ends_twice(evidence):
+    evidence.log.append(replace(first(evidence, RunEnd), reason="error"))
+
+
+def an_input_gets_two_runs(evidence):
+    evidence.log.append(replace(first(evidence, RunStart), run_id="another"))
+
+
+def a_payment_has_no_approval(evidence):
+    evidence.tool_runs.append({"turn": evidence.turns[0].prompt, "name": "pay", "key": "k"})
+
+
+def a_result_has_no_call(evidence):
+    request = evidence.turns[0].requests[0] = copy(evidence.turns[0].requests[0])
+    request.body = {"messages": [*request.messages, {"role": "tool", "tool_call_id": "x"}]}
+
+
+def a_browser_ends_a_run(evidence):
+    first(evidence, RunEnd).sender = "anonymous~acrs"
+
+
+def a_delivered_event_is_lost(evidence):
+    evidence.log.remove(first(evidence, RunStart))
+
+
+DAMAGE = {
+    a_viewer_misses_a_message: checks.one_truth,
+    two_attempts_are_shown: checks.retries_leave_nothing,
+    a_finished_step_starts_again: checks.retries_leave_nothing,
+    a_step_runs_after_a_stop: checks.stop_always_stops,
+    a_run_ends_twice: checks.every_run_ends,
+    an_input_gets_two_runs: checks.decided_once,
+    a_payment_has_no_approval: checks.decided_once,
+    a_result_has_no_call: checks.prompts_are_valid,
+    a_browser_ends_a_run: checks.only_the_agent_speaks,
+    a_delivered_event_is_lost: checks.acknowledged_is_stored,
+}
+
+
+def test_each_check_can_fail(report):
+    sound = report.evidence[0]
+    requests = {id(request): request for turn in sound.turns for request in turn.requests}
+
+    for damage, check in DAMAGE.items():
+        evidence = deepcopy(sound, dict(requests))  # a request holds a lock, so it is shared
+        damage(evidence)
+        assert list(check(evidence)), damage.__name__
+    assert set(DAMAGE.values()) == set(checks.CHECKS)

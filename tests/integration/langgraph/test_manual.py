@@ -1,0 +1,35 @@
+"""The example and the manual's code, under `stepwire dev`."""
+
+import re
+from pathlib import Path
+
+from stepwire_temporal import App
+from stepwire_temporal.devtools.ports import LOOPBACK, reserve_port
+from stepwire_temporal.testing import ScriptedModel
+from stepwire_temporal.testing.model import ToolCall
+from tests.e2e.cli.conftest import forked
+
+__all__ = ["forked"]
+
+ROOT = Path(__file__).parents[3]
+
+
+def run_code_of(page):
+    names = {}
+    for source in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+        exec(source, names)
+    return names
+
+
+async def test_the_example_asks_before_it_refunds(forked, monkeypatch):
+    with ScriptedModel() as model, reserve_port() as port:
+        script = model.on("Refund order 1001", ToolCall("refund", {"order_id": "1001"}), "Done.")
+        app = f"{ROOT}/examples/langgraph/shop.py:graph"
+        await forked("dev", app, f"--port={port}", env=model.env).start()
+
+        answer = await run_code_of("threads.md")["refund_a_kettle"](f"http://{LOOPBACK}:{port}")
+
+        assert (answer, script.requests[1].tool_results) == ("Done.", ["Refunded order 1001."])
+        for name, value in model.env.items():
+            monkeypatch.setenv(name, value)
+        assert isinstance(run_code_of("langgraph.md")["app"], App)

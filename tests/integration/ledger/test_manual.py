@@ -1,0 +1,27 @@
+"""The examples in docs/ledger.md."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from stepwire_temporal.agent.trimming import fit
+from stepwire_temporal.testing.model import ToolCall
+
+MANUAL = (Path(__file__).parents[3] / "docs" / "ledger.md").read_text()
+
+
+@pytest.mark.stack("tests.integration.ledger.app:agent")
+async def test_the_examples_work(stack):
+    names = {}
+    for source in re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL):
+        exec(source, names)
+    question = "Attached file sales.csv (text/csv):\ncity,sales\nOslo,3\n\n\nSum it up."
+    stack.model.on(question, ToolCall("dump", {"size": 60_000}), "Three.")
+
+    content, (result,) = await names["share"](await stack.client())
+    prompt = [{"role": "user", "content": "x" * 3000}] * 51
+    trimmed = await fit(prompt, names["agent"].prompt_tokens, names["agent"].trim)
+
+    assert (content, len(result)) == (b"city,sales\nOslo,3\n", 60_000)
+    assert (len(trimmed), trimmed[1]["content"]) == (22, "(30 earlier messages are not shown.)")

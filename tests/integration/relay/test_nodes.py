@@ -1,0 +1,112 @@
+"""Several relays on one Valkey."""
+
+import asyncio
+
+import pytest
+
+from stepwire.relay.protocol import RESUMED, Op
+from tests.integration.relay.support import (
+    Relay,
+    RelayProcess,
+    append,
+    eventually,
+    free_port,
+    play_turn,
+    question,
+    run_event,
+    stream,
+)
+from tests.servers import Valkey
+
+
+@pytest.fixture(scope="module")
+def nodes(valkey):
+    store = valkey.new_url()
+    with Relay(store) as one, Relay(store) as two:
+        yield one, two
+
+
+async def test_racing_writers_give_every_viewer_one_order(nodes, channel):
+    async def write(node, mark):
+        async with node.client() as client:
+            for n in range(100):
+                await client.submit(channel, {"data": f"{mark}{n}"})
+            for _ in range(100):
+                await client.reply()
+
+    async with nodes[0].client() as left, nodes[1].client() as right:
+        await left.attach(channel)
+        await right.attach(channel)
+        await asyncio.gather(write(nodes[0], "a"), write(nodes[1], "b"))
+        orders = [[(await c.message())["data"] for _ in range(200)] for c in (left, right)]
+    assert orders[0] == orders[1] == await nodes[0].data(channel)
+    for mark in "ab":
+        assert [each for each in orders[0] if mark in each] == [f"{mark}{n}" for n in range(100)]
+
+
+async def test_the_rules_see_what_the_other_node_wrote(nodes, channel):
+    async with nodes[0].client() as one, nodes[1].client() as two:
+        await two.publish(channel, question(0))
+        serial = await play_turn(one, channel, 1, end=False)
+        await two.publish(channel, append(serial, "from the other node"))
+        await two.publish(channel, run_event("ai-run-end", 1))
+        assert (await one.refusal(channel, stream(1))).code == 40900
+
+        await asyncio.gather(one.submit(channel, question(2)), two.submit(channel, {"data": "x"}))
+        await asyncio.gather(one.reply(), two.reply())
+        start = run_event("ai-run-start", 2, id="base:0")
+        serials = await asyncio.gather(one.publish(channel, start), two.publish(channel, start))
+        assert serials[0] == serials[1]
+
+
+async def test_an_erasure_reaches_the_other_node(nodes, channel):
+    async with nodes[1].client() as client:
+        await play_turn(client, channel, 1)
+        await client.attach(channel)
+        await nodes[0].request("DELETE", f"/channels/{channel}")
+        assert not (await client.next(Op.ATTACHED))["flags"] & RESUMED
+        await play_turn(client, channel, 1)
+
+
+async def test_a_writer_moves_to_another_node_when_its_own_is_killed(nodes, channel):
+    survivor, words = nodes[0], [f"{n} " for n in range(400)]
+    async with survivor.client() as reader:
+        with RelayProcess(survivor.store) as doomed:
+            async with doomed.client() as writer:
+                serial = await play_turn(writer, channel, 1, end=False)
+                await reader.attach(channel)
+                for number, word in enumerate(words[:-1], 100):
+                    await writer.submit(channel, append(serial, word), number=number)
+                await writer.reply()
+                doomed.stop()
+        async with survivor.client(resume=writer.key) as writer:
+            for number, word in enumerate(words[1:], 101):
+                await writer.submit(channel, append(serial, word), number=number)
+            assert await reader.text_until("399 ") == "".join(words)
+    assert (await survivor.data(channel))[-1] == "".join(words)
+
+
+async def test_relays_outlast_a_killed_valkey(tmp_path):
+    valkey = Valkey(tmp_path, free_port())
+    valkey.start()
+    store = valkey.new_url()
+    try:
+        with Relay(store) as one, Relay(store) as two:
+            async with one.client() as writer, two.client() as reader:
+                await reader.attach("chat")
+                [serial] = await writer.publish("chat", {"data": "before "})
+                valkey.kill()
+                refusal = await writer.refusal("chat", append(serial, "lost "))
+                assert refusal.code == 50300
+                assert str(refusal) == "The relay's store failed; its log has the cause."
+                assert (await one.request("GET", "/readyz")).status_code == 503
+
+                async def ready():
+                    return (await one.request("GET", "/readyz")).is_success
+
+                valkey.start()
+                await eventually(ready)
+                await writer.publish("chat", append(serial, "after"))
+                assert await reader.text_until("after") == "before after"
+    finally:
+        valkey.kill()
