@@ -20,7 +20,7 @@ from benchmarks.servers.pipe_workflows import (
     WithWorkflowStream,
 )
 from benchmarks.tokens import Script, now, play
-from stepwire.channel.ably import AblyLink
+from stepwire.channel.relay import RelayLink
 from stepwire.wire.message import Message
 from stepwire_temporal import App, open_step
 from stepwire_temporal.cli.running import announce, run_until_stopped
@@ -88,14 +88,14 @@ async def short_sessions(job: Job) -> None:
 
 
 def _count_history() -> None:
-    read = AblyLink.history
+    read = RelayLink.history
 
-    async def counted(link: AblyLink, channel: str, **options: Any) -> AsyncIterator[Message]:
+    async def counted(link: RelayLink, channel: str, **options: Any) -> AsyncIterator[Message]:
         async for message in read(link, channel, **options):
             _history_read[channel] += 1
             yield message
 
-    AblyLink.history = counted
+    RelayLink.history = counted
 
 
 app = App(

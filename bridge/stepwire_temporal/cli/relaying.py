@@ -1,16 +1,14 @@
 """The relay as a context that is ready on entry, and drains on exit."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
-import httpx
-
 from stepwire.errors import ConfigurationError
-from stepwire.relay import serve
-from stepwire_temporal.devtools.ports import http_url, listen
+from stepwire.relay import Relay
+from stepwire.relay.server import listening
+from stepwire_temporal.devtools.ports import listen
 
 
 def relay_key() -> str:
@@ -23,35 +21,12 @@ def relay_key() -> str:
 
 
 @asynccontextmanager
-async def relay_service(*, host: str, port: int, **options: Any) -> AsyncIterator[None]:
-    listen(host, port).close()  # or another server's answer could pass for ours
+async def relay_service(
+    *, host: str, port: int, monitor_port: int | None = None, **options: Any
+) -> AsyncIterator[None]:
+    listen(host, port).close()  # for its advice on a busy port
     keys = os.environ.get("STEPWIRE_ENCRYPTION_KEYS")
     namespaces = os.environ.get("STEPWIRE_IMITATED_NAMESPACES", "").replace(",", " ").split()
-    serving = asyncio.create_task(
-        serve(host=host, port=port, encryption_keys=keys, namespaces=namespaces, **options)
-    )
-    owner = asyncio.current_task()
-    assert owner is not None
-
-    def fail_owner(_: object) -> None:
-        owner.cancel()
-
-    serving.add_done_callback(fail_owner)
-    try:
-        await _until_answering(f"{http_url(host, port)}/healthz")
+    relay = Relay(encryption_keys=keys, namespaces=namespaces, **options)
+    async with listening(relay, host, port, monitor_port):
         yield
-    finally:
-        serving.remove_done_callback(fail_owner)
-        serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await serving
-
-
-async def _until_answering(url: str) -> None:
-    # The URL is plain HTTP, and not verifying saves reading the certificate store.
-    async with httpx.AsyncClient(trust_env=False, verify=False) as http:
-        while True:
-            with suppress(httpx.TransportError):
-                await http.get(url)
-                return
-            await asyncio.sleep(0.01)

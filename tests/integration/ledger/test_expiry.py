@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from stepwire import ClientSession, LedgerUnavailable, Refused
-from stepwire.channel.ably import AblyLink
+from stepwire.channel.relay import RelayLink
 from stepwire.sessions.client.session import _user_parts
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal.testing.model import ToolCall
@@ -154,7 +154,7 @@ async def test_a_long_conversation(start_stack, stock, monkeypatch):
     await write_turns(stack.settings, "long", 150, varied=True)
     expected = [text for n in range(150) for text in (f"Question {n}", f"Answer {n}")]
 
-    read, history = [], AblyLink.history
+    read, history = [], RelayLink.history
 
     async def counting(self, channel, **options):
         async for message in history(self, channel, **options):
@@ -162,7 +162,7 @@ async def test_a_long_conversation(start_stack, stock, monkeypatch):
             yield message
 
     with monkeypatch.context() as patch:
-        patch.setattr(AblyLink, "history", counting)
+        patch.setattr(RelayLink, "history", counting)
         cold = FeedPool(stack.settings)
         async with cold.feed("short"), cold.feed("long") as feed:
             assert texts(feed.conversation) == expected

@@ -4,13 +4,13 @@ from datetime import timedelta
 
 from stepwire import AgentSession
 from tests.integration.ledger.support import write_turns
-from tests.integration.relay.support import KEY, Relay, eventually
+from tests.integration.relay.support import KEY, ServedRelay, eventually
 from tests.support import texts
 
 
 def brief_relay(stack):
     """A relay that keeps next to nothing, in place of the stack's own."""
-    relay = Relay(f"sqlite:///{stack.directory}/brief.db", retention=timedelta(seconds=0.1))
+    relay = ServedRelay(f"sqlite:///{stack.directory}/brief.db", retention=timedelta(seconds=0.1))
     stack.env |= {"STEPWIRE_RELAY_URL": relay.url, "STEPWIRE_KEY": KEY}
     return relay
 

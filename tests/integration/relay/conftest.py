@@ -2,27 +2,25 @@ import uuid
 
 import pytest
 
-from tests.integration.relay.support import Relay
+from tests.integration.relay.support import STORES, InProcessRelay, ServedRelay, store_maker
 
 
-@pytest.fixture(scope="session", params=["sqlite", "redis"])
-def new_store(request, tmp_path_factory):
-    if request.param == "redis":
-        return request.getfixturevalue("valkey").new_url
-    return lambda: f"sqlite:///{tmp_path_factory.mktemp('relay')}/relay.db"
+@pytest.fixture(params=STORES)
+def new_store(request):
+    return store_maker(request)
 
 
-@pytest.fixture(scope="session")
-def any_relay(new_store):
-    """A shared relay, on each store in turn."""
-    with Relay(new_store()) as relay:
+@pytest.fixture
+async def any_relay(new_store):
+    """A relay in process, on each store in turn."""
+    async with InProcessRelay(new_store()) as relay:
         yield relay
 
 
 @pytest.fixture(scope="session")
 def relay(tmp_path_factory):
-    """A shared relay, for what does not depend on the store."""
-    with Relay(f"sqlite:///{tmp_path_factory.mktemp('relay')}/relay.db") as relay:
+    """A shared relay on a port, for what does not depend on the store."""
+    with ServedRelay(f"sqlite:///{tmp_path_factory.mktemp('relay')}/relay.db") as relay:
         yield relay
 
 

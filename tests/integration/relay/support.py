@@ -15,11 +15,16 @@ from urllib.parse import quote, urlencode
 import httpx
 import jwt
 import msgpack
+import uvicorn
 import uvloop
+from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.routing import Router
+from websockets import ConnectionClosed
 from websockets.asyncio.client import connect
+from websockets.frames import Close
 
-from stepwire.relay import serve
+from stepwire.relay import Relay, serve
 from stepwire.relay.protocol import Op
 from stepwire.wire.history import SAVED
 
@@ -27,6 +32,7 @@ SECRET = "a-secret-that-is-long-enough-for-hmac"
 KEY = f"app.key:{SECRET}"
 BROWSER = ["publish", "subscribe", "history"]
 TIMEOUT = 15
+STORES = ["sqlite", "redis"]
 
 _TLS = httpx.create_ssl_context()  # never used, but slow to make for each client
 _MAIN = """
@@ -34,6 +40,14 @@ import sys, uvloop
 from stepwire.relay import serve
 uvloop.run(serve(key=sys.argv[1], port=int(sys.argv[2]), store=sys.argv[3]))
 """
+
+
+def store_maker(request):
+    """For a fixture over `STORES`: a function that gives the URL of an empty store."""
+    if request.param == "redis":
+        return request.getfixturevalue("valkey").new_url
+    directories = request.getfixturevalue("tmp_path_factory")
+    return lambda: f"sqlite:///{directories.mktemp('relay')}/relay.db"
 
 
 def free_port():
@@ -54,16 +68,128 @@ async def eventually(check):
             await asyncio.sleep(0.02)
 
 
-class Relay:
-    """A relay on a thread of its own."""
+class RelayUnderTest:
+    """What a test does with a relay, however that is run."""
+
+    @asynccontextmanager
+    async def client(self, token=None, *, socket_options=None, **query):
+        query = {"accessToken": token, **query} if token else {"key": KEY, **query}
+        async with self._connect(urlencode(query), socket_options or {}) as websocket:
+            client = Client(websocket, binary=query.get("format") == "msgpack")
+            client.greeting = await client.read()
+            yield client
+
+    async def request(self, method, path, token=None, headers=None, **options):
+        credential = (
+            f"Bearer {token}" if token else f"Basic {base64.b64encode(KEY.encode()).decode()}"
+        )
+        async with self._http() as http:
+            headers = {"Authorization": credential, **(headers or {})}
+            return await http.request(method, self.url + path, headers=headers, **options)
+
+    async def pages(self, channel, **query):
+        base, pages = f"/channels/{quote(channel, safe='')}", []
+        link = f"./messages?{urlencode(query)}"
+        while link:
+            response = (await self.request("GET", base + link[1:])).raise_for_status()
+            pages.append(response.json())
+            link = response.links.get("next", {}).get("url")
+        return pages
+
+    async def history(self, channel):
+        return list(itertools.chain(*await self.pages(channel, direction="forwards", limit=1000)))
+
+    async def data(self, channel):
+        return [message.get("data") for message in await self.history(channel)]
+
+    async def monitor(self, path):
+        async with self._http() as http:
+            return await http.get(self.monitor_url + path)
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families((await self.monitor("/metrics")).text)
+        samples = [sample for family in families for sample in family.samples]
+        [value] = [
+            s.value for s in samples if (s.name, s.labels) == (f"stepwire_relay_{name}", labels)
+        ]
+        return value
+
+
+class InProcessRelay(RelayUnderTest):
+    """A relay on the test's own event loop, with no port. It is the cheapest to start."""
+
+    def __init__(self, store, **options):
+        self.store, self.options = store, options
+        self.url = self.monitor_url = f"http://127.0.0.1:{free_port()}"  # where nothing listens
+
+    async def __aenter__(self):
+        self.app = Relay(key=KEY, store=self.store, url=self.url, **self.options)
+        self._running = self.app.lifespan()
+        await self._running.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception):
+        await self._running.__aexit__(None, None, None)
+
+    async def restart(self):
+        await self.__aexit__()
+        await self.__aenter__()
+
+    def _http(self):
+        routes = [*self.app.routes, *self.app.probes, self.app.metrics]
+        return httpx.AsyncClient(transport=httpx.ASGITransport(Router(routes)))
+
+    @asynccontextmanager
+    async def _connect(self, query, options):
+        socket = AsgiClient(self.app, query)
+        try:
+            assert (await socket.events.get())["type"] == "websocket.accept"
+            yield socket
+        finally:
+            await socket.close()
+
+
+class AsgiClient:
+    """A WebSocket to an ASGI app, with the methods of a `websockets` connection."""
+
+    def __init__(self, app, query):
+        self.events, self._sent = asyncio.Queue(), asyncio.Queue()
+        self.reading = asyncio.Event()
+        self.reading.set()
+        self._sent.put_nowait({"type": "websocket.connect"})
+        scope = {"type": "websocket", "path": "/", "query_string": query.encode()}
+        scope["headers"] = [(b"host", b"localhost")]
+        self._serving = asyncio.create_task(app(scope, self._sent.get, self._take))
+
+    async def _take(self, event):
+        await self.reading.wait()
+        self.events.put_nowait(event)
+
+    async def send(self, frame):
+        kind = "bytes" if isinstance(frame, bytes) else "text"
+        self._sent.put_nowait({"type": "websocket.receive", kind: frame})
+
+    async def recv(self):
+        if (event := await self.events.get())["type"] == "websocket.close":
+            self.close_code = event["code"]
+            raise ConnectionClosed(Close(event["code"], ""), None)
+        return event.get("bytes") or event["text"]
+
+    async def close(self):
+        self._sent.put_nowait({"type": "websocket.disconnect"})
+        await self._serving
+
+
+class ServedRelay(RelayUnderTest):
+    """`serve` on a thread of its own, for what needs a real socket."""
 
     def __init__(self, store, **options):
         self.store, self.options = store, options
         with socket.create_server(("127.0.0.1", 0)) as taken:
             self.port = taken.getsockname()[1]
-            options.setdefault("monitor_port", free_port())
+            self.monitor_port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.monitor_url = f"http://127.0.0.1:{options['monitor_port']}"
+        self.monitor_url = f"http://127.0.0.1:{self.monitor_port}"
 
     def __enter__(self):
         self.start()
@@ -95,58 +221,36 @@ class Relay:
             loop, task = asyncio.get_running_loop(), asyncio.current_task()
             self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
             with suppress(asyncio.CancelledError):
-                await serve(key=KEY, port=self.port, store=self.store, **self.options)
+                ports = {"port": self.port, "monitor_port": self.monitor_port}
+                await serve(key=KEY, store=self.store, **ports, **self.options)
 
         self._thread = threading.Thread(target=lambda: uvloop.run(run()), daemon=True)
         self._thread.start()
 
-    @asynccontextmanager
-    async def client(self, token=None, *, socket_options=None, **query):
-        query = {"accessToken": token, **query} if token else {"key": KEY, **query}
-        url = f"ws://127.0.0.1:{self.port}/?{urlencode(query)}"
-        options = {"close_timeout": 0.1, "max_queue": None, "proxy": None, **(socket_options or {})}
-        async with connect(url, **options) as websocket:
-            client = Client(websocket, binary=query.get("format") == "msgpack")
-            client.greeting = await client.read()
-            yield client
+    def _http(self):
+        return httpx.AsyncClient(verify=_TLS, timeout=TIMEOUT)
 
-    async def request(self, method, path, token=None, headers=None, **options):
-        credential = (
-            f"Bearer {token}" if token else f"Basic {base64.b64encode(KEY.encode()).decode()}"
-        )
-        async with httpx.AsyncClient(verify=_TLS, timeout=TIMEOUT) as http:
-            headers = {"Authorization": credential, **(headers or {})}
-            return await http.request(method, self.url + path, headers=headers, **options)
-
-    async def pages(self, channel, **query):
-        base, pages = f"/channels/{quote(channel, safe='')}", []
-        link = f"./messages?{urlencode(query)}"
-        while link:
-            response = (await self.request("GET", base + link[1:])).raise_for_status()
-            pages.append(response.json())
-            link = response.links.get("next", {}).get("url")
-        return pages
-
-    async def history(self, channel):
-        return list(itertools.chain(*await self.pages(channel, direction="forwards", limit=1000)))
-
-    async def data(self, channel):
-        return [message.get("data") for message in await self.history(channel)]
-
-    async def monitor(self, path):
-        async with httpx.AsyncClient(verify=_TLS, timeout=TIMEOUT) as http:
-            return await http.get(self.monitor_url + path)
-
-    async def metric(self, name, **labels):
-        families = text_string_to_metric_families((await self.monitor("/metrics")).text)
-        samples = [sample for family in families for sample in family.samples]
-        [value] = [
-            s.value for s in samples if (s.name, s.labels) == (f"stepwire_relay_{name}", labels)
-        ]
-        return value
+    def _connect(self, query, options):
+        options = {"close_timeout": 0.1, "max_queue": None, "proxy": None, **options}
+        return connect(f"ws{self.url.removeprefix('http')}/?{query}", **options)
 
 
-class RelayProcess(Relay):
+class MountedRelay(ServedRelay):
+    """A relay under a prefix of someone's FastAPI app, on uvicorn as it comes."""
+
+    def _launch(self):
+        relay = Relay(key=KEY, store=self.store, **self.options)
+        app = FastAPI(lifespan=relay.lifespan, routes=[*relay.probes, relay.metrics])
+        app.mount("/a/prefix", relay)
+        self.monitor_url = f"http://127.0.0.1:{self.port}"
+        self.url = f"{self.monitor_url}/a/prefix"
+        server = uvicorn.Server(uvicorn.Config(app, port=self.port, log_config=None))
+        self._cancel = lambda: setattr(server, "should_exit", True)
+        self._thread = threading.Thread(target=lambda: uvloop.run(server.serve()), daemon=True)
+        self._thread.start()
+
+
+class RelayProcess(ServedRelay):
     """A relay in a process of its own, which `stop` kills."""
 
     def _launch(self):

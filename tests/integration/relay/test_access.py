@@ -6,7 +6,7 @@ from websockets import InvalidStatus
 
 from stepwire.relay.auth import Credential
 from stepwire.relay.protocol import Op
-from tests.integration.relay.support import BROWSER, KEY, SECRET, Relay, append, token
+from tests.integration.relay.support import BROWSER, KEY, SECRET, ServedRelay, append, token
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ async def test_a_signed_token_request_works_once(relay):
 
 async def test_only_listed_origins_and_loopback_hosts_get_in(sqlite_url):
     page = "http://localhost:8000"
-    with Relay(sqlite_url, origins=[page]) as relay:
+    with ServedRelay(sqlite_url, origins=[page]) as relay:
         asking = {"Origin": page, "Access-Control-Request-Method": "GET"}
         preflight = await relay.request("OPTIONS", "/time", headers=asking)
         assert preflight.headers["Access-Control-Allow-Origin"] == page
@@ -117,7 +117,7 @@ async def test_only_listed_origins_and_loopback_hosts_get_in(sqlite_url):
 async def test_credentials_reach_no_log(sqlite_url, caplog):
     caplog.set_level(logging.DEBUG)
     credential = token("alice")
-    with Relay(sqlite_url) as relay:
+    with ServedRelay(sqlite_url) as relay:
         async with relay.client(), relay.client(credential), relay.client(key=KEY + "x"):
             await relay.request("GET", f"/channels/a/messages?access_token={credential}")
     logged = [r.getMessage() for r in caplog.records if r.threadName != "MainThread"]

@@ -14,7 +14,7 @@ import redis
 from stepwire.relay.records import END, spell
 from stepwire.relay.stores import open_store, sqlite_scrub
 from stepwire.relay.stores.base import Commit
-from tests.integration.relay.support import Relay, append, eventually, free_port
+from tests.integration.relay.support import InProcessRelay, append, eventually, free_port
 from tests.servers import Valkey
 
 FORMATS = Path(__file__).parents[2] / "data" / "formats"
@@ -66,7 +66,7 @@ class Writer:
 
 
 async def test_sqlite_files_are_clear_when_the_deletion_is_answered(sqlite_url, tmp_path):
-    with Relay(sqlite_url) as relay:
+    async with InProcessRelay(sqlite_url) as relay:
         await write_secret(relay)
         assert b"secret" in on_disk(tmp_path)
         await relay.request("DELETE", "/channels/chat")
@@ -76,15 +76,14 @@ async def test_sqlite_files_are_clear_when_the_deletion_is_answered(sqlite_url, 
 
 @pytest.mark.parametrize("table", ["log", "messages"])
 async def test_a_deletion_clears_stray_copies_in_pages_that_are_in_use(sqlite_url, tmp_path, table):
-    with Relay(sqlite_url) as relay:
-        async with relay.client() as client:
-            await client.publish("other", {"data": "kept"})
+    async with InProcessRelay(sqlite_url) as relay, relay.client() as client:
+        await client.publish("other", {"data": "kept"})
     # SQLite leaves such a copy only now and then, as it moves a row, so this one is planted.
     with closing(sqlite3.connect(tmp_path / "relay.db", isolation_level=None)) as database:
         database.execute("PRAGMA secure_delete = OFF")
         database.execute(f"INSERT INTO {table} (channel, body) VALUES ('chat', 'a secret')")
         database.execute(f"DELETE FROM {table} WHERE channel = 'chat'")
-    with relay:
+    async with relay:
         assert b"secret" in on_disk(tmp_path)
         await relay.request("DELETE", "/channels/chat")
         assert b"secret" not in on_disk(tmp_path)
@@ -129,7 +128,7 @@ async def test_an_older_file_is_cleared_of_its_earlier_deletions(sqlite_url, tmp
         database.execute("INSERT INTO messages VALUES ('gone', '', ?)", [b"secret " * 10_000])
         database.execute("DELETE FROM messages WHERE channel = 'gone'")
     assert b"secret" in on_disk(tmp_path)
-    with Relay(sqlite_url) as relay:
+    async with InProcessRelay(sqlite_url) as relay:
         assert b"secret" not in on_disk(tmp_path)
         await relay.request("DELETE", "/channels/other")
         assert (await relay.data("chat"))[:2] == ["question 0", "question 1"]
@@ -137,9 +136,10 @@ async def test_an_older_file_is_cleared_of_its_earlier_deletions(sqlite_url, tmp
 
 async def test_valkey_writes_its_files_anew(tmp_path):
     with Valkey(tmp_path, free_port(), "--rdbcompression", "no") as valkey:
-        with Relay(store := valkey.new_url()) as relay, redis.Redis.from_url(store) as server:
+        async with InProcessRelay(store := valkey.new_url()) as relay:
             await write_secret(relay)
-            server.save()
+            with redis.Redis.from_url(store) as server:
+                server.save()
             assert b"secret" in (tmp_path / "dump.rdb").read_bytes()
             assert b"secret" in on_disk(tmp_path / "appendonlydir")
             await relay.request("DELETE", "/channels/chat")
@@ -150,5 +150,5 @@ async def test_valkey_writes_its_files_anew(tmp_path):
             await eventually(cleared)
         valkey.kill()
         valkey.start()
-        with Relay(store) as relay:
+        async with InProcessRelay(store) as relay:
             assert await relay.data("other") == ["kept"]

@@ -17,7 +17,7 @@ from stepwire.relay import records, serve
 from stepwire.relay.protocol import RESUMED
 from tests.integration.relay.support import (
     KEY,
-    Relay,
+    InProcessRelay,
     RelayProcess,
     append,
     free_port,
@@ -79,21 +79,21 @@ async def test_a_full_disk_is_refused_until_there_is_room(sqlite_url):
 
 
 async def test_serials_rise_when_the_clock_goes_back(new_store, monkeypatch):
-    with Relay(new_store()) as relay:
+    async with InProcessRelay(new_store()) as relay:
         with monkeypatch.context() as patch:
             tomorrow = records.position_at(time.time() + 86400)
             patch.setattr(records, "position_at", lambda _: tomorrow)
             async with relay.client() as client:
                 before = await client.publish("chat", {"data": "x"})
         await relay.request("DELETE", "/channels/chat")
-        relay.restart()
+        await relay.restart()
         async with relay.client() as client:
             assert await client.publish("chat", {"data": "x"}) > before
 
 
 async def test_two_relays_cannot_share_a_file(sqlite_url):
-    with Relay(sqlite_url) as relay:
-        relay.restart()  # it must hold the lock of an existing file before it first writes
+    async with InProcessRelay(sqlite_url) as relay:
+        await relay.restart()  # it must hold the lock of an existing file before it first writes
         with pytest.raises(ConfigurationError, match="in use by another relay"):
             await asyncio.wait_for(serve(key=KEY, port=free_port(), store=sqlite_url), 10)
 
@@ -106,7 +106,7 @@ async def test_format_1_is_still_read(new_store):
         with redis.Redis.from_url(store) as client:
             for line in (FORMATS / "relay-1.redis.txt").read_text().splitlines():
                 client.execute_command(*line.split("\t"))
-    with Relay(store) as relay:
+    async with InProcessRelay(store) as relay:
         async with relay.client() as client:
             history = await relay.history("chat")
             assert await client.publish("chat", question(0, id="base:0")) == [history[0]["serial"]]
@@ -115,7 +115,7 @@ async def test_format_1_is_still_read(new_store):
 
 
 async def test_a_newer_format_is_refused(new_store):
-    with Relay(store := new_store()):
+    async with InProcessRelay(store := new_store()):
         pass
     if store.startswith("sqlite"):
         with closing(sqlite3.connect(store.removeprefix("sqlite:///"))) as database:

@@ -2,11 +2,8 @@ import asyncio
 
 import pytest
 
-from stepwire.channel.ably import AblyLink
-from stepwire.channel.tokens import agent_token
 from stepwire.relay.protocol import HAS_BACKLOG, RESUMED, Op
-from stepwire.settings import Settings
-from tests.integration.relay.support import BROWSER, KEY, append, play_turn, run_event, token
+from tests.integration.relay.support import BROWSER, append, play_turn, run_event, token
 
 
 def data_of(pages):
@@ -100,21 +97,3 @@ async def test_an_attach_can_bring_the_last_messages(any_relay, channel, count, 
     newest_first = [str(number) for number in reversed(range(count))]
     assert data_of([recent["messages"]]) == [newest_first[:8]]
     assert recent["more"] is more
-
-
-@pytest.mark.parametrize(
-    ("count", "size"), [(3, 1), (8, 1), (25, 1), (3, 40_000)], ids=["few", "8", "many", "large"]
-)
-async def test_a_link_reads_each_message_before_its_attach_once(relay, channel, count, size):
-    sent = [f"{number:0{size}}" for number in range(count)]
-    access = Settings(key=KEY, relay_url=relay.url).require_channel()
-    link = AblyLink(agent_token(access), renew=None)
-    async with relay.client() as client:
-        for text in sent:
-            await client.publish(channel, {"data": text})
-        await link.open()
-        attachment = await link.attach(channel, lambda _: None)
-        await client.publish(channel, {"data": "after the attach"})
-    read = [each.data async for each in link.history(channel, until=attachment.position)]
-    await link.close()
-    assert read == sent[::-1]

@@ -3,14 +3,21 @@
 import pytest
 
 from stepwire.relay.protocol import RESUMED, Op
-from tests.integration.relay.support import BROWSER, Relay, append, play_turn, run_event, token
+from tests.integration.relay.support import (
+    BROWSER,
+    InProcessRelay,
+    append,
+    play_turn,
+    run_event,
+    token,
+)
 
 BURST = [{"data": "x"}] * 50
 
 
-@pytest.fixture(scope="module")
-def hosted(tmp_path_factory):
-    with Relay(f"sqlite:///{tmp_path_factory.mktemp('hosted')}/relay.db", hosted=True) as relay:
+@pytest.fixture
+async def hosted(sqlite_url):
+    async with InProcessRelay(sqlite_url, hosted=True) as relay:
         yield relay
 
 
@@ -72,11 +79,13 @@ async def test_a_namespace_without_the_rule_has_no_serials(hosted, name):
     assert "serial" not in (await hosted.history(name))[0]
 
 
-async def test_namespaces_can_be_chosen(tmp_path):
-    with Relay(f"sqlite:///{tmp_path}/relay.db", hosted=True, namespaces=["support"]) as relay:
-        async with relay.client() as client:
-            assert await client.publish("support:1", {"data": "x"}) != [None]
-            assert await client.publish("stepwire:child:1", {"data": "x"}) == [None]
+async def test_namespaces_can_be_chosen(sqlite_url):
+    async with (
+        InProcessRelay(sqlite_url, hosted=True, namespaces=["support"]) as relay,
+        relay.client() as client,
+    ):
+        assert await client.publish("support:1", {"data": "x"}) != [None]
+        assert await client.publish("stepwire:child:1", {"data": "x"}) == [None]
 
 
 async def test_each_connection_sees_its_own_message_ahead_of_one_that_it_crossed(

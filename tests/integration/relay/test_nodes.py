@@ -6,7 +6,7 @@ import pytest
 
 from stepwire.relay.protocol import RESUMED, Op
 from tests.integration.relay.support import (
-    Relay,
+    InProcessRelay,
     RelayProcess,
     append,
     eventually,
@@ -19,10 +19,10 @@ from tests.integration.relay.support import (
 from tests.servers import Valkey
 
 
-@pytest.fixture(scope="module")
-def nodes(valkey):
+@pytest.fixture
+async def nodes(valkey):
     store = valkey.new_url()
-    with Relay(store) as one, Relay(store) as two:
+    async with InProcessRelay(store) as one, InProcessRelay(store) as two:
         yield one, two
 
 
@@ -91,22 +91,26 @@ async def test_relays_outlast_a_killed_valkey(tmp_path):
     valkey.start()
     store = valkey.new_url()
     try:
-        with Relay(store) as one, Relay(store) as two:
-            async with one.client() as writer, two.client() as reader:
-                await reader.attach("chat")
-                [serial] = await writer.publish("chat", {"data": "before "})
-                valkey.kill()
-                refusal = await writer.refusal("chat", append(serial, "lost "))
-                assert refusal.code == 50300
-                assert str(refusal) == "The relay's store failed; its log has the cause."
-                assert (await one.request("GET", "/readyz")).status_code == 503
+        async with (
+            InProcessRelay(store) as one,
+            InProcessRelay(store) as two,
+            one.client() as writer,
+            two.client() as reader,
+        ):
+            await reader.attach("chat")
+            [serial] = await writer.publish("chat", {"data": "before "})
+            valkey.kill()
+            refusal = await writer.refusal("chat", append(serial, "lost "))
+            assert refusal.code == 50300
+            assert str(refusal) == "The relay's store failed; its log has the cause."
+            assert (await one.request("GET", "/readyz")).status_code == 503
 
-                async def ready():
-                    return (await one.request("GET", "/readyz")).is_success
+            async def ready():
+                return (await one.request("GET", "/readyz")).is_success
 
-                valkey.start()
-                await eventually(ready)
-                await writer.publish("chat", append(serial, "after"))
-                assert await reader.text_until("after") == "before after"
+            valkey.start()
+            await eventually(ready)
+            await writer.publish("chat", append(serial, "after"))
+            assert await reader.text_until("after") == "before after"
     finally:
         valkey.kill()

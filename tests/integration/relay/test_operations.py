@@ -11,7 +11,14 @@ from stepwire.errors import ConfigurationError
 from stepwire.relay import limits, serve
 from stepwire.relay.channel import Channel
 from stepwire.relay.protocol import Op
-from tests.integration.relay.support import KEY, Relay, eventually, free_port, play_turn, stream
+from tests.integration.relay.support import (
+    KEY,
+    ServedRelay,
+    eventually,
+    free_port,
+    play_turn,
+    stream,
+)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +65,7 @@ async def test_a_busy_port_is_named(relay, sqlite_url, setting):
 
 
 async def test_draining_acknowledges_everything_that_it_stores(sqlite_url):
-    with Relay(sqlite_url) as relay:
+    with ServedRelay(sqlite_url) as relay:
         assert (await relay.request("GET", "/healthz")).is_success
         async with relay.client() as client:
             for n in range(500):
@@ -76,7 +83,7 @@ async def test_draining_acknowledges_everything_that_it_stores(sqlite_url):
 async def test_idle_channels_and_silent_sockets_leave_memory(new_store, channel, monkeypatch):
     monkeypatch.setattr(limits, "TIDY_S", 0.02)
     monkeypatch.setattr(limits, "IDLE_CHANNEL_S", 0)
-    with Relay(new_store()) as relay:
+    with ServedRelay(new_store()) as relay:
         monkeypatch.setattr(limits, "HEARTBEAT_S", 0.05)
         async with relay.client() as silent:
             await silent.attach(channel)

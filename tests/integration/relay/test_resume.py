@@ -1,6 +1,6 @@
 from stepwire.relay import limits
 from stepwire.relay.protocol import RESUMED, Op
-from tests.integration.relay.support import Nack, Relay, append, eventually
+from tests.integration.relay.support import InProcessRelay, Nack, append, eventually
 
 
 async def test_a_channel_resumes_with_exactly_what_was_missed(any_relay, channel):
@@ -42,7 +42,7 @@ async def test_a_position_that_the_log_never_held_is_not_resumed(any_relay, chan
 async def test_a_position_past_the_resume_window_is_not_resumed(new_store, monkeypatch):
     monkeypatch.setattr(limits, "RESUME_WINDOW_S", 0)
     monkeypatch.setattr(limits, "TIDY_S", 0.02)
-    with Relay(new_store()) as relay:
+    async with InProcessRelay(new_store()) as relay:
         async with relay.client() as client:
             since = (await client.attach("chat"))["channelSerial"]
             await client.publish("chat", {"data": "missed"})

@@ -8,7 +8,7 @@ from stepwire.relay import limits
 from stepwire.relay.records import END, spell
 from tests.integration.relay.support import (
     BROWSER,
-    Relay,
+    InProcessRelay,
     append,
     event,
     eventually,
@@ -21,9 +21,9 @@ from tests.integration.relay.support import (
 RETENTION = timedelta(seconds=0.05)
 
 
-@pytest.fixture(scope="module")
-def brief(new_store):
-    with Relay(new_store(), retention=RETENTION) as relay:
+@pytest.fixture
+async def brief(new_store):
+    async with InProcessRelay(new_store(), retention=RETENTION) as relay:
         yield relay
 
 
@@ -117,13 +117,13 @@ async def test_only_the_agent_can_say_what_is_saved_and_only_of_the_past(brief, 
 
 
 async def test_what_is_saved_outlasts_a_restart(new_store):
-    with Relay(new_store()) as relay:
+    async with InProcessRelay(new_store()) as relay:
         async with relay.client() as agent:
             [asked] = await agent.publish("chat", question(1))
             await agent.publish("chat", question(2))
             await agent.publish("chat", saved(asked))
         relay.options["retention"] = RETENTION
-        relay.restart()
+        await relay.restart()
         await until_holds(relay, "chat", ["question 2"])
 
 
@@ -140,7 +140,7 @@ async def test_an_abandoned_turn_goes_after_its_grace_with_a_warning(
 
 
 async def test_the_imitation_of_hosted_ably_goes_by_age_alone(sqlite_url):
-    with Relay(sqlite_url, hosted=True, retention=RETENTION) as relay:
+    async with InProcessRelay(sqlite_url, hosted=True, retention=RETENTION) as relay:
         async with relay.client() as client:
             await client.publish("test:chat", question(1))
         await until_holds(relay, "test:chat", [])

@@ -11,7 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.integration.relay.support import TIMEOUT, Relay, append, event, question, run_event
+from tests.integration.relay.support import (
+    TIMEOUT,
+    InProcessRelay,
+    append,
+    event,
+    question,
+    run_event,
+)
 
 RUN = {"run-id": "run-1", "invocation-id": "run-1"}
 STEP = RUN | {"step-id": "step-1"}
@@ -60,40 +67,39 @@ def output(transport, **codec):
 
 
 async def test_all_but_a_steps_output_is_synced_before_its_acknowledgement(sqlite_url, disk):
-    with Relay(sqlite_url) as relay:
-        async with relay.client() as client:
+    async with InProcessRelay(sqlite_url) as relay, relay.client() as client:
 
-            async def synced(message):
-                [serial] = await client.publish("chat", message)
-                assert disk.survives(serial), message
-                return serial
+        async def synced(message):
+            [serial] = await client.publish("chat", message)
+            assert disk.survives(serial), message
+            return serial
 
-            await synced(question(1))
-            await synced(run_event("ai-run-start", 1))
-            step = STEP | {"step-start-serial": await synced(event("ai-step-start", STEP))}
+        await synced(question(1))
+        await synced(run_event("ai-run-start", 1))
+        step = STEP | {"step-start-serial": await synced(event("ai-step-start", STEP))}
 
-            syncs = disk.syncs
-            streaming = {"stream": "true", "stream-id": "text", "status": "streaming"}
-            [text] = await client.publish("chat", output(step | streaming, kind="text", id="text"))
-            [token] = await client.publish("chat", append(text, "Hello"))
-            call = {"toolCallId": "call", "toolName": "refund"}
-            await client.publish("chat", output(step, kind="tool-input", **call))
-            assert disk.syncs == syncs
-            assert not disk.survives(token)
+        syncs = disk.syncs
+        streaming = {"stream": "true", "stream-id": "text", "status": "streaming"}
+        [text] = await client.publish("chat", output(step | streaming, kind="text", id="text"))
+        [token] = await client.publish("chat", append(text, "Hello"))
+        call = {"toolCallId": "call", "toolName": "refund"}
+        await client.publish("chat", output(step, kind="tool-input", **call))
+        assert disk.syncs == syncs
+        assert not disk.survives(token)
 
-            await synced(event("ai-step-end", step | {"step-reason": "complete"}))
-            assert disk.survives(token)
-            await synced(output(RUN, kind="tool-approval-request", approvalId="ask", **call))
-            await synced(run_event("ai-run-suspend", 1))
-            decision = {"kind": "tool-approval-response", "toolCallId": "call", "approved": "true"}
-            await synced(event("ai-input", RUN | REPLY | {"event-id": "answer"}, decision))
-            await synced(event("ai-cancel", RUN))
-            await synced(run_event("ai-run-end", 1))
-            await synced({"data": "not part of a turn"})
+        await synced(event("ai-step-end", step | {"step-reason": "complete"}))
+        assert disk.survives(token)
+        await synced(output(RUN, kind="tool-approval-request", approvalId="ask", **call))
+        await synced(run_event("ai-run-suspend", 1))
+        decision = {"kind": "tool-approval-response", "toolCallId": "call", "approved": "true"}
+        await synced(event("ai-input", RUN | REPLY | {"event-id": "answer"}, decision))
+        await synced(event("ai-cancel", RUN))
+        await synced(run_event("ai-run-end", 1))
+        await synced({"data": "not part of a turn"})
 
 
 async def test_tokens_are_synced_on_request(sqlite_url, disk):
-    with Relay(f"{sqlite_url}?synchronous=full") as relay:
+    async with InProcessRelay(f"{sqlite_url}?synchronous=full") as relay:
         async with relay.client() as client:
             [text] = await client.publish("chat", {"data": ""})
             [token] = await client.publish("chat", append(text, "Hello"))
@@ -101,25 +107,29 @@ async def test_tokens_are_synced_on_request(sqlite_url, disk):
 
 
 async def test_a_slow_sync_holds_up_no_other_channels_tokens(sqlite_url, disk):
-    with Relay(sqlite_url) as relay:
-        async with relay.client() as user, relay.client() as other, relay.client() as agent:
-            [text] = await agent.publish("streaming", {"data": ""})
-            disk.may_sync.clear()
-            disk.is_syncing.clear()
-            first = asyncio.create_task(user.publish("chat", question(1)))
-            assert await asyncio.to_thread(disk.is_syncing.wait, TIMEOUT)
-            second = asyncio.create_task(other.publish("other", question(1)))
-            for word in ("one ", "two ", "three"):
-                await agent.publish("streaming", append(text, word))
-            assert not (first.done() or second.done())
+    async with (
+        InProcessRelay(sqlite_url) as relay,
+        relay.client() as user,
+        relay.client() as other,
+        relay.client() as agent,
+    ):
+        [text] = await agent.publish("streaming", {"data": ""})
+        disk.may_sync.clear()
+        disk.is_syncing.clear()
+        first = asyncio.create_task(user.publish("chat", question(1)))
+        assert await asyncio.to_thread(disk.is_syncing.wait, TIMEOUT)
+        second = asyncio.create_task(other.publish("other", question(1)))
+        for word in ("one ", "two ", "three"):
+            await agent.publish("streaming", append(text, word))
+        assert not (first.done() or second.done())
 
-            disk.may_sync.set()
-            for [serial] in await asyncio.gather(first, second):
-                assert disk.survives(serial)
+        disk.may_sync.set()
+        for [serial] in await asyncio.gather(first, second):
+            assert disk.survives(serial)
 
 
 async def test_a_failed_sync_is_not_acknowledged_nor_is_its_repeat(sqlite_url, disk):
-    with Relay(sqlite_url) as relay:
+    async with InProcessRelay(sqlite_url) as relay:
         async with relay.client() as client:
             disk.error = OSError(errno.EIO, "Input/output error")
             for _ in range(2):

@@ -1,1 +1,1 @@
-"""The pub/sub channel: a narrow seam, and its implementation on the `ably` package."""
+"""The client's side of the pub/sub channel: `Link`, its three forms, and tokens."""

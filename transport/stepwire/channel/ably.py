@@ -1,39 +1,32 @@
-"""A `Link` on the `ably` package. Every gap in that package is dealt with here.
+"""A `Link` to hosted Ably, on the `ably` package.
 
-The package keeps the socket, acknowledgements, token renewal and REST. We take over the rest:
+It uses the package's public API, but for two gaps, which the tests show:
 
-- Its recovery can stall, hang a publish or append text twice, so a link ends at the first sign of
-  trouble, and whoever used it catches up from history on a new one.
-- Its channel objects drop a whole frame or page over one undecodable message, and hide the attach
-  position, so frames and history are read raw.
+- An attached channel object hides its position, drops a whole frame over one message that it cannot
+  take, and attaches again at each REST request. So attachments are made and read as raw frames.
+- A client always reconnects, and as it closes it logs the text of what it had yet to resend. So its
+  queue is emptied, and its next socket is taken from it.
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, urlsplit
 
-import httpx
 from ably import AblyException, AblyRealtime
-from ably.http import http as ably_http
+from ably.types.message import Message as AblyMessage
 from ably.types.tokendetails import TokenDetails
-from websockets import WebSocketException
 
-from stepwire.channel.link import IMITATION_PREFIX, Attachment, hosted_channel
-from stepwire.channel.pacing import Pacer
-from stepwire.channel.tls import tls_context
-from stepwire.channel.tokens import Token
-from stepwire.errors import ChannelUnavailable, ConfigurationError, Refused, StepwireError
-from stepwire.wire.message import Message
+from stepwire.channel.link import Attachment, BaseLink, Json, batch, server_error
+from stepwire.channel.tokens import Token, hosted_channel
+from stepwire.errors import ConfigurationError, Refused
+from stepwire.wire.message import Action, Message
 
-T = TypeVar("T")
-
-REQUEST_TIMEOUT = 10.0
-_ERROR, _ATTACH, _ATTACHED, _DETACH, _DETACHED, _MESSAGE = 9, 10, 11, 12, 13, 15
+# Ably allows 50 a second. Deliveries count against a like limit, and include what clients publish.
+_MESSAGES_PER_SECOND, _BURST = 36, 6
+_PING_SECONDS = 5.0
 _MUTABLE_MESSAGES_OFF, _ANOTHER_REGION = 93002, 40024
 _NEEDS_MUTABLE_MESSAGES = (
     "This channel's messages cannot be appended to (Ably error 93002). Switch on the "
@@ -41,119 +34,35 @@ _NEEDS_MUTABLE_MESSAGES = (
     "the part before it."
 )
 
-# It logs every refusal as an error, and URLs with tokens in them. We raise what matters.
-logging.getLogger("ably").propagate = False
 
+class AblyLink(BaseLink):
+    """A link to hosted Ably, or to a relay that imitates it."""
 
-class AblyLink:
-    """See `Link`."""
-
-    def __init__(self, token: Token, renew: Callable[[], Awaitable[Token]]) -> None:
-        self.lost = asyncio.Event()
-        self._is_hosted = token.relay_url is None
-        self._place = token.relay_url or "hosted Ably"
-        self._failure: StepwireError = ChannelUnavailable(f"No connection to {self._place}.")
-        self._receivers: dict[str, Callable[[Message], None]] = {}
-        self._replies: dict[str, asyncio.Future[dict[str, Any]]] = {}
-        self._attach_options = {"params": {"stepwireRecent": "1"}} if token.relay_url else {}
-        self._recent: dict[str, dict[str, Any] | None] = {}
-        """The newest history of each channel, if that came with its attachment."""
-        self._deadlines: set[asyncio.Timeout] = set()
-        self._pacer: Pacer | None = None
-        self._closing: asyncio.Task[None] | None = None
-
-        async def renewed(_: Any) -> Any:
-            return _token_details(await renew())
-
-        self._client = _realtime(
-            auto_connect=False,
-            token_details=_token_details(token),
-            auth_callback=renewed,
-            **_relay_options(token.relay_url),
-        )
-        self._manager = self._client.connection.connection_manager
-        self._manager.on_channel_message = self._on_frame
-
-    async def open(self) -> None:
-        connected = asyncio.Event()
-
-        def on_state(change: Any) -> None:
-            if change.current == "connected":
-                connected.set()
-            elif change.current != "connecting":
-                self._lose(change.reason)
-
-        self._manager.on("connectionstate", on_state)
-        self._manager.on("transport.pending", self._watch_transport)
-        self._client.connect()
-        try:
-            await self._bounded(connected.wait())
-        except BaseException:
-            self._lose()
-            raise
-        self._is_hosted |= (self._manager.connection_id or "").startswith(IMITATION_PREFIX)
-
-    def _channel(self, session: str) -> str:
-        return hosted_channel(session) if self._is_hosted else session
-
-    def _watch_transport(self, transport: Any) -> None:
-        # The package notices a refused or dropped socket only by timeout.
-        def watch_socket() -> None:
-            transport.ws_connect_task.add_done_callback(lambda _: loop.call_later(0.01, self._lose))
-
-        loop = asyncio.get_running_loop()
-        loop.call_soon(watch_socket)
-        restart_idle_timer = transport.on_activity
-
-        # It starts a timer task for every frame, though a running timer checks the time anyway.
-        def on_activity() -> None:
-            transport.last_activity = time.time() * 1000
-            if transport.idle_timer is None:
-                restart_idle_timer()
-
-        transport.on_activity = on_activity
-        handle_any_frame = transport.on_protocol_message
-
-        # It also spells out every frame for a debug log, whether or not that is on.
-        async def on_protocol_message(frame: dict[str, Any]) -> None:
-            if frame.get("action") == _MESSAGE:
-                on_activity()
-                self._on_frame(frame)
-            else:
-                await handle_any_frame(frame)
-
-        transport.on_protocol_message = on_protocol_message
+    _paced_until = 0.0
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
-        channel = self._channel(channel)
-        self._receivers[channel] = deliver
-        reply = await self._ask({"action": _ATTACH, "channel": channel, **self._attach_options})
-        if reply["action"] != _ATTACHED:
-            self._receivers.pop(channel, None)
-            raise _translate(AblyException.from_dict(reply.get("error") or {}))
-        guarded = "stepwireRules" in (reply.get("params") or {})
-        if not guarded and self._pacer is None:
-            self._pacer = Pacer()
-        self._recent[channel] = reply.get("recent")
-        return Attachment(reply.get("channelSerial"), guarded)
+        reply = await self._attach(hosted_channel(channel), deliver)
+        return Attachment(reply.get("channelSerial"), False)
 
     async def detach(self, channel: str) -> None:
-        channel = self._channel(channel)
-        self._receivers.pop(channel, None)
-        self._recent.pop(channel, None)
-        await self._bounded(self._send({"action": _DETACH, "channel": channel}))
+        await super().detach(hosted_channel(channel))
 
     async def publish(
         self, channel: str, messages: Sequence[Message], batch_id: str | None = None
     ) -> list[str]:
-        raw = [message.to_ably() for message in messages]
-        if batch_id:
-            for index, message in enumerate(raw):
-                message["id"] = f"{batch_id}:{index}"
-        if self._pacer:
-            await self._pacer.admit(len(raw))
-        frame = {"action": _MESSAGE, "channel": self._channel(channel), "messages": raw}
-        serials: list[str] = (await self._bounded(self._send(frame))).serials
+        await self._pace(len(messages))
+        target = self._client.channels.get(hosted_channel(channel))
+        self._client.channels.release(target.name)  # or the client would keep one for each session
+        fields = ("id", "name", "data", "encoding", "extras", "serial")
+        raw = [
+            AblyMessage(client_id=each.get("clientId"), **{key: each.get(key) for key in fields})
+            for each in batch(messages, batch_id)
+        ]
+        if action := messages[0].action:
+            changes = {Action.APPEND: target.append_message, Action.DELETE: target.delete_message}
+            changed = await self._call(changes.get(action, target.update_message), raw[0])
+            return [changed.version_serial]
+        serials: list[str] = (await self._call(target.publish, raw)).serials
         if batch_id and not (serials and all(serials)):
             raise ConfigurationError(_NEEDS_MUTABLE_MESSAGES)
         return serials
@@ -161,114 +70,89 @@ class AblyLink:
     async def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:
-        channel, oldest = self._channel(channel), ""
-        if until and (recent := self._recent.pop(channel, None)):
-            for message in map(Message.from_ably, recent["messages"]):
-                yield message
-                oldest = message.serial
-            if not recent["more"]:
-                return
-        path = f"/channels/{quote(channel, safe='')}/messages"
+        path = f"/channels/{quote(hosted_channel(channel), safe='')}/messages"
         query = {"limit": page_size} | ({"fromSerial": until} if until else {})
-        page = await self._bounded(self._client.request("GET", path, version="5", params=query))
+        page = await self._call(self._client.request, "GET", path, "5", query)
         given: set[str] = set()
         while page is not None:
             if not page.success:
                 code = int(page.error_code or page.status_code * 100)
-                if code == _ANOTHER_REGION and until:  # only the attachment's own knows `until`
-                    async with aclosing(self.history(channel, page_size=page_size)) as unbounded:
-                        async for message in unbounded:
-                            if message.serial not in given:
-                                yield message
-                    return
-                raise _translate(AblyException(page.error_message, page.status_code, code))
+                if code != _ANOTHER_REGION or not until:
+                    raise server_error(code, page.status_code, page.error_message)
+                # Only the attachment's own region knows `until`.
+                async with aclosing(self.history(channel, page_size=page_size)) as unbounded:
+                    async for message in unbounded:
+                        if message.serial not in given:
+                            yield message
+                return
             for message in map(Message.from_ably, page.items):
-                if not oldest or message.serial < oldest:
-                    given.add(message.serial)
-                    yield message
-            page = await self._bounded(page.next())
+                given.add(message.serial)
+                yield message
+            page = await self._call(page.next)
 
     async def erase(self, channel: str) -> None:
-        path = f"/channels/{quote(self._channel(channel), safe='')}"
-        await self._bounded(self._client.http.delete(path))
+        raise Refused("Hosted Ably cannot erase a channel.")
 
-    async def close(self) -> None:
-        self._lose()
-        if self._closing:
-            await asyncio.wait([self._closing], timeout=1)
+    async def _run(self) -> None:
+        async def renewed(_: Any) -> Any:
+            return _token_details(await self._renew())
 
-    async def _send(self, frame: dict[str, Any]) -> Any:
-        return await self._manager.send_protocol_message(frame)
-
-    async def _ask(self, frame: dict[str, Any]) -> dict[str, Any]:
-        reply: asyncio.Future[dict[str, Any]] = asyncio.Future()
-        self._replies[frame["channel"]] = reply
+        self._client = await asyncio.to_thread(  # it loads the certificate store
+            AblyRealtime,
+            loop=asyncio.get_running_loop(),
+            auto_connect=False,
+            token_details=_token_details(self._token),
+            auth_callback=renewed,
+            fallback_hosts=[],  # trying those would block the event loop
+            **_imitation_options(self._token.relay_url),
+        )
+        manager = self._manager = self._client.connection.connection_manager
+        manager.on_channel_message = lambda frame: self._route(frame.get("channel"), frame)
+        self._client.connection.on(self._note_state)
+        self._client.connect()
         try:
-            await self._bounded(self._send(frame))
-            return await self._bounded(reply)
+            await asyncio.create_task(self._keep_pinging())
         finally:
-            self._replies.pop(frame["channel"], None)
+            socket, manager.transport = manager.transport, None
+            manager.queued_messages.clear()
+            await self._client.close()
+            if socket:
+                await socket.dispose()
 
-    def _on_frame(self, frame: dict[str, Any]) -> None:
-        channel, action = frame.get("channel", ""), frame["action"]
-        reply, deliver = self._replies.get(channel), self._receivers.get(channel)
-        if action == _MESSAGE and deliver:
-            for raw in frame.get("messages") or ():
-                raw.setdefault("timestamp", frame.get("timestamp"))
-                deliver(Message.from_ably(raw))
-        elif reply and not reply.done():
-            if action in (_ATTACHED, _ERROR) or frame.get("error"):
-                reply.set_result(frame)
-        elif deliver and action in (_ATTACHED, _DETACHED, _ERROR):
-            self._lose()  # the server broke this channel's continuity
+    async def _keep_pinging(self) -> None:
+        """After some DISCONNECTED frames, the client stays "connected" on a closed socket."""
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            await self._call(self._client.connection.ping)
 
-    async def _bounded(self, request: Awaitable[T]) -> T:
-        """Await `request`, but not past the loss of the link, which a silence counts as."""
-        deadline = asyncio.timeout(0 if self.lost.is_set() else REQUEST_TIMEOUT)
-        self._deadlines.add(deadline)
+    def _note_state(self, change: Any) -> None:
+        if change.current == "connected":
+            self._connected.set()
+        elif isinstance(change.reason, AblyException):
+            self._lose(change.reason.code or 0, change.reason.message)
+        elif change.current != "connecting":
+            self._lose()
+
+    async def _send(self, frame: Json) -> None:
+        await self._call(self._manager.send_protocol_message, frame)
+
+    async def _pace(self, count: int) -> None:
+        """Let publishes through in turn. While one waits, its stream's next tokens merge."""
+        now = time.monotonic()
+        self._paced_until = max(self._paced_until, now) + count / _MESSAGES_PER_SECOND
+        if (wait := self._paced_until - now - _BURST / _MESSAGES_PER_SECOND) > 0:
+            await asyncio.sleep(wait)
+
+    async def _call(self, method: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
         try:
-            async with deadline:
-                return await request
+            async with self._deadline():
+                return await method(*arguments)
         except AblyException as error:
-            if not self.lost.is_set():
-                raise _translate(error) from None
-        except (TimeoutError, OSError, WebSocketException, httpx.HTTPError):
-            pass
-        finally:
-            self._deadlines.discard(deadline)
-        self._lose()
-        raise type(self._failure)(*self._failure.args)
-
-    def _lose(self, reason: Any = None) -> None:
-        if self.lost.is_set():
-            return
-        self.lost.set()
-        if isinstance(reason, AblyException) and 40100 <= reason.code < 40140:
-            self._failure = ConfigurationError(f"{self._place} refused us: {reason.message}")
-        for deadline in self._deadlines:
-            if not deadline.expired():
-                deadline.reschedule(0)
-        self._manager.request_state = lambda *_, **__: None  # stops it from reconnecting
-        self._closing = asyncio.create_task(self._dispose())
-
-    async def _dispose(self) -> None:
-        transport, self._manager.transport = self._manager.transport, None
-        self._manager.pending_message_queue.clear()
-        self._manager.queued_messages.clear()
-        await self._manager.close_impl()
-        await self._client.http.close()
-        if transport:
-            await transport.dispose()
-
-
-def _realtime(**options: Any) -> Any:
-    # It has no option for a TLS context, and would load the certificate store at every reconnect.
-    http = httpx.AsyncClient(verify=tls_context())
-    ably_http.httpx = SimpleNamespace(AsyncClient=lambda **_: http)
-    try:
-        return AblyRealtime(**options)
-    finally:
-        ably_http.httpx = httpx
+            if error.code == _MUTABLE_MESSAGES_OFF:
+                raise ConfigurationError(_NEEDS_MUTABLE_MESSAGES) from None
+            is_up = self._client.connection.state == "connected"
+            status = error.status_code if is_up else None
+            raise server_error(error.code, status, error.message) from None
 
 
 def _token_details(token: Token) -> Any:
@@ -276,24 +160,14 @@ def _token_details(token: Token) -> Any:
     return TokenDetails(token=token.token, client_id=token.client_id, expires=token.expires)
 
 
-def _relay_options(relay_url: str | None) -> dict[str, Any]:
+def _imitation_options(relay_url: str | None) -> dict[str, Any]:
     if relay_url is None:
-        return {"fallback_hosts": []}  # trying those would block the event loop
+        return {}
     url = urlsplit(relay_url)
     return {
         # The socket's URL ignores the port option and REST adds its own, which the slash cuts
         # off. The dot keeps a bare host name from being taken for one of Ably's.
         "endpoint": f"{url.netloc}/.",
         "tls": url.scheme == "https",
-        "fallback_hosts": [],
         "connectivity_check_url": f"{relay_url}/time",
     }
-
-
-def _translate(error: Any) -> StepwireError:
-    code, status = error.code or 0, error.status_code or 500
-    if code == _MUTABLE_MESSAGES_OFF:
-        return ConfigurationError(_NEEDS_MUTABLE_MESSAGES)
-    if status == 429 or status >= 500 or code // 10000 in (8, 9) or 40140 <= code < 40150:
-        return ChannelUnavailable(f"The channel is unavailable: {error.message}")
-    return Refused(error.message)

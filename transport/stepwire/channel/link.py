@@ -1,18 +1,50 @@
 """The seam between sessions and whatever carries their messages."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import NamedTuple, Protocol
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
 
+import httpx
+from websockets import WebSocketException
+
+from stepwire.channel.tokens import Token, TokenSource
+from stepwire.errors import ChannelUnavailable, ConfigurationError, Refused, StepwireError
 from stepwire.wire.message import Message
 
+Json = dict[str, Any]
+log = logging.getLogger(__name__)
+
+REQUEST_TIMEOUT = 10.0
 IMITATION_PREFIX = "hosted-"
 """Starts a connection's id on a relay that imitates hosted Ably."""
+SILENT_LOGGER = logging.Logger("silent", logging.CRITICAL)
+"""For `websockets`, whose debug log has the request line, and so the key or token."""
+_NETWORK_ERRORS = (TimeoutError, OSError, EOFError, WebSocketException, httpx.HTTPError)
 
 
-def hosted_channel(session: str) -> str:
-    """A session's channel on hosted Ably, where a name with no colon would be its own namespace."""
-    return session if ":" in session else f"stepwire:session:{session}"
+class Op(IntEnum):
+    """The `action` of a frame."""
+
+    HEARTBEAT = 0
+    ACK = 1
+    NACK = 2
+    CONNECTED = 4
+    DISCONNECTED = 6
+    CLOSE = 7
+    CLOSED = 8
+    ERROR = 9
+    ATTACH = 10
+    ATTACHED = 11
+    DETACH = 12
+    DETACHED = 13
+    PRESENCE = 14
+    MESSAGE = 15
+    AUTH = 17
+    OBJECT = 19
+    ANNOTATION = 21
 
 
 class Attachment(NamedTuple):
@@ -57,3 +89,132 @@ class Link(Protocol):
 
     async def close(self) -> None:
         """Give the link up."""
+
+
+class BaseLink:
+    """What every link does: it attaches, delivers, and ends at the first sign of trouble."""
+
+    def __init__(self, token: Token, renew: TokenSource) -> None:
+        self.lost = asyncio.Event()
+        self._token, self._renew = token, renew
+        self._place = token.relay_url or "hosted Ably"
+        self._failure: StepwireError = ChannelUnavailable(f"No connection to {self._place}.")
+        self._receivers: dict[str, Callable[[Message], None]] = {}
+        self._replies: dict[int | str, asyncio.Future[Json]] = {}
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._connected = asyncio.Event()
+
+    async def open(self) -> None:
+        self._running = asyncio.create_task(self._run())
+        self._running.add_done_callback(self._note_end)
+        try:
+            async with self._deadline():
+                await self._connected.wait()
+        except BaseException:
+            self._lose()
+            raise
+
+    async def close(self) -> None:
+        self._lose()
+        await asyncio.wait([self._running], timeout=1)
+
+    async def detach(self, channel: str) -> None:
+        self._receivers.pop(channel, None)
+        async with self._deadline():
+            await self._send({"action": Op.DETACH, "channel": channel})
+
+    async def _run(self) -> None:
+        """Connect, and hold the connection until it ends or this is cancelled."""
+        raise NotImplementedError
+
+    async def _send(self, frame: Json) -> None:
+        raise NotImplementedError
+
+    async def _attach(
+        self, channel: str, deliver: Callable[[Message], None], **fields: Any
+    ) -> Json:
+        self._receivers[channel] = deliver
+        try:
+            return await self._ask(channel, {"action": Op.ATTACH, "channel": channel, **fields})
+        except StepwireError:
+            self._receivers.pop(channel, None)
+            raise
+
+    async def _ask(self, key: int | str, frame: Json) -> Json:
+        """Send a frame, and wait for the reply that names `key`: a channel, or a frame's number."""
+        waiting = self._replies[key] = asyncio.get_running_loop().create_future()
+        try:
+            async with self._deadline():
+                await self._send(frame)
+                reply: Json = await waiting
+        finally:
+            self._replies.pop(key, None)
+        if reply["action"] in (Op.ACK, Op.ATTACHED):
+            return reply
+        error = reply.get("error") or {}
+        raise server_error(error.get("code"), error.get("statusCode"), error.get("message"))
+
+    def _route(self, key: Any, frame: Json) -> None:
+        """Take in a frame that is about one channel, or one publish."""
+        action, deliver = frame["action"], self._receivers.get(key)
+        if action == Op.MESSAGE and deliver:
+            for raw in frame.get("messages") or ():
+                raw.setdefault("timestamp", frame.get("timestamp"))
+                try:
+                    deliver(Message.from_ably(raw))
+                except Exception:  # other sessions share the link
+                    log.exception("A message on %s could not be taken in.", key)
+        elif (waiting := self._replies.get(key)) and not waiting.done():
+            if action in (Op.ACK, Op.ATTACHED, Op.ERROR) or frame.get("error"):
+                waiting.set_result(frame)
+        elif deliver and action in (Op.ATTACHED, Op.DETACHED, Op.ERROR):
+            self._lose()  # the server broke this channel's continuity
+
+    def _note_end(self, running: asyncio.Task[None]) -> None:
+        error = None if running.cancelled() else running.exception()
+        if error and not isinstance(error, (*_NETWORK_ERRORS, StepwireError)):
+            log.error("The link to %s failed.", self._place, exc_info=error)
+        self._lose()
+
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        """Bound a request by the loss of the link, which a silence counts as."""
+        if not self.lost.is_set():
+            self._deadlines.add(deadline := asyncio.timeout(REQUEST_TIMEOUT))
+            try:
+                async with deadline:
+                    yield
+                return
+            except _NETWORK_ERRORS:
+                pass
+            finally:
+                self._deadlines.discard(deadline)
+            self._lose()
+        raise type(self._failure)(*self._failure.args)
+
+    def _lose(self, code: int = 0, reason: str = "") -> None:
+        if self.lost.is_set():
+            return
+        self.lost.set()
+        self._receivers.clear()
+        self._running.cancel()
+        if 40100 <= code < 40140:
+            self._failure = ConfigurationError(f"{self._place} refused us: {reason}")
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+
+def batch(messages: Sequence[Message], batch_id: str | None) -> list[Json]:
+    """Messages in Ably's form, with the ids by which a server knows a repeat."""
+    if batch_id is None:
+        return [message.to_ably() for message in messages]
+    return [{**each.to_ably(), "id": f"{batch_id}:{n}"} for n, each in enumerate(messages)]
+
+
+def server_error(code: int | None, status: int | None, reason: str | None) -> StepwireError:
+    """Our error for one of Ably's."""
+    code, status = code or 0, status or 500
+    if status == 429 or status >= 500 or code // 10000 in (8, 9) or 40140 <= code < 40150:
+        return ChannelUnavailable(f"The channel is unavailable: {reason}")
+    return Refused(reason)

@@ -1,7 +1,7 @@
 """Tokens: signed here with the key, and accepted by the relay and hosted Ably alike."""
 
 import time
-import warnings
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import jwt
 import orjson
 
-from stepwire.channel.link import hosted_channel
 from stepwire.settings import ChannelAccess
 from stepwire.wire.identity import AGENT_ID, Caller
 
@@ -46,6 +45,20 @@ class Token:
         return cls(token, client_id, issued, expires, capability, details.get("relayUrl"))
 
 
+TokenSource = Callable[[], Awaitable[Token]]
+
+
+def hosted_channel(session: str) -> str:
+    """A session's channel on hosted Ably, where a name with no colon would be its own namespace."""
+    return session if ":" in session else f"stepwire:session:{session}"
+
+
+def split_key(key: str) -> tuple[str, bytes]:
+    """A key's name and secret. HMAC pads a short secret anyway; this spares PyJWT's warning."""
+    name, _, secret = key.partition(":")
+    return name, secret.encode().ljust(32, b"\0")
+
+
 def agent_token(access: ChannelAccess) -> Token:
     """A token that speaks as the agent, in every session."""
     return _sign(access, AGENT_ID, {"*": ["*"]}, _AGENT_TOKEN_LIFE)
@@ -66,7 +79,7 @@ def caller_token(
 def _sign(
     access: ChannelAccess, client_id: str, rights: dict[str, list[str]], life: timedelta
 ) -> Token:
-    key_name, secret = access.key.get_secret_value().split(":", 1)
+    key_name, secret = split_key(access.key.get_secret_value())
     issued = int(time.time())
     expires = issued + int(life.total_seconds())
     capability = orjson.dumps(rights).decode()
@@ -76,7 +89,5 @@ def _sign(
         "x-ably-capability": capability,
         "x-ably-clientId": client_id,
     }
-    # The key's length is its issuer's choice.
-    with warnings.catch_warnings(action="ignore", category=jwt.InsecureKeyLengthWarning):
-        token = jwt.encode(claims, secret, algorithm="HS256", headers={"kid": key_name})
+    token = jwt.encode(claims, secret, algorithm="HS256", headers={"kid": key_name})
     return Token(token, client_id, issued * 1000, expires * 1000, capability, access.relay_url)

@@ -1,17 +1,18 @@
-"""Keys, tokens and capabilities."""
+"""Who may do what: keys, tokens, capabilities and browser origins."""
 
 import base64
 import hashlib
 import hmac
 import re
 import time
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jwt
 import orjson
 
+from stepwire.channel.tokens import split_key
 from stepwire.errors import ConfigurationError
 from stepwire.relay.inbound import check_plain, is_name
 from stepwire.relay.protocol import Json, Rejection
@@ -23,6 +24,7 @@ _DEFAULT_TTL_MS = 3_600_000
 _MAX_TTL_MS = 24 * 3_600_000
 _REQUEST_WINDOW_MS = 120_000
 _SIGNED_FIELDS = ("keyName", "ttl", "capability", "clientId", "timestamp", "nonce")
+_LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 
 Capability = dict[str, list[str]]
 
@@ -68,17 +70,15 @@ class Credential:
         return replace(self, client_id=_client_id(client_id))
 
 
-class Authority:
+class Authenticator:
     """Checks credentials against the relay's one key, and issues tokens."""
 
     def __init__(self, key: str) -> None:
         if not re.fullmatch(r"[^\s:.]+\.[^\s:]+:\S+", key):
             raise ConfigurationError("The relay's key must have the form app.key:secret.")
         self._key = key
-        self._name, _, self._secret = key.partition(":")
+        self._name, self._secret = split_key(key)
         self._nonces: dict[str, int] = {}
-        # The operator chose the secret, and the warning would come with every token.
-        warnings.filterwarnings("ignore", message="The HMAC key is")
 
     def from_key(self, key: str) -> Credential:
         if not _same(key, self._key):
@@ -129,7 +129,7 @@ class Authority:
 
     def _check_signed(self, request: Json, now: int) -> None:
         text = "".join(f"{request.get(name) or ''}\n" for name in _SIGNED_FIELDS)
-        mac = base64.b64encode(hmac.digest(self._secret.encode(), text.encode(), hashlib.sha256))
+        mac = base64.b64encode(hmac.digest(self._secret, text.encode(), hashlib.sha256))
         if request.get("keyName") != self._name or not _same(str(request.get("mac")), mac.decode()):
             raise Rejection(40101, "The token request was not signed with the relay's key.")
         timestamp, nonce = request.get("timestamp"), str(request.get("nonce"))
@@ -138,6 +138,22 @@ class Authority:
         if nonce in self._nonces:
             raise Rejection(40105, "The token request has been used already.")
         self._nonces[nonce] = timestamp
+
+
+class Origins:
+    """The pages that may reach the relay. With no list, any may: credentials are never cookies."""
+
+    def __init__(self, allowed: Sequence[str] | None) -> None:
+        self._allowed = None if allowed is None else {o.rstrip("/").lower() for o in allowed}
+
+    def refusal(self, origin: str, host: str) -> str | None:
+        if self._allowed is None:
+            return None
+        if not _LOOPBACK_HOST.fullmatch(host):
+            return "This relay answers only to loopback host names."
+        if origin and origin.lower() not in self._allowed:
+            return "This relay does not serve pages of that origin."
+        return None
 
 
 def _same(given: str, expected: str) -> bool:

@@ -57,7 +57,7 @@ class Channel:
         self._on_idle = on_idle
         self._lock = asyncio.Lock()
         self._queue: deque[Publish] = deque()
-        self._worker: asyncio.Task[None] | None = None
+        self.worker: asyncio.Task[None] | None = None
         self._tail: Tail | None = None
         self._rules: Rules | None = None
         self._last_frames = LastFrames()
@@ -120,11 +120,6 @@ class Channel:
         if serial:
             logger.warning("Removed turns of %r, from %s, that no ledger saved.", self.name, serial)
 
-    async def close(self) -> None:
-        if self._worker:
-            self._worker.cancel()
-            await asyncio.wait([self._worker])
-
     @property
     def _behind(self) -> bool:
         """Whether someone attached here is waiting for what this relay has not read yet."""
@@ -132,9 +127,9 @@ class Channel:
         return stale and bool(self.feed.attachments)
 
     def _wake(self) -> None:
-        if not self._worker:
+        if not self.worker:
             self.__enter__()
-            self._worker = asyncio.create_task(self._work())
+            self.worker = asyncio.create_task(self._work())
 
     async def _work(self) -> None:
         try:
@@ -145,7 +140,7 @@ class Channel:
                 else:
                     await self._follow()
         finally:
-            self._worker = None
+            self.worker = None
             self.__exit__()
 
     async def _follow(self) -> None:

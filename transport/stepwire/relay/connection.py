@@ -6,12 +6,12 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stepwire.channel.link import IMITATION_PREFIX
 from stepwire.relay import hosted, limits
 from stepwire.relay.attachment import Attachment
 from stepwire.relay.auth import Credential
-from stepwire.relay.feed import encode_frame
 from stepwire.relay.hub import Hub
 from stepwire.relay.inbound import channel_name, check_plain, is_name, read_batch
 from stepwire.relay.protocol import (
@@ -22,13 +22,11 @@ from stepwire.relay.protocol import (
     Json,
     Op,
     Rejection,
+    Socket,
 )
 from stepwire.relay.records import Publish
 from stepwire.relay.replies import Replies
 from stepwire.wire.message import MAX_PUBLISH_BYTES
-
-if TYPE_CHECKING:
-    from stepwire.relay.websocket import Socket
 
 _KEY = re.compile(r"[0-9a-f]{32}")
 _MODES = {"publish": MODE_PUBLISH, "subscribe": MODE_SUBSCRIBE}
@@ -37,42 +35,47 @@ _RESEND_S = 0.25
 
 
 class Connection:
-    """A connection's id is a hash of its secret key, so any relay can resume it at any time.
+    """One client's session with the relay: its credential, its attachments and its publishes.
 
-    Nothing else needs to outlive the socket: clients attach again by themselves, and the log
-    tells which of their frames were stored.
+    Its id is a hash of its secret key, so any relay can resume it. Nothing else needs to outlive
+    the socket: clients attach again by themselves, and the log tells which frames were stored.
     """
 
-    def __init__(self, hub: Hub, socket: "Socket", query: Mapping[str, str]) -> None:
+    def __init__(self, hub: Hub, socket: Socket, query: Mapping[str, str]) -> None:
         self.format = Format.named_in(query.get("format", ""))
         self.echo = query.get("echo", "").lower() != "false"
         self.outbound = limits.Bucket(hosted.RATE, hosted.RATE) if hub.hosted else None
         self.replies = Replies(self.send, socket, hub.metrics)
         self.write = socket.write
         self.drained = socket.drained
-        self.hang_up = socket.close
+        self._socket = socket
+        self._is_listening = True
         self._hub = hub
         self._query = query
         self._resumed = bool(_KEY.fullmatch(query.get("resume", "")))
         self._resume_failed = not self._resumed and ("resume" in query or "recover" in query)
         self._key = query["resume"] if self._resumed else secrets.token_hex(16)
-        self.id = (hosted.ID_PREFIX if hub.hosted else "") + hashlib.sha256(
+        self.id = (IMITATION_PREFIX if hub.hosted else "") + hashlib.sha256(
             self._key.encode()
         ).hexdigest()[:16]
         self._credential: Credential
         self._attachments: dict[str, Attachment] = {}
         self._timers: list[asyncio.TimerHandle] = []
+        self._heartbeat = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._beat)
         self._rollup: hosted.Rollup | None = None
         # Resent frames must meet the log one by one, to be recognised.
         self._roll_up_from = time.monotonic() + _RESEND_S * self._resumed
 
     def open(self) -> None:
-        query, authority = self._query, self._hub.authority
+        query, authenticator = self._query, self._hub.authenticator
+        if not query or not self._hub.accepts_sockets:  # with no query, it is ably-js's probe
+            self.hang_up(1012 if query else 1000)
+            return
         try:
             if token := query.get("access_token") or query.get("accessToken"):
-                credential = authority.from_token(token)
+                credential = authenticator.from_token(token)
             else:
-                credential = authority.from_key(query.get("key", ""))
+                credential = authenticator.from_key(query.get("key", ""))
             if self._hub.hosted:
                 self._rollup = hosted.Rollup.asked_for(query, self._hub.submit)
             lost = Rejection(80018, "The connection could not be resumed.")
@@ -80,13 +83,25 @@ class Connection:
         except Rejection as rejection:
             self._fail(Op.ERROR, rejection)
 
+    def drain(self) -> None:
+        """Take no more frames, answer those taken, and close. The client resends the rest."""
+        self._is_listening = False
+        self.replies.when_done(self.hang_up)
+
+    def hang_up(self, code: int = 1012) -> None:
+        """Close the socket, by default with the code that asks the client to come back."""
+        self._is_listening = False
+        self._socket.close(code)
+
     def closed(self) -> None:
-        for timer in self._timers:
+        for timer in (*self._timers, self._heartbeat):
             timer.cancel()
         for name in list(self._attachments):
             self._detach(name)
 
     def receive(self, raw: bytes) -> None:
+        if not self._is_listening:
+            return
         try:
             frame = self.format.decode(raw)
             if not isinstance(frame, dict):
@@ -96,7 +111,7 @@ class Connection:
             self._fail(Op.ERROR, rejection)
 
     def send(self, frame: Json) -> None:
-        self.write(encode_frame(frame, self.format))
+        self.write(self.format.encode(frame))
 
     def fail_channel(self, name: str, rejection: Rejection) -> None:
         self._detach(name)
@@ -107,6 +122,11 @@ class Connection:
         reason = f"A connection receives at most {hosted.RATE} messages a second."
         self._hub.metrics.refused(Rejection(42915, reason))
         return Rejection(80020, reason)
+
+    def _beat(self) -> None:
+        """Ably's SDKs count only its own heartbeats as signs of life, not WebSocket pings."""
+        self._heartbeat = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._beat)
+        self.send({"action": Op.HEARTBEAT})
 
     def _handle(self, frame: Json) -> None:
         match frame.get("action"):
@@ -184,7 +204,7 @@ class Connection:
 
     def _renew(self, auth: Any) -> None:
         token = auth.get("accessToken") if isinstance(auth, dict) else None
-        credential = self._hub.authority.from_token(token)
+        credential = self._hub.authenticator.from_token(token)
         if self._credential.client_id not in (None, "*"):
             credential = credential.acting_as(self._credential.client_id)
         self._authorize(credential)

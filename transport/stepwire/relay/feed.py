@@ -2,19 +2,11 @@
 
 from typing import Protocol
 
-from websockets.frames import Frame, Opcode
-
 from stepwire.relay import hosted
 from stepwire.relay.protocol import Format, Json, Op
 from stepwire.relay.records import START, spell
 from stepwire.relay.state import Accepted
 from stepwire.wire.message import Action
-
-
-def encode_frame(frame: Json, form: Format) -> bytes:
-    """The bytes for the socket, WebSocket header included."""
-    opcode = Opcode.TEXT if form is Format.JSON else Opcode.BINARY
-    return Frame(opcode, form.encode(frame)).serialize(mask=False)
 
 
 class Delivery:
@@ -83,4 +75,4 @@ class Feed:
             "timestamp": position // 1000,
             "messages": [self.present(message, form) for message in messages],
         }
-        return encode_frame(frame, form)
+        return form.encode(frame)

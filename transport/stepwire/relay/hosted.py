@@ -20,8 +20,6 @@ CROSSING_S = 0.06
 """How long a message takes between two regions. Each connection is in a region of its own."""
 NAMESPACES = ("stepwire", "chat", "test")
 """Those with the mutableMessages rule by default: ours, the examples' and the test kit's."""
-ID_PREFIX = "hosted-"
-"""Starts each connection's id, so that our clients name their channels as they would on Ably."""
 _ROLLUP_WINDOWS = {str(ms): ms / 1000 for ms in range(501)}
 _EXTRAS = {"ai", "ephemeral", "headers", "push", "ref", "privileged"}
 

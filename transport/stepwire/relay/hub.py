@@ -1,19 +1,23 @@
-"""What the connections and routes of one relay share: its channels, limits and upkeep."""
+"""What the connections and routes of one relay share: its store, channels, limits and metrics."""
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from datetime import timedelta
 
+from stepwire.encryption import Keyring
 from stepwire.relay import hosted, limits
-from stepwire.relay.auth import Authority
+from stepwire.relay.auth import Authenticator
 from stepwire.relay.channel import Channel, unavailable
 from stepwire.relay.metrics import Metrics
 from stepwire.relay.protocol import Rejection
 from stepwire.relay.records import Clock, Publish, position_at
 from stepwire.relay.scrubber import Scrubber
-from stepwire.relay.stores.base import Store
+from stepwire.relay.stores import open_store
+from stepwire.relay.stores.sealed import sealed
 
+NOT_RUNNING = "The relay is shutting down, or its lifespan has not begun."
 _CHANGE_RIGHTS = [
     f"message-{verb}-{whose}" for verb in ("update", "delete") for whose in ("own", "any")
 ]
@@ -23,28 +27,48 @@ _LEDGER_CHANNELS = "stepwire:ledger:"
 
 
 class Hub:
+    """The channels in memory, with the checks that a publish meets before it reaches one."""
+
     def __init__(
-        self,
-        authority: Authority,
-        store: Store,
-        *,
-        imitates_hosted: bool,
-        namespaces: Sequence[str] = (),
+        self, authenticator: Authenticator, *, imitates_hosted: bool, namespaces: Sequence[str]
     ) -> None:
-        self.authority = authority
-        self.store = store
+        self.authenticator = authenticator
         self.metrics = Metrics()
         self.hosted = hosted.HostedLimits(namespaces) if imitates_hosted else None
-        self.scrubber = Scrubber(store)
-        self.draining = False
+        self.accepts_sockets = self._is_running = False
         self._clock = Clock()
         self._channels: dict[str, Channel] = {}
         self._idle_since: dict[str, float] = {}
         self._callers = limits.Buckets(limits.CALLER_RATE, limits.CALLER_BURST)
         self.metrics.channels.set_function(lambda: len(self._channels))
 
+    @asynccontextmanager
+    async def running(
+        self, store_url: str, keyring: Keyring, retention: timedelta | None
+    ) -> AsyncIterator[None]:
+        """Hold the store open, and keep it and the memory clear of what is no longer needed."""
+        opened, tasks = await open_store(store_url), []
+        try:
+            self.store = await sealed(opened, keyring)
+            self.scrubber = Scrubber(self.store)
+            tasks = [asyncio.create_task(job) for job in (self._clean_up(), self.scrubber.run())]
+            if retention:
+                tasks.append(asyncio.create_task(self._expire(retention)))
+            self._channels, self._idle_since = {}, {}
+            self.accepts_sockets = self._is_running = True
+            yield
+        finally:
+            self.accepts_sockets = self._is_running = False
+            tasks += [channel.worker for channel in self._channels.values() if channel.worker]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await opened.close()
+
     def channel(self, name: str) -> Channel:
         """The channel, which the caller must enter or submit to before it next awaits."""
+        if not self._is_running:
+            raise Rejection(50300, NOT_RUNNING)
         self._idle_since.pop(name, None)
         channel = self._channels.get(name)
         if channel is None:
@@ -63,19 +87,18 @@ class Hub:
         """Answer the publish exactly once: now if it is turned away, or else once it is stored."""
         try:
             self._admit(publish)
+            self.channel(publish.channel).submit(publish)
         except Rejection as rejection:
             publish.answer(rejection)
-        else:
-            self.channel(publish.channel).submit(publish)
 
-    async def keep_tidy(self) -> None:
+    async def _clean_up(self) -> None:
         while True:
             await asyncio.sleep(limits.TIDY_S)
             oldest = time.monotonic() - limits.IDLE_CHANNEL_S
             for name in [name for name, since in self._idle_since.items() if since < oldest]:
                 self._drop(name)
             self._callers.forget_full()
-            self.authority.forget_old_nonces()
+            self.authenticator.forget_old_nonces()
             if self.hosted:
                 self.hosted.forget_full()
             try:
@@ -83,7 +106,7 @@ class Hub:
             except Exception as error:
                 unavailable(error)
 
-    async def keep_expiring(self, retention: timedelta) -> None:
+    async def _expire(self, retention: timedelta) -> None:
         seconds = retention.total_seconds()
         while True:
             cutoff = position_at(time.time() - seconds)
@@ -99,10 +122,6 @@ class Hub:
             except Exception as error:
                 unavailable(error)
             await asyncio.sleep(min(seconds / 4, _MAX_EXPIRY_PAUSE_S))
-
-    async def close(self) -> None:
-        for channel in list(self._channels.values()):
-            await channel.close()
 
     def _admit(self, publish: Publish) -> None:
         credential, channel = publish.credential, publish.channel

@@ -1,37 +1,15 @@
-"""Ably's protocol: frame kinds, flags, errors and the two formats."""
+"""Ably's protocol: its flags, its errors, its two formats, and the socket that carries it."""
 
 import base64
 import json
-from enum import Enum, IntEnum
-from typing import Any
+from enum import Enum
+from typing import Any, Protocol
 
 import msgpack
 import orjson
 
-Json = dict[str, Any]
-
-
-class Op(IntEnum):
-    """The `action` of a frame."""
-
-    HEARTBEAT = 0
-    ACK = 1
-    NACK = 2
-    CONNECTED = 4
-    DISCONNECTED = 6
-    CLOSE = 7
-    CLOSED = 8
-    ERROR = 9
-    ATTACH = 10
-    ATTACHED = 11
-    DETACH = 12
-    DETACHED = 13
-    PRESENCE = 14
-    MESSAGE = 15
-    AUTH = 17
-    OBJECT = 19
-    ANNOTATION = 21
-
+from stepwire.channel.link import Json as Json
+from stepwire.channel.link import Op as Op
 
 HAS_BACKLOG = 1 << 1
 RESUMED = 1 << 2
@@ -84,3 +62,22 @@ class Format(Enum):
         if encoding := binary.pop("encoding").rpartition("/")[0]:
             binary["encoding"] = encoding
         return binary
+
+
+class Socket(Protocol):
+    """What a connection needs of its WebSocket."""
+
+    def write(self, frame: bytes) -> None:
+        """Queue a frame. A client that falls too far behind is dropped."""
+
+    async def drained(self) -> None:
+        """Wait until the client has taken most of what was written."""
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
+
+    def close(self, code: int) -> None:
+        """Close after what was written."""
+
+    def abort(self) -> None: ...

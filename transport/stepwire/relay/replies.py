@@ -5,18 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 from stepwire.relay.limits import MAX_UNANSWERED
 from stepwire.relay.metrics import Metrics
-from stepwire.relay.protocol import Json, Op, Rejection
+from stepwire.relay.protocol import Json, Op, Rejection, Socket
 from stepwire.relay.records import Outcome
-
-
-class Source(Protocol):
-    def pause_reading(self) -> None: ...
-
-    def resume_reading(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -27,9 +20,9 @@ class _Reply:
 
 
 class Replies:
-    def __init__(self, send: Callable[[Json], None], source: Source, metrics: Metrics) -> None:
+    def __init__(self, send: Callable[[Json], None], socket: Socket, metrics: Metrics) -> None:
         self._send = send
-        self._source = source
+        self._socket = socket
         self._metrics = metrics
         self._owed: deque[_Reply] = deque()
         self._paused = False
@@ -40,7 +33,7 @@ class Replies:
         self._owed.append(reply := _Reply(number, time.perf_counter()))
         if len(self._owed) >= MAX_UNANSWERED and not self._paused:
             self._paused = True
-            self._source.pause_reading()
+            self._socket.pause_reading()
         return partial(self._answer, reply)
 
     def when_done(self, then: Callable[[], None]) -> None:
@@ -62,6 +55,6 @@ class Replies:
             self._send(frame)
         if self._paused and len(self._owed) < MAX_UNANSWERED // 2:
             self._paused = False
-            self._source.resume_reading()
+            self._socket.resume_reading()
         if self._then and not self._owed:
             self._then()

@@ -1,4 +1,4 @@
-"""The public port's HTTP routes: Ably's REST API, and the probes."""
+"""Ably's REST API: history, publishing, tokens and the time. Deletion is our own."""
 
 import asyncio
 import base64
@@ -7,18 +7,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 from urllib.parse import unquote, urlencode
 
+from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route, Router
-from starlette.types import ASGIApp
+from starlette.routing import Route
 
 from stepwire.relay.auth import Credential
 from stepwire.relay.channel import unavailable
 from stepwire.relay.hub import Hub
 from stepwire.relay.inbound import channel_name, is_name, read_batch
 from stepwire.relay.limits import MAX_FRAME_BYTES, MAX_PAGE
-from stepwire.relay.monitoring import probe_routes
 from stepwire.relay.protocol import Format, Rejection
 from stepwire.relay.records import END, Outcome, Publish, parse_position, spell
 
@@ -28,16 +27,10 @@ _METHODS = ["GET", "POST", "PATCH", "DELETE"]
 _LAST_MS = END // 1000 - 1
 
 
-def rest_app(hub: Hub) -> ASGIApp:
+def rest_routes(hub: Hub, guard: Middleware) -> list[Route]:
     api = _Api(hub)
-    routes = [
-        *probe_routes(hub),
-        Route("/time", api.guard(api.time)),
-        Route("/keys/{name}/requestToken", api.guard(api.request_token), methods=["POST"]),
-        Route("/channels/{rest:path}", api.guard(api.channel), methods=_METHODS),
-    ]
-    return CORSMiddleware(
-        Router(routes, redirect_slashes=False),
+    cors = Middleware(
+        CORSMiddleware,
         allow_origin_regex=".*",
         allow_credentials=True,
         allow_methods=_METHODS,
@@ -45,14 +38,24 @@ def rest_app(hub: Hub) -> ASGIApp:
         expose_headers=["Link", "X-Ably-Errorcode", "X-Ably-Errormessage"],
         max_age=7200,
     )
+    return [
+        Route(path, api.reporting(handler), methods=[*methods, "OPTIONS"], middleware=[guard, cors])
+        for path, handler, methods in (
+            ("/time", api.time, ["GET"]),
+            ("/keys/{name}/requestToken", api.request_token, ["POST"]),
+            ("/channels/{rest:path}", api.channel, _METHODS),
+        )
+    ]
 
 
 class _Api:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
 
-    def guard(self, handler: Handler) -> Handler:
-        async def guarded(request: Request) -> Response:
+    def reporting(self, handler: Handler) -> Handler:
+        """The handler, with its errors in Ably's form."""
+
+        async def handle(request: Request) -> Response:
             try:
                 return await handler(request)
             except ClientDisconnect:
@@ -66,19 +69,21 @@ class _Api:
             response.headers["X-Ably-Errormessage"] = escaped.strip()
             return response
 
-        return guarded
+        return handle
 
     async def time(self, request: Request) -> Response:
         return _reply(request, [int(time.time() * 1000)])
 
     async def request_token(self, request: Request) -> Response:
         holds_key = "authorization" in request.headers and not self._credential(request).expires
-        return _reply(request, self._hub.authority.issue(await _body(request), holds_key=holds_key))
+        details = self._hub.authenticator.issue(await _body(request), holds_key=holds_key)
+        return _reply(request, details)
 
     async def channel(self, request: Request) -> Response:
         credential = self._credential(request)
         # A name may hold an escaped slash, so the path is split before it is decoded.
-        name, *route = map(unquote, request.scope["raw_path"].decode("latin-1").split("/")[2:])
+        depth = request.scope["path"].count("/") - request.path_params["rest"].count("/")
+        name, *route = map(unquote, request.scope["raw_path"].decode("latin-1").split("/")[depth:])
         name = channel_name(name)
         match request.method, route:
             case "GET", ["messages" | "history"]:
@@ -159,11 +164,11 @@ class _Api:
     def _credential(self, request: Request) -> Credential:
         scheme, _, value = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "basic":
-            credential = self._hub.authority.from_key(_from_base64(value))
+            credential = self._hub.authenticator.from_key(_from_base64(value))
         elif scheme.lower() == "bearer":
             # A JWT has dots, and base64 has none.
             token = value if "." in value else _from_base64(value)
-            credential = self._hub.authority.from_token(token)
+            credential = self._hub.authenticator.from_token(token)
         else:
             raise Rejection(40101, "The request needs a key or token in its Authorization header.")
         return credential.acting_as(_from_base64(request.headers.get("x-ably-clientid", "")))

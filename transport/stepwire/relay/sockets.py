@@ -1,48 +1,80 @@
-"""The socket under a connection. uvicorn hands it over on an upgrade, so tokens skip ASGI."""
+"""The two kinds of WebSocket under a connection: through ASGI, and straight on the TCP stream."""
 
 import asyncio
-import logging
+import functools
 import time
+from contextlib import suppress
 from typing import cast
 from urllib.parse import parse_qsl
 
+from starlette.responses import PlainTextResponse
+from starlette.types import Receive, Scope, Send
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.http11 import Request
 from websockets.protocol import State
 from websockets.server import ServerProtocol
 
+from stepwire.channel.link import SILENT_LOGGER
 from stepwire.relay import limits
+from stepwire.relay.auth import Origins
 from stepwire.relay.connection import Connection
-from stepwire.relay.hub import Hub
-from stepwire.relay.origins import Origins
-from stepwire.relay.protocol import Op
+from stepwire.relay.hub import NOT_RUNNING, Hub
+from stepwire.relay.protocol import Format, Socket
 
 _LINGER_S = 2.0
 _SEND_AT_BYTES = 64 * 1024
 _DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
-# At debug level, websockets logs the request line, which holds the key or token.
-_SILENT = logging.Logger("stepwire.relay.websocket", logging.CRITICAL)
 
 
-class Sockets(set["Socket"]):
-    """The open sockets of one relay."""
+class Sockets:
+    """The open sockets of one relay, and the ASGI endpoint that takes new ones."""
 
-    def __init__(self) -> None:
-        self._with_output: list[Socket] = []
+    def __init__(self, hub: Hub, origins: Origins) -> None:
+        self.hub = hub
+        self.origins = origins
+        self._connections: dict[Socket, Connection] = {}
+        self._with_output: list[_TcpSocket] = []
+        hub.metrics.connections.set_function(lambda: len(self._connections))
 
-    def send_soon(self, socket: "Socket") -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        if self.hub.accepts_sockets:
+            await send({"type": "websocket.accept"})
+            await _AsgiSocket(self).run(scope["query_string"].decode("latin-1"), receive, send)
+        else:
+            await PlainTextResponse(NOT_RUNNING, 503)(scope, receive, send)
+
+    def asyncio_protocol(self) -> type[asyncio.Protocol]:
+        class Protocol(_TcpSocket):
+            def __init__(protocol, **_: object) -> None:
+                super().__init__(self)
+
+        return Protocol
+
+    def connect(self, socket: Socket, query: str) -> Connection:
+        connection = self._connections[socket] = Connection(
+            self.hub, socket, dict(parse_qsl(query))
+        )
+        return connection
+
+    def disconnect(self, socket: Socket) -> None:
+        if connection := self._connections.pop(socket, None):
+            connection.closed()
+
+    async def drain(self) -> None:
+        self.hub.accepts_sockets = False
+        for connection in list(self._connections.values()):
+            connection.drain()
+        deadline = time.monotonic() + limits.DRAIN_S
+        while self._connections and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        for socket in list(self._connections):
+            socket.abort()
+
+    def send_soon(self, socket: "_TcpSocket") -> None:
         if not self._with_output:
             asyncio.get_running_loop().call_soon(self._send)
         self._with_output.append(socket)
-
-    async def drain(self, timeout: float) -> None:
-        for socket in list(self):
-            socket.drain()
-        deadline = time.monotonic() + timeout
-        while self and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        for socket in list(self):
-            socket.abort()
 
     def _send(self) -> None:
         sockets, self._with_output = self._with_output, []
@@ -50,15 +82,72 @@ class Sockets(set["Socket"]):
             socket.send_now()
 
 
-class Socket(asyncio.Protocol):
-    def __init__(self, hub: Hub, origins: Origins, sockets: Sockets) -> None:
-        self._hub = hub
-        self._origins = origins
+class _AsgiSocket:
+    """A `Socket` on any ASGI server, which does the pinging, or on an in-process link."""
+
+    def __init__(self, sockets: Sockets) -> None:
         self._sockets = sockets
-        self._protocol = ServerProtocol(max_size=limits.MAX_FRAME_BYTES, logger=_SILENT)
-        self._transport: asyncio.Transport
-        self._timer: asyncio.TimerHandle
+        self._unsent: asyncio.Queue[bytes | int] = asyncio.Queue()
+        """Frames, and at last a close code."""
+        self._unsent_bytes = 0
+        self._readable = asyncio.Event()
+        self._readable.set()
+        self.pause_reading, self.resume_reading = self._readable.clear, self._readable.set
+        self.drained = self._unsent.join
+
+    async def run(self, query: str, receive: Receive, send: Send) -> None:
+        connection = self._sockets.connect(self, query)
+        self._writing = asyncio.create_task(self._write(send, connection.format is Format.JSON))
+        tasks = [self._writing, asyncio.create_task(self._read(receive, connection))]
+        try:
+            connection.open()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._sockets.disconnect(self)
+        with suppress(asyncio.CancelledError, OSError):  # it was aborted, or the client has gone
+            done.pop().result()
+
+    def write(self, frame: bytes) -> None:
+        self._unsent_bytes += len(frame)
+        if self._unsent_bytes <= limits.MAX_BUFFERED_BYTES:
+            self._unsent.put_nowait(frame)
+        elif not self._writing.cancelling():
+            self._sockets.hub.metrics.slow_readers.inc()
+            self.abort()
+
+    def close(self, code: int) -> None:
+        self._unsent.put_nowait(code)
+
+    def abort(self) -> None:
+        self._writing.cancel()
+
+    async def _read(self, receive: Receive, connection: Connection) -> None:
+        while (event := await receive())["type"] == "websocket.receive":
+            frame = event.get("bytes") or (event.get("text") or "").encode()
+            if len(frame) > limits.MAX_FRAME_BYTES:
+                connection.hang_up(CloseCode.MESSAGE_TOO_BIG)
+            connection.receive(frame)
+            await self._readable.wait()
+
+    async def _write(self, send: Send, as_text: bool) -> None:
+        while isinstance(frame := await self._unsent.get(), bytes):
+            content = {"text": frame.decode()} if as_text else {"bytes": frame}
+            await send({"type": "websocket.send", **content})
+            self._unsent_bytes -= len(frame)
+            self._unsent.task_done()
+        await send({"type": "websocket.close", "code": frame})
+
+
+class _TcpSocket(asyncio.Protocol):
+    """A `Socket` that the HTTP server hands its stream to on an upgrade, so tokens skip ASGI."""
+
+    def __init__(self, sockets: Sockets) -> None:
+        self._sockets = sockets
+        self._protocol = ServerProtocol(max_size=limits.MAX_FRAME_BYTES, logger=SILENT_LOGGER)
         self._connection: Connection | None = None
+        self._as_text = True
         self._fragments = bytearray()
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
@@ -66,20 +155,15 @@ class Socket(asyncio.Protocol):
         self._writable = asyncio.Event()
         self._writable.set()
         self._open = True
-        self._listening = True
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._sockets.add(self)
-        self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._beat)
+        self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._ping)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._open = self._listening = False
+        self._open, self._connection = False, None
         self._timer.cancel()
-        self._sockets.discard(self)
-        if self._connection:
-            self._connection.closed()
-            self._connection = None
+        self._sockets.disconnect(self)
 
     def data_received(self, data: bytes) -> None:
         self._heard = time.monotonic()
@@ -87,11 +171,11 @@ class Socket(asyncio.Protocol):
         for event in self._protocol.events_received():
             if isinstance(event, Request):
                 self._handshake(event)
-            elif event.__class__ is Frame and event.opcode in _DATA and self._listening:
+            elif event.__class__ is Frame and event.opcode in _DATA and self._open:
                 self._receive(event)
         self._write_protocol_output()
         if self._protocol.close_expected() or self._protocol.handshake_exc:
-            self.close()
+            self.close(CloseCode.NORMAL_CLOSURE)
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -107,14 +191,14 @@ class Socket(asyncio.Protocol):
         if self._open:
             self._transport.resume_reading()
 
-    def write(self, data: bytes) -> None:
+    def write(self, frame: bytes, has_header: bool = False) -> None:
         """What is written in one turn of the event loop goes out in one system call."""
         if not self._open:
             return
         if not self._unsent:
             self._sockets.send_soon(self)
-        self._unsent.append(data)
-        self._unsent_bytes += len(data)
+        self._unsent.append(frame if has_header else _with_header(frame, self._as_text))
+        self._unsent_bytes += len(frame)
         if self._unsent_bytes > _SEND_AT_BYTES:
             self.send_now()
 
@@ -123,29 +207,21 @@ class Socket(asyncio.Protocol):
         if unsent and not self._transport.is_closing():
             self._transport.write(b"".join(unsent))
             if self._transport.get_write_buffer_size() > limits.MAX_BUFFERED_BYTES:
-                self._hub.metrics.slow_readers.inc()
+                self._sockets.hub.metrics.slow_readers.inc()
                 self.abort()
 
     async def drained(self) -> None:
         while not self._writable.is_set():
             await self._writable.wait()
 
-    def drain(self) -> None:
-        """Take no more frames, answer those taken, and close. The client resends the rest."""
-        self._listening = False
-        if self._connection:
-            self._connection.replies.when_done(self.close)
-        else:
-            self.close()
-
-    def close(self, code: int = CloseCode.SERVICE_RESTART) -> None:
+    def close(self, code: int) -> None:
         if not self._open:
             return
         if self._protocol.state is State.OPEN:
             self._protocol.send_close(code)
         self._write_protocol_output()
         self.send_now()
-        self._open = self._listening = False
+        self._open = False
         # Closing with input unread would reset the socket, and could lose the last frames sent.
         self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(_LINGER_S, self.abort)
@@ -154,25 +230,25 @@ class Socket(asyncio.Protocol):
             self._transport.write_eof()
 
     def abort(self) -> None:
-        self._open = self._listening = False
+        self._open = False
         self._transport.abort()
 
     def _handshake(self, request: Request) -> None:
         origin, host = (",".join(request.headers.get_all(name)) for name in ("Origin", "Host"))
-        if reason := self._origins.refusal(origin, host):
+        if reason := self._sockets.origins.refusal(origin, host):
             response = self._protocol.reject(403, reason)
-        elif self._hub.draining:
-            response = self._protocol.reject(503, "The relay is shutting down.")
+        elif not self._sockets.hub.accepts_sockets:
+            response = self._protocol.reject(503, NOT_RUNNING)
         else:
             response = self._protocol.accept(request)
         self._protocol.send_response(response)
         self._write_protocol_output()
-        query = dict(parse_qsl(request.path.partition("?")[2]))
-        if response.status_code == 101 and query:
-            self._connection = Connection(self._hub, self, query)
-            self._connection.open()
-        else:
-            self.close(CloseCode.NORMAL_CLOSURE)  # With no query, it is ably-js's probe.
+        if response.status_code != 101:
+            self.close(CloseCode.NORMAL_CLOSURE)
+            return
+        self._connection = self._sockets.connect(self, request.path.partition("?")[2])
+        self._as_text = self._connection.format is Format.JSON
+        self._connection.open()
 
     def _receive(self, frame: Frame) -> None:
         if not self._connection:
@@ -188,14 +264,17 @@ class Socket(asyncio.Protocol):
     def _write_protocol_output(self) -> None:
         for data in self._protocol.data_to_send():
             if data:
-                self.write(data)
+                self.write(data, has_header=True)
 
-    def _beat(self) -> None:
-        """SDKs count only Ably's heartbeats, and answer only WebSocket pings: send both."""
+    def _ping(self) -> None:
         if not self._connection or time.monotonic() - self._heard > limits.SILENCE_S:
             self.abort()
             return
-        self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._beat)
-        self._connection.send({"action": Op.HEARTBEAT})
+        self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._ping)
         self._protocol.send_ping(b"")
         self._write_protocol_output()
+
+
+@functools.lru_cache(4)  # a channel's subscribers get the same frame, one after the other
+def _with_header(frame: bytes, as_text: bool) -> bytes:
+    return Frame(Opcode.TEXT if as_text else Opcode.BINARY, frame).serialize(mask=False)

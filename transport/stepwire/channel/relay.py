@@ -1,0 +1,197 @@
+"""Links to our own relay: over a WebSocket, or within the process."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from urllib.parse import quote
+
+import httpx
+import orjson
+from starlette.types import ASGIApp
+from starlette.types import Message as AsgiEvent
+from websockets.asyncio.client import connect
+
+from stepwire.channel.link import (
+    IMITATION_PREFIX,
+    SILENT_LOGGER,
+    Attachment,
+    BaseLink,
+    Json,
+    Op,
+    batch,
+    server_error,
+)
+from stepwire.channel.tls import tls_context
+from stepwire.channel.tokens import Token, TokenSource
+from stepwire.errors import ConfigurationError, StepwireError
+from stepwire.wire.message import Message, json_text
+
+_in_process: dict[tuple[asyncio.AbstractEventLoop, str | None], ASGIApp] = {}
+
+
+@contextmanager
+def serving_in_process(url: str | None, relay: ASGIApp) -> Iterator[None]:
+    """Lead the links that this event loop opens to `url` straight to `relay`."""
+    key = (asyncio.get_running_loop(), url)
+    if url and _in_process.setdefault(key, relay) is not relay:
+        raise ConfigurationError(f"Another relay in this process has the address {url}.")
+    try:
+        yield
+    finally:
+        _in_process.pop(key, None)
+
+
+def link_to_relay(token: Token, renew: TokenSource) -> "RelayLink":
+    relay = _in_process.get((asyncio.get_running_loop(), token.relay_url))
+    return InProcessLink(token, renew, relay) if relay else WebSocketLink(token, renew)
+
+
+class RelayLink(BaseLink):
+    """A `Link` that speaks the relay's frames and REST routes, whatever carries them."""
+
+    is_imitation = False
+    """Whether the relay has turned out to imitate hosted Ably."""
+
+    def __init__(self, token: Token, renew: TokenSource) -> None:
+        super().__init__(token, renew)
+        self._numbers = itertools.count()
+        self._recent: dict[str, Json | None] = {}
+        """The newest history of each channel, if that came with its attachment."""
+
+    async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
+        reply = await self._attach(channel, deliver, params={"stepwireRecent": "1"})
+        self._recent[channel] = reply.get("recent")
+        return Attachment(reply["channelSerial"], "stepwireRules" in reply["params"])
+
+    async def detach(self, channel: str) -> None:
+        self._recent.pop(channel, None)
+        await super().detach(channel)
+
+    async def publish(
+        self, channel: str, messages: Sequence[Message], batch_id: str | None = None
+    ) -> list[str]:
+        number, raw = next(self._numbers), batch(messages, batch_id)
+        frame = {"action": Op.MESSAGE, "channel": channel, "msgSerial": number, "messages": raw}
+        serials: list[str] = (await self._ask(number, frame))["res"][0]["serials"]
+        return serials
+
+    async def history(
+        self, channel: str, *, until: str | None = None, page_size: int = 100
+    ) -> AsyncGenerator[Message, None]:
+        query = f"limit={page_size}" + (f"&fromSerial={until}" if until else "")
+        if until and (recent := self._recent.pop(channel, None)):
+            for raw in recent["messages"]:
+                yield Message.from_ably(raw)
+            if not recent["more"]:
+                return
+            query += f"&cursor={recent['messages'][-1]['serial']}"
+        while query:
+            page = await self._request("GET", channel, f"/messages?{query}")
+            for raw in orjson.loads(page.content):
+                yield Message.from_ably(raw)
+            query = page.links.get("next", {}).get("url", "").partition("?")[2]
+
+    async def erase(self, channel: str) -> None:
+        await asyncio.shield(self._request("DELETE", channel))  # in process, this task does it
+
+    async def _converse(self, query: str) -> None:
+        """Open the socket, and pass its frames to `_receive` until it closes."""
+        raise NotImplementedError
+
+    def _new_http_client(self) -> httpx.AsyncClient:
+        raise NotImplementedError
+
+    @cached_property
+    def _http(self) -> httpx.AsyncClient:
+        return self._new_http_client()
+
+    async def _run(self) -> None:
+        try:
+            await self._converse(f"accessToken={quote(self._token.token)}")
+        finally:
+            if "_http" in vars(self):
+                await self._http.aclose()
+
+    async def _request(self, method: str, channel: str, rest: str = "") -> httpx.Response:
+        # Escaped dots keep the names "." and ".." from being taken for steps in the path.
+        path = f"/channels/{quote(channel, safe='').replace('.', '%2E')}{rest}"
+        headers = {"Authorization": f"Bearer {self._token.token}"}
+        async with self._deadline():
+            response = await self._http.request(method, path, headers=headers, timeout=None)
+        if response.is_success:
+            return response
+        code = int(response.headers.get("X-Ably-Errorcode", 0))
+        reason = response.headers.get("X-Ably-Errormessage", f"status {response.status_code}")
+        raise server_error(code, response.status_code, reason)
+
+    def _receive(self, text: str | bytes) -> None:
+        frame = orjson.loads(text)
+        action = frame["action"]
+        if (key := frame.get("channel", frame.get("msgSerial"))) is not None:
+            self._route(key, frame)
+        elif action == Op.CONNECTED:
+            self.is_imitation = frame["connectionId"].startswith(IMITATION_PREFIX)
+            self._connected.set()
+        elif action == Op.AUTH:
+            self._renewing = asyncio.create_task(self._send_new_token())
+        elif action in (Op.ERROR, Op.DISCONNECTED):
+            self._lose(frame["error"]["code"], frame["error"]["message"])
+
+    async def _send_new_token(self) -> None:
+        with suppress(StepwireError):  # then the link lasts as long as its old token
+            self._token = await self._renew()
+            async with self._deadline():
+                await self._send({"action": Op.AUTH, "auth": {"accessToken": self._token.token}})
+
+
+class WebSocketLink(RelayLink):
+    """A link to a relay in another process."""
+
+    async def _converse(self, query: str) -> None:
+        async with connect(
+            f"ws{self._place.removeprefix('http')}/?{query}",
+            ssl=tls_context() if self._place.startswith("https") else None,
+            compression=None,
+            max_size=None,
+            max_queue=None,
+            ping_interval=10,
+            ping_timeout=15,
+            close_timeout=1,
+            logger=SILENT_LOGGER,
+        ) as self._socket:
+            while True:
+                self._receive(await self._socket.recv(decode=False))
+
+    async def _send(self, frame: Json) -> None:
+        await self._socket.send(json_text(frame))
+
+    def _new_http_client(self) -> httpx.AsyncClient:
+        verify = self._place.startswith("https") and tls_context()
+        return httpx.AsyncClient(base_url=self._place, verify=verify)
+
+
+class InProcessLink(RelayLink):
+    """A link that calls a relay's ASGI app, and so meets the same checks as any other client."""
+
+    def __init__(self, token: Token, renew: TokenSource, relay: ASGIApp) -> None:
+        super().__init__(token, renew)
+        self._relay = relay
+        self._events: asyncio.Queue[AsgiEvent] = asyncio.Queue()
+
+    async def _converse(self, query: str) -> None:
+        async def take(event: AsgiEvent) -> None:
+            if event["type"] == "websocket.send":
+                self._receive(event["text"])
+
+        self._events.put_nowait({"type": "websocket.connect"})
+        scope = {"type": "websocket", "path": "/", "headers": [(b"host", b"localhost")]}
+        await self._relay(scope | {"query_string": query.encode()}, self._events.get, take)
+
+    async def _send(self, frame: Json) -> None:
+        self._events.put_nowait({"type": "websocket.receive", "text": json_text(frame)})
+
+    def _new_http_client(self) -> httpx.AsyncClient:
+        transport = httpx.ASGITransport(self._relay)
+        return httpx.AsyncClient(base_url="http://localhost", transport=transport)
