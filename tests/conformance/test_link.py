@@ -270,6 +270,25 @@ async def test_a_caller_speaks_as_themselves_in_their_session_alone(service, nam
     assert await stored(ada, name) == ["mine"]
 
 
+async def test_a_link_publishes_for_a_caller_with_the_caller_s_rights_alone(service, name):
+    link = await service.link()
+    inbox = await attached(link, name)
+    ada = caller_token(service.access(), Caller("ada"), name)
+    reader = caller_token(service.access(), Caller("bo", rights=["read"]), name)
+
+    serials = await link.publish_as(ada, name, texts("é", {"a": 1}), "batch")
+
+    assert await link.publish_as(ada, name, texts("é", {"a": 1}), "batch") == serials
+    arrived = [await inbox.next() for _ in serials]
+    assert [(each.serial, each.client_id) for each in arrived] == [
+        (serial, ada.client_id) for serial in serials
+    ]
+    for token, channel in [(reader, name), (ada, "other")]:
+        with pytest.raises(Refused, match="lacks 'publish'"):
+            await link.publish_as(token, channel, texts("x"), "another")
+    assert await stored(link, name) == [{"a": 1}, "é"]
+
+
 async def test_a_wrong_key_is_a_configuration_error(service):
     with pytest.raises(ConfigurationError, match=r"refused us: .* not signed with the relay's key"):
         await service.link(key="app.key:short")

@@ -10,6 +10,7 @@ It uses the package's public API, but for two gaps, which the tests show:
 
 import asyncio
 import time
+from base64 import b64encode
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -63,20 +64,26 @@ class AblyLink(BaseLink):
             changed = await self._call(changes.get(action, target.update_message), raw[0])
             return [changed.version_serial]
         serials: list[str] = (await self._call(target.publish, raw)).serials
-        if batch_id and not (serials and all(serials)):
-            raise ConfigurationError(_NEEDS_MUTABLE_MESSAGES)
-        return serials
+        return _require(serials) if batch_id else serials
+
+    async def publish_as(
+        self, token: Token, channel: str, messages: Sequence[Message], batch_id: str
+    ) -> list[str]:
+        headers = {"Authorization": f"Bearer {b64encode(token.token.encode()).decode()}"}
+        request = ("POST", _path(channel), "5", None, batch(messages, batch_id), headers)
+        if not (reply := await self._call(self._client.request, *request)).success:
+            raise server_error(int(reply.error_code or 0), reply.status_code, reply.error_message)
+        return _require(reply.items[0].get("serials"))
 
     async def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:
-        path = f"/channels/{quote(hosted_channel(channel), safe='')}/messages"
         query = {"limit": page_size} | ({"fromSerial": until} if until else {})
-        page = await self._call(self._client.request, "GET", path, "5", query)
+        page = await self._call(self._client.request, "GET", _path(channel), "5", query)
         given: set[str] = set()
         while page is not None:
             if not page.success:
-                code = int(page.error_code or page.status_code * 100)
+                code = int(page.error_code or 0)
                 if code != _ANOTHER_REGION or not until:
                     raise server_error(code, page.status_code, page.error_message)
                 # Only the attachment's own region knows `until`.
@@ -153,6 +160,16 @@ class AblyLink(BaseLink):
             is_up = self._client.connection.state == "connected"
             status = error.status_code if is_up else None
             raise server_error(error.code, status, error.message) from None
+
+
+def _path(session: str) -> str:
+    return f"/channels/{quote(hosted_channel(session), safe='')}/messages"
+
+
+def _require(serials: list[str] | None) -> list[str]:
+    if not (serials and all(serials)):
+        raise ConfigurationError(_NEEDS_MUTABLE_MESSAGES)
+    return serials
 
 
 def _token_details(token: Token) -> Any:

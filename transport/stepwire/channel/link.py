@@ -77,6 +77,11 @@ class Link(Protocol):
     ) -> list[str]:
         """Publish new messages, or one change, and return serials. A `batch_id` lands only once."""
 
+    async def publish_as(
+        self, token: Token, channel: str, messages: Sequence[Message], batch_id: str
+    ) -> list[str]:
+        """Publish new messages as another token's holder, in a request that needs no new socket."""
+
     def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:

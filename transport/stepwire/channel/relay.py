@@ -77,6 +77,14 @@ class RelayLink(BaseLink):
         serials: list[str] = (await self._ask(number, frame))["res"][0]["serials"]
         return serials
 
+    async def publish_as(
+        self, token: Token, channel: str, messages: Sequence[Message], batch_id: str
+    ) -> list[str]:
+        body = json_text(batch(messages, batch_id))
+        response = await self._request("POST", channel, "/messages", body, token)
+        serials: list[str] = response.json()["serials"]
+        return serials
+
     async def history(
         self, channel: str, *, until: str | None = None, page_size: int = 100
     ) -> AsyncGenerator[Message, None]:
@@ -114,17 +122,19 @@ class RelayLink(BaseLink):
             if "_http" in vars(self):
                 await self._http.aclose()
 
-    async def _request(self, method: str, channel: str, rest: str = "") -> httpx.Response:
+    async def _request(
+        self, method: str, channel: str, rest: str = "", body: str = "", token: Token | None = None
+    ) -> httpx.Response:
         # Escaped dots keep the names "." and ".." from being taken for steps in the path.
         path = f"/channels/{quote(channel, safe='').replace('.', '%2E')}{rest}"
-        headers = {"Authorization": f"Bearer {self._token.token}"}
+        headers = {"Authorization": f"Bearer {(token or self._token).token}"}
         async with self._deadline():
-            response = await self._http.request(method, path, headers=headers, timeout=None)
+            response = await self._http.request(method, path, content=body, headers=headers)
         if response.is_success:
             return response
-        code = int(response.headers.get("X-Ably-Errorcode", 0))
-        reason = response.headers.get("X-Ably-Errormessage", f"status {response.status_code}")
-        raise server_error(code, response.status_code, reason)
+        is_ours = "X-Ably-Errorcode" in response.headers  # and not a proxy's
+        error = response.json()["error"] if is_ours else {"message": response.reason_phrase}
+        raise server_error(error.get("code"), response.status_code, error["message"])
 
     def _receive(self, text: str | bytes) -> None:
         frame = orjson.loads(text)
@@ -169,7 +179,7 @@ class WebSocketLink(RelayLink):
 
     def _new_http_client(self) -> httpx.AsyncClient:
         verify = self._place.startswith("https") and tls_context()
-        return httpx.AsyncClient(base_url=self._place, verify=verify)
+        return httpx.AsyncClient(base_url=self._place, verify=verify, timeout=None)
 
 
 class InProcessLink(RelayLink):
