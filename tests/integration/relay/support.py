@@ -4,17 +4,20 @@ import asyncio
 import base64
 import itertools
 import json
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import time
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import httpx
 import jwt
 import msgpack
+import redis
 import uvicorn
 import uvloop
 from fastapi import FastAPI
@@ -32,6 +35,7 @@ SECRET = "a-secret-that-is-long-enough-for-hmac"
 KEY = f"app.key:{SECRET}"
 BROWSER = ["publish", "subscribe", "history"]
 TIMEOUT = 15
+FORMATS = Path(__file__).parents[2] / "data" / "formats"
 STORES = ["sqlite", "redis"]
 
 _TLS = httpx.create_ssl_context()  # never used, but slow to make for each client
@@ -48,6 +52,17 @@ def store_maker(request):
         return request.getfixturevalue("valkey").new_url
     directories = request.getfixturevalue("tmp_path_factory")
     return lambda: f"sqlite:///{directories.mktemp('relay')}/relay.db"
+
+
+def with_format_1(store):
+    """Fill an empty store with the channel `chat` as the first release kept it."""
+    if store.startswith("sqlite"):
+        shutil.copy(FORMATS / "relay-1.db", store.removeprefix("sqlite:///"))
+    else:
+        with redis.Redis.from_url(store) as client:
+            for line in (FORMATS / "relay-1.redis.txt").read_text().splitlines():
+                client.execute_command(*line.split("\t"))
+    return store
 
 
 def free_port():

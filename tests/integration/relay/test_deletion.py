@@ -2,11 +2,9 @@
 
 import asyncio
 import random
-import shutil
 import sqlite3
 from contextlib import closing, suppress
 from itertools import count
-from pathlib import Path
 
 import pytest
 import redis
@@ -14,10 +12,14 @@ import redis
 from stepwire.relay.records import END, spell
 from stepwire.relay.stores import open_store, sqlite_scrub
 from stepwire.relay.stores.base import Commit
-from tests.integration.relay.support import InProcessRelay, append, eventually, free_port
+from tests.integration.relay.support import (
+    InProcessRelay,
+    append,
+    eventually,
+    free_port,
+    with_format_1,
+)
 from tests.servers import Valkey
-
-FORMATS = Path(__file__).parents[2] / "data" / "formats"
 
 
 def on_disk(directory):
@@ -122,7 +124,7 @@ async def test_a_scrub_loses_no_write_and_outlasts_a_restart(
 
 
 async def test_an_older_file_is_cleared_of_its_earlier_deletions(sqlite_url, tmp_path):
-    shutil.copy(FORMATS / "relay-1.db", tmp_path / "relay.db")
+    with_format_1(sqlite_url)
     with closing(sqlite3.connect(tmp_path / "relay.db", isolation_level=None)) as database:
         database.execute("PRAGMA secure_delete = OFF")
         database.execute("INSERT INTO messages VALUES ('gone', '', ?)", [b"secret " * 10_000])

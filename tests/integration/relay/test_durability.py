@@ -2,11 +2,9 @@
 
 import asyncio
 import resource
-import shutil
 import sqlite3
 import time
 from contextlib import closing, suppress
-from pathlib import Path
 
 import pytest
 import redis
@@ -24,9 +22,8 @@ from tests.integration.relay.support import (
     play_turn,
     question,
     run_event,
+    with_format_1,
 )
-
-FORMATS = Path(__file__).parents[2] / "data" / "formats"
 
 
 async def test_a_kill_mid_stream_loses_and_repeats_nothing(new_store):
@@ -99,13 +96,7 @@ async def test_two_relays_cannot_share_a_file(sqlite_url):
 
 
 async def test_format_1_is_still_read(new_store):
-    store = new_store()
-    if store.startswith("sqlite"):
-        shutil.copy(FORMATS / "relay-1.db", store.removeprefix("sqlite:///"))
-    else:
-        with redis.Redis.from_url(store) as client:
-            for line in (FORMATS / "relay-1.redis.txt").read_text().splitlines():
-                client.execute_command(*line.split("\t"))
+    store = with_format_1(new_store())
     async with InProcessRelay(store) as relay:
         async with relay.client() as client:
             history = await relay.history("chat")

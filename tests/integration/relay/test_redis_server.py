@@ -57,6 +57,21 @@ async def test_any_other_is_used(server, settings, hidden, warning, caplog):
     assert warning in caplog.text if warning else not caplog.text
 
 
+async def test_the_operator_can_vouch_for_its_durability_but_not_for_eviction(server, caplog):
+    url = configured(server, {"appendonly": "no", "appendfsync": "everysec"})
+    with pytest.raises(ConfigurationError, match=r"add `\?durable=true`"):
+        await open_store(f"{url}?durable=false")
+    with pytest.raises(ConfigurationError, match="durable is true or false"):
+        await open_store(f"{url}?durable=yes")
+
+    await (await open_store(f"{url}?client_name=relay&durable=true")).close()
+
+    assert not caplog.text
+    url = configured(server, {"maxmemory-policy": "allkeys-lru"})
+    with pytest.raises(ConfigurationError, match="noeviction"):
+        await open_store(f"{url}?durable=true")
+
+
 async def test_one_that_will_not_rewrite_its_files_gets_one_warning(server, caplog):
     store = await open_store(configured(server, {}, ["bgrewriteaof"]))
     await store.erase("chat")

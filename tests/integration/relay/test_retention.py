@@ -14,8 +14,10 @@ from tests.integration.relay.support import (
     eventually,
     play_turn,
     question,
+    run_event,
     saved,
     token,
+    with_format_1,
 )
 
 RETENTION = timedelta(seconds=0.05)
@@ -125,6 +127,23 @@ async def test_what_is_saved_outlasts_a_restart(new_store):
         relay.options["retention"] = RETENTION
         await relay.restart()
         await until_holds(relay, "chat", ["question 2"])
+
+
+@pytest.mark.parametrize("is_used_again", [False, True])
+async def test_what_the_first_release_stored_counts_as_saved(new_store, caplog, is_used_again):
+    async with InProcessRelay(with_format_1(new_store()), retention=RETENTION) as relay:
+        if not is_used_again:
+            # Its first question is a turn of its own, and the run of its second is still open.
+            await until_holds(relay, "chat", ["question 1", None, "old"])
+        else:
+            async with relay.client() as agent:
+                [ended] = await agent.publish("chat", run_event("ai-run-end", 1))
+                await agent.publish("chat", question(2))
+                await sweep(relay)
+                assert await relay.data("chat") == ["question 1", None, "old", None, "question 2"]
+                await agent.publish("chat", saved(ended))
+            await until_holds(relay, "chat", ["question 2"])
+    assert not caplog.text
 
 
 async def test_an_abandoned_turn_goes_after_its_grace_with_a_warning(

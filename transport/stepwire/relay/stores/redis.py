@@ -14,6 +14,7 @@ import asyncio
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, Self
+from urllib.parse import parse_qsl, urlencode
 
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
@@ -43,16 +44,22 @@ def _keys(channel: str) -> list[str]:
 class RedisStore:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
-        self._scripts = {script: redis.register_script(script) for script in scripts.ALL}
+        self._scripts = {
+            each: redis.register_script(scripts.PRELUDE + each) for each in scripts.ALL
+        }
         self._listeners: dict[str, Listener] = {}
         self._changed_watches: asyncio.Queue[str] = asyncio.Queue()
         self._listening = asyncio.create_task(self._listen())
 
     @classmethod
     async def open(cls, url: str) -> Self:
+        address, _, query = url.partition("?")
+        options = dict(parse_qsl(query))
+        if (durable := options.pop("durable", "false")) not in ("true", "false"):
+            raise ConfigurationError("In a Redis store's URL, durable is true or false.")
         try:
             pool = BlockingConnectionPool.from_url(
-                url,
+                f"{address}?{urlencode(options)}",
                 max_connections=_CONNECTIONS,
                 timeout=_TIMEOUT_S,
                 socket_timeout=_TIMEOUT_S,
@@ -67,7 +74,7 @@ class RedisStore:
             ) from None
         store = cls(Redis.from_pool(pool))
         try:
-            await store._check_server()
+            await store._check_server(is_durable=durable == "true")
         except BaseException:
             await store.close()
             raise
@@ -114,7 +121,7 @@ class RedisStore:
         return {each: serial.decode() for each, serial in zip(ids, found, strict=True) if serial}
 
     async def saved(self, channel: str) -> str:
-        serial: bytes = await self._ask(self._redis.hget(_keys(channel)[0], "saved")) or b""
+        serial: bytes = await self._run(scripts.SAVED, channel)
         return serial.decode()
 
     async def begun_before(self, position: int) -> list[str]:
@@ -154,9 +161,9 @@ class RedisStore:
             await asyncio.wait([self._listening], timeout=_RECONNECT_S)
         await self._redis.aclose()
 
-    async def _check_server(self) -> None:
+    async def _check_server(self, *, is_durable: bool) -> None:
         try:
-            await require_persistence(self._redis)
+            await require_persistence(self._redis, is_durable)
             await self._redis.hsetnx(_META, "format", FORMAT_VERSION)
             version = int(await self._redis.hget(_META, "format"))
         except (RedisError, OSError, TypeError) as error:  # the last, for an option in the URL

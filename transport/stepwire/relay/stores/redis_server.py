@@ -16,16 +16,17 @@ _POLL_S = 0.05
 _BUSY = ("aof_rewrite_in_progress", "aof_rewrite_scheduled", "rdb_bgsave_in_progress")
 
 
-async def require_persistence(redis: Any) -> None:
-    """Raise if the server says that it would lose what it has acknowledged."""
+async def require_persistence(redis: Any, is_durable: bool) -> None:
+    """Raise if the server would lose what it has acknowledged. `is_durable` vouches for crashes."""
     info = await _unless_refused(redis.info())
     config = await _config(redis, "appendonly", "appendfsync", "maxmemory-policy")
     policy = info.get("maxmemory_policy") or config.get("maxmemory-policy", "")
     faults = []
-    if info.get("aof_enabled") == 0 or config.get("appendonly") == "no":
+    if not is_durable and (info.get("aof_enabled") == 0 or config.get("appendonly") == "no"):
         faults.append(
             "It has no append-only file, so a crash would lose acknowledged messages: "
-            "set `appendonly yes` and `appendfsync always`."
+            "set `appendonly yes` and `appendfsync always`. If it is durable by other means, "
+            "as MemoryDB is, add `?durable=true` to the store's URL."
         )
     if policy.startswith("allkeys"):  # the others evict only keys that expire, and ours never do
         faults.append(
@@ -34,7 +35,7 @@ async def require_persistence(redis: Any) -> None:
         )
     if faults:
         raise ConfigurationError(" ".join(["The Redis server is not safe as a store.", *faults]))
-    if config.get("appendfsync", "always") != "always":
+    if not is_durable and config.get("appendfsync", "always") != "always":
         logger.warning(
             "The Redis server can lose its last writes in a crash: set `appendfsync always`."
         )

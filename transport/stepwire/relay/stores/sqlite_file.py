@@ -38,9 +38,11 @@ PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
 # A relay that does not know these tables can still use the file, so they need no new version.
+# It was never told what the ledger had, so what it stored counts as saved.
 _ADDED_TABLES = """
 BEGIN;
 CREATE TABLE saved (channel TEXT PRIMARY KEY, serial TEXT) WITHOUT ROWID;
+INSERT INTO saved SELECT name, printf('%017d:999', settled) FROM channels;
 CREATE TABLE unscrubbed (erasures INTEGER);
 INSERT INTO unscrubbed VALUES (0);
 COMMIT;
