@@ -24,16 +24,34 @@ class RemoteError(Exception):
         trace: The whole of it, for the log.
         shown: Its text, if that was raised to be shown.
         final: Whether another attempt would be of no use.
+        reference: What names it in the log. The default is a new one.
     """
 
     def __init__(
-        self, kind: str, trace: str, *, shown: str | None = None, final: bool = False
+        self,
+        kind: str,
+        trace: str,
+        *,
+        shown: str | None = None,
+        final: bool = False,
+        reference: str | None = None,
     ) -> None:
         super().__init__(kind)
         self.kind = kind
         self.trace = trace
         self.shown = shown
         self.final = final
+        self.reference = reference or new_reference()
+
+    @classmethod
+    def of(cls, error: BaseException) -> "RemoteError":
+        """`error` as data."""
+        return cls(kind_of(error), _trace_of(error), shown=shown_text(error))
+
+    @property
+    def text(self) -> str:
+        """What anyone may read of it."""
+        return self.shown or hidden_text(self.kind, self.reference)
 
 
 def report_failure(

@@ -33,7 +33,7 @@ def abandoned_notes(tree: Tree, run: Run) -> dict[Run, Draft]:
             for call in _abandoned_calls(other, shown.get(other, [])):
                 lines.setdefault(turns[bisect(starts, start)], []).append(_describe(call))
     return {
-        turn: Draft.note(f"{turn.openings[0].run_id}-abandoned", "\n".join([_NOTE, *calls]))
+        turn: Draft.note(f"{turn.first_id}-abandoned", "\n".join([_NOTE, *calls]))
         for turn, calls in lines.items()
     }
 

@@ -72,7 +72,7 @@ class Conversation:
         self.received: dict[str, Received] = {}
         """Clients' events by event id, which is how a POST names them."""
         self._streams: dict[str, _OpenStream] = {}
-        self._reusable = {run.openings[0].run_id: run for run in reusing}
+        self._reusable = {run.first_id: run for run in reusing}
 
     @property
     def messages(self) -> list[UIMessage]:

@@ -1,5 +1,6 @@
 """What a viewer knows of a run: its status, its steps and their attempts, and its messages."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +17,7 @@ STOP_STEP = "stepwire-stop"
 FINDINGS_STEP = "stepwire-findings"
 AUDIT_STEP_PREFIX = "sandbox:"
 """Starts the id of an empty step that records an allow or a denial, and is no work of the run's."""
+_NOTE_ID = re.compile(r"\w+:[0-9a-f]{32}")  # its source, and a random number
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +48,11 @@ class Run:
     @property
     def id(self) -> str:
         return self.openings[-1].run_id
+
+    @property
+    def first_id(self) -> str:
+        """The id that it started with. The stock client's answers give a run new ones."""
+        return self.openings[0].run_id
 
     @property
     def invocation_id(self) -> str | None:
@@ -103,6 +110,22 @@ class Run:
         """The ids of the steers that no model call has read. After the end, none will."""
         return [self.transcript.drafts[key].id for key in self.transcript.pending_steers]
 
+    @property
+    def work_steps(self) -> dict[str, list[Attempt]]:
+        """`steps` without the notes, which have a label and no output."""
+        return {key: tries for key, tries in self.steps.items() if not _is_note(tries[0].start)}
+
+    @property
+    def notes(self) -> list[str]:
+        """The labels of the notes, oldest first."""
+        starts = (tries[0].start for tries in self.steps.values())
+        return [start.label or "" for start in starts if _is_note(start)]
+
+    def call(self, call_id: str) -> Part | None:
+        """A tool call, as it is shown now."""
+        slot = self.transcript.calls.get(call_id)
+        return slot.part if slot else None
+
     def _parts(self, step_id: str, kind: str) -> list[Part]:
         return [
             slot.part
@@ -135,3 +158,7 @@ class Run:
     @property
     def active_attempts(self) -> list[Attempt]:
         return [tries[-1] for tries in self.steps.values() if tries[-1].status == "active"]
+
+
+def _is_note(start: StepStart) -> bool:
+    return start.rank is None and bool(_NOTE_ID.fullmatch(start.step_id))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
+from stepwire.errors import InvalidInput
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.wire.events import UserPart, WithdrawalReason
@@ -111,6 +112,14 @@ class Tree:
         if node in self._newest:
             return next(reversed(self._newest))
         return [node, *_descend(self._next, node)][-1]
+
+    def find(self, message_id: str) -> tuple[Node, Draft]:
+        """The message that is shown with an id, and its node. The visible branch comes first."""
+        for node in [*self._branch(None), *self.siblings]:
+            for draft in node.drafts:
+                if draft.id == message_id:
+                    return node, draft
+        raise InvalidInput(f"The session has no message {message_id!r}.")
 
     def select(self, node: Node) -> None:
         """Show `node` in place of its siblings, until the next message."""

@@ -13,8 +13,7 @@ from stepwire.channel.tokens import Token, caller_token
 from stepwire.errors import InvalidInput
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.run import Run
-from stepwire.fold.transcript import Draft
-from stepwire.fold.tree import Node, NotTaken
+from stepwire.fold.tree import NotTaken
 from stepwire.options import checked
 from stepwire.sessions.client.direct import DirectLedger
 from stepwire.sessions.client.gateway import GatewayClient
@@ -157,12 +156,12 @@ class Reader:
 
     def branches(self, message_id: str) -> list[UIMessage]:
         """The first message of each version of an edited message or a regenerated reply."""
-        siblings = self._conversation.tree.siblings[self._find(message_id)[0]]
+        siblings = self._conversation.tree.siblings[self._conversation.tree.find(message_id)[0]]
         return [node.drafts[0].message for node in siblings if node.drafts]
 
     def select(self, message_id: str) -> None:
         """Show the branch that holds a message, until the next message arrives."""
-        self._conversation.tree.select(self._find(message_id)[0])
+        self._conversation.tree.select(self._conversation.tree.find(message_id)[0])
 
     @property
     def _conversation(self) -> Conversation:
@@ -181,11 +180,3 @@ class Reader:
         if self._gateway is None:
             raise InvalidInput("This session only watches. Give it a gateway to do more.")
         return self._gateway
-
-    def _find(self, message_id: str) -> tuple[Node, Draft]:
-        tree = self._conversation.tree
-        for node in [*(shown.node for shown in tree.path()), *tree.siblings]:
-            for draft in node.drafts:
-                if draft.id == message_id:
-                    return node, draft
-        raise InvalidInput(f"The session has no message {message_id!r}.")

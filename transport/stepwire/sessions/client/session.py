@@ -2,22 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, cast
-from uuid import uuid4
+from typing import Any
 
-from stepwire.errors import GatewayError, InvalidInput, Refused, StepwireError
+from stepwire.errors import GatewayError, Refused, StepwireError
+from stepwire.fold import inputs
 from stepwire.fold.run import Run
-from stepwire.fold.tree import Question
 from stepwire.sessions.client.reader import Reader
 from stepwire.sessions.feeds.feed import PATIENCE
 from stepwire.wire.events import (
-    Answer,
-    Cancel,
     ClientEvent,
     Decision,
     Regenerate,
     UserPart,
-    Withdrawal,
 )
 from stepwire.wire.message import json_text, well_formed
 from stepwire.wire.references import File, file_for
@@ -32,56 +28,29 @@ class ClientSession(Reader):
 
     _last_input_id: str | None = None
 
-    async def send(self, content: str | Sequence[Part]) -> str:
+    async def send(self, content: inputs.Content) -> str:
         """Send text, or text, file and data parts. Returns the id of the run that will reply.
 
         If the gateway does not take the message, it is withdrawn, so that no model reads it.
         """
-        path = self._conversation.tree.path()
-        keys = [draft.key for shown in path for draft in shown.drafts]
-        empty = [node.id for node, drafts in path[-1:] if isinstance(node, Run) and not drafts]
-        place = {"parent": keys[-1] if keys else None, "after_run": empty[0] if empty else None}
-        return await self._ask(_user_parts(content, **place))
+        return await self._ask(inputs.user_message(self._conversation, content))
 
-    async def edit(self, message_id: str, content: str | Sequence[Part]) -> str:
+    async def edit(self, message_id: str, content: inputs.Content) -> str:
         """Start a branch with a new version of a user's message."""
-        node, draft = self._find(message_id)
-        if not isinstance(node, Question):
-            raise InvalidInput("Only a user's message that started a run can be edited.")
-        return await self._ask(_user_parts(content, parent=node.parent, fork_of=draft.key))
+        return await self._ask(inputs.user_message(self._conversation, content, edits=message_id))
 
     async def regenerate(self, message_id: str | None = None) -> str:
         """Start a branch with a new reply in place of a message or a run, by default the last."""
-        if message_id is None and not self.runs:
-            raise InvalidInput("There is no reply to regenerate.")
-        run = self._conversation.runs_by_id.get(message_id) if message_id else self.runs[-1]
-        node, draft = (run, None) if run else self._find(message_id or "")
-        if not isinstance(node, Run) or (draft and draft.role != "assistant"):
-            raise InvalidInput("Only an assistant's message can be regenerated.")
-        keys = [shown.key for shown in node.drafts] or [node.id]
-        index = keys.index(draft.key) if draft else 0
-        parent = keys[index - 1] if index else node.parent
-        event = Regenerate(
-            event_id=_new_id(), message_id=_new_id(), parent=parent, regenerates=keys[index]
-        )
-        return await self._ask([event])
+        return await self._ask([inputs.regeneration(self._conversation, message_id)])
 
     async def retry(self, run_id: str | None = None) -> str:
         """Carry on from the finished steps of a failed or stopped run: by default, the last.
 
         Its tool calls stay, and its unfinished text is replaced. Returns the new run's id.
         """
-        if run_id is None and not self.runs:
-            raise InvalidInput("There is no run to retry.")
-        run = self.runs[-1] if run_id is None else self._conversation.runs_by_id.get(run_id)
-        if run is None:
-            raise InvalidInput(f"The session has no run {run_id!r}.")
-        event = Regenerate(
-            event_id=_new_id(), message_id=_new_id(), parent=run.parent, retries=run.id
-        )
-        return await self._ask([event])
+        return await self._ask([inputs.retry(self._conversation, run_id)])
 
-    async def steer(self, content: str | Sequence[Part]) -> str:
+    async def steer(self, content: inputs.Content) -> str:
         """Add a message to the run in progress, for its next model call to read.
 
         Returns its id, which stays in the run's `unread_steers` if it came too late.
@@ -89,7 +58,7 @@ class ClientSession(Reader):
         if not (open_runs := self._conversation.state.runs):
             raise Refused("No run is in progress.")
         run_id = min(open_runs, key=lambda run_id: open_runs[run_id].queued_at)
-        parts = _user_parts(content, run_id=run_id)
+        parts = inputs.user_parts(content, run_id=run_id)
         await self._publish(*parts)
         return parts[0].ui_id
 
@@ -102,12 +71,13 @@ class ClientSession(Reader):
     async def cancel(self, run_id: str | None = None) -> None:
         """Stop a run. By default, stop every open one and the last message sent from here."""
         state = self._conversation.state
-        cancels = [Cancel(run_id=open_id) for open_id in ([run_id] if run_id else state.runs)]
+        cancels = [
+            inputs.cancellation(run_id=each) for each in ([run_id] if run_id else state.runs)
+        ]
         if not run_id and self._last_input_id and self._last_input_id not in state.served:
-            cancels.append(Cancel(input_id=self._last_input_id))
+            cancels.append(inputs.cancellation(input_id=self._last_input_id))
         gateway = self._require_gateway()
         for cancel in reversed(cancels):  # newest first, so that no queued run gets its turn
-            cancel.event_id = _new_id()
             await self._publish(cancel)
         for cancel in cancels:  # last, since the log alone stops a run that is working
             await gateway.invoke(cancel.event_id)
@@ -147,20 +117,10 @@ class ClientSession(Reader):
         await self._feed.until(lambda: self._conversation is not conversation, PATIENCE)
 
     async def _answer(self, call_id: str, decision: Decision, value: Any) -> str:
-        for run in reversed(self._conversation.runs_by_id.values()):
-            if slot := run.transcript.calls.get(call_id):
-                key = slot.draft.key
-                answer = Answer(
-                    event_id=_new_id(),
-                    message_id=key,
-                    parent=key,
-                    run_id=run.id,
-                    call_id=call_id,
-                    decision=decision,
-                    value=value,
-                )
-                return await self._act([answer])
-        raise Refused(f"The session has no tool call {call_id!r}.")
+        gateway = self._require_gateway()
+        answer = inputs.answer(self._conversation, call_id, decision, value)
+        await self._publish(answer)
+        return await gateway.invoke(answer.event_id)
 
     async def _ask(self, events: Sequence[UserPart] | Sequence[Regenerate]) -> str:
         gateway, input_id = self._require_gateway(), events[0].message_id
@@ -170,48 +130,13 @@ class ClientSession(Reader):
             return await gateway.invoke(events[-1].event_id)
         except (GatewayError, Refused):
             with suppress(StepwireError):  # with no run, it is in no prompt even so
-                withdrawal = Withdrawal(event_id=_new_id(), input_id=input_id, withdrawn="refused")
-                await self._publish(withdrawal)
+                await self._publish(inputs.withdrawal(input_id, "refused"))
             state = self._conversation.state
             if input_id in state.served and input_id not in state.withdrawn:
                 return state.served[input_id]  # only the gateway's replies were lost
             raise
 
-    async def _act(self, events: Sequence[ClientEvent]) -> str:
-        gateway = self._require_gateway()
-        await self._publish(*events)
-        return await gateway.invoke(events[-1].event_id)
-
     async def _publish(self, *events: ClientEvent) -> None:
         # A message from a session that has not read the conversation would start a new branch.
         self._require_open()
         await self._feed.publish(*events)
-
-
-def _new_id() -> str:
-    return str(uuid4())
-
-
-def _checked_part(part: object) -> Part:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": well_formed(text)}
-        case {"type": "file", "url": str(), "mediaType": str()}:
-            return cast(Part, part)
-        case {"type": str(kind), "data": _} if kind.startswith("data-"):
-            return cast(Part, part)
-    raise InvalidInput(f"This is not a text, file or data part: {part!r:.200}")
-
-
-def _user_parts(content: str | Sequence[Part], **placement: Any) -> list[UserPart]:
-    if not isinstance(content, Sequence):
-        raise InvalidInput(f"A message is text or a list of parts, not {type(content).__name__}.")
-    given = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    parts = [_checked_part(part) for part in given]
-    if not any(part["type"] != "text" or part["text"].strip() for part in parts):
-        raise InvalidInput("A message cannot be empty.")
-    event_id, key = _new_id(), _new_id()
-    return [
-        UserPart(event_id=event_id, message_id=key, ui_id=key, part=part, **placement)
-        for part in parts
-    ]
