@@ -112,12 +112,19 @@ class WorkflowRun:
         self._activity_count = 0
         self._id_uses: Counter[str] = Counter()
         self._seals: list[Awaitable[None]] = []
-        self._self_sealing: set[str] = set()
+        self._keyed_activities = self._self_sealing = set[str]()
         self._tool_activities: set[str] = set()
 
     def suspend(self) -> None:
         """Suspend on leaving the block. Clients may then answer each call that has no result."""
         self._suspending = True
+
+    def declare_keyed_steps(self, *activity_names: str) -> None:
+        """Name the activities whose steps all have keys, as in `current_run().step(key)`.
+
+        When any other activity fails for good, the step that bears its id is marked as failed.
+        """
+        self._keyed_activities.update(activity_names)
 
     async def execute_tool(
         self, activity: str | Callable[..., Any], call: ToolCall, **options: Any
@@ -147,7 +154,8 @@ class WorkflowRun:
         seal_rank = attempt_rank(workflow.now()) if current_generation() else None
         opening = payloads.OpenRunInput(self._invocation, seal_rank)
         opened = await uninterrupted(run_locally(payloads.OPEN, opening, OpenRunResult))
-        self._ref = opened.ref
+        self.ref = self._ref = opened.ref
+        """The ids by which any process can find this invocation of the run."""
         self.id = opened.ref.run_id
         set_subject(Subject(opened.ref.session_name, self.id))
         self.invocation_id = opened.ref.invocation_id
@@ -189,7 +197,7 @@ class WorkflowRun:
         if opened.must_wait and not opened.cancelled:
             verdict = await workflow.execute_activity(
                 payloads.WAIT,
-                payloads.WaitInput(self._ref, self._overlap),
+                payloads.WaitInput(self.ref, self._overlap),
                 start_to_close_timeout=timedelta(days=1),
                 heartbeat_timeout=timedelta(seconds=10),
                 retry_policy=_UNTIL_IT_WORKS,
@@ -202,7 +210,7 @@ class WorkflowRun:
         self, ending: Literal["complete", "suspend", "cancelled", "error"], error: str | None = None
     ) -> None:
         if not self._over_before_it_began:
-            closing = payloads.CloseRunInput(self._ref, ending, error, self._expiry)
+            closing = payloads.CloseRunInput(self.ref, ending, error, self._expiry)
             await uninterrupted(run_locally(payloads.CLOSE, closing))
 
     async def _start_guard(self) -> None:
@@ -210,7 +218,7 @@ class WorkflowRun:
         with suppress(FailureError):  # it may be there already, after a reset
             await workflow.start_child_workflow(
                 RunGuardWorkflow.run,
-                payloads.GuardInput(self._ref, info.workflow_type),
+                payloads.GuardInput(self.ref, info.workflow_type),
                 id=f"{info.workflow_id}-guard-{info.run_id[-8:]}",
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
             )
@@ -241,8 +249,8 @@ class WorkflowRun:
                 return
             if not (is_run_cancelled(error) or is_cancelled_exception(error)):
                 rank = attempt_rank(workflow.now())
-                sealing = payloads.FailStepInput(self._ref, self._step_id(activity_id), rank)
+                sealing = payloads.FailStepInput(self.ref, self._step_id(activity_id), rank)
                 self._seals.append(run_locally(payloads.FAIL_STEP, sealing))
 
-        if name not in self._self_sealing and activity_id not in self._tool_activities:
+        if name not in self._keyed_activities and activity_id not in self._tool_activities:
             handle.add_done_callback(on_done)
