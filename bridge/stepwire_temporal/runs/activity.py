@@ -2,20 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
+from itertools import count
 from typing import Any
 
 from temporalio import activity
 from temporalio.common import RetryPolicy
 
-from stepwire.errors import ConfigurationError, RunCancelled
-from stepwire.options import checked
+from stepwire.errors import ConfigurationError, Refused, RunCancelled
+from stepwire.options import Name, checked
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.agent.step import Step
+from stepwire.sessions.agent.view import FencedState, Namespace
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.wire.events import StepEnd, StepReason
 from stepwire_temporal.runs.context import activity_context, step_id_for
 from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.payloads import RunRef, attempt_rank
@@ -23,6 +26,11 @@ from stepwire_temporal.telemetry import observing_attempt
 
 _GRACE_SECONDS = 0.3
 _LONGEST_HEARTBEAT_PAUSE = 5.0
+_GATEWAY_NAMESPACE = "thread"
+_TAKEN_OVER = "A later attempt has taken over this step."
+
+_step_starts = count()
+"""Ranks the starts of one step within one attempt."""
 
 
 @checked
@@ -59,7 +67,7 @@ async def adopted_run(
     with final_errors(), heartbeating():
         ref = ref or current_ref()
         async with AgentSession(ref.session_name) as session:
-            run = ActivityRun(session.feed, ref.run_id, ref.invocation_id, after_stop=after_stop)
+            run = ActivityRun(session.feed, ref, after_stop=after_stop)
             try:
                 await run.load()
                 yield run
@@ -70,25 +78,41 @@ async def adopted_run(
 class ActivityRun(AgentRun):
     """A run, as one attempt at an activity reads it and writes to it."""
 
+    def __init__(self, feed: SavedFeed, ref: RunRef, *, after_stop: bool) -> None:
+        super().__init__(feed, ref.run_id, ref.invocation_id, after_stop=after_stop)
+        info = activity.info()
+        self._rank = attempt_rank(info.current_attempt_scheduled_time, info.attempt)
+        self._own: Step | None = None
+        """The activity's own step. This attempt hears of a retry when that takes it over."""
+        self._started: dict[str, Step] | None = None
+        """The steps from `start_step`, while the block of the own step is open."""
+
     @checked
     @asynccontextmanager
     async def step(
-        self, key: str | None = None, *, label: str | None = None, call_id: str | None = None
+        self,
+        key: Name | None = None,
+        *,
+        step_id: Name | None = None,
+        label: str | None = None,
+        call_id: str | None = None,
     ) -> AsyncIterator[Step]:
-        """This attempt at a step. It behaves as `open_step` does.
+        """This attempt at a step, as in `open_step`. By default that is the activity's own.
 
         Args:
-            key: The step's id in the run. The default is the activity's own, for its one step.
+            key: Names one of several steps of this activity.
+            step_id: In place of `key`, names a step of the whole run, whichever activity opens it.
         """
-        if key is None:
+        is_own = key is None and step_id is None
+        if is_own:
             _claim_only_step()
-        info = activity.info()
-        step = self.create_step(
-            key or step_id_for(self.invocation_id),
-            rank=attempt_rank(info.current_attempt_scheduled_time, info.attempt),
-            label=label or info.activity_type,
-            call_id=call_id,
-        )
+            own_id, label = step_id_for(self.invocation_id), label or activity.info().activity_type
+            step = self._own = self.create_step(
+                own_id, rank=self._rank, label=label, call_id=call_id
+            )
+            self._started = {}
+        else:
+            step = self._keyed_step(key, step_id, label, call_id)
         interrupted = True
         async with observing_attempt(self, step), step:
             try:
@@ -102,21 +126,118 @@ class ActivityRun(AgentRun):
                     "cancelled" if details and details.cancel_requested else "failed"
                 )
                 raise
+            finally:
+                if is_own:
+                    is_stopped = step.abort_signal.reason == "cancelled"
+                    await self._end_started(
+                        "cancelled" if is_stopped else "failed" if interrupted else None
+                    )
         if interrupted:
             raise RunCancelled("The run was stopped.")
 
+    @checked
+    async def start_step(
+        self,
+        key: Name | None = None,
+        *,
+        step_id: Name | None = None,
+        label: str | None = None,
+        call_id: str | None = None,
+    ) -> Step:
+        """Start a step that has no block of its own. To start it again withdraws its output.
+
+        Call this inside the block of the activity's own step, whose end also ends this one.
+        """
+        if (started := self._started) is None:
+            raise ConfigurationError("start_step works inside the block of `run.step()`.")
+        step = self._keyed_step(key, step_id, label, call_id)
+        if earlier := started.get(step.id):
+            earlier.abandon()
+        started[step.id] = step
+        await step.start()
+        self._check_attempt()  # a takeover that came first in the log has been seen by now
+        return step
+
+    @checked
+    async def finish_step(self, step_id: Name) -> bool:
+        """Complete a step that an earlier attempt left open, with the output that it has.
+
+        Returns whether the step is now complete. One that failed has to be started again.
+        """
+        self._check_attempt()
+        if not (attempts := self.record.steps.get(step_id)):
+            return False
+        if attempts[-1].status == "active":
+            start = attempts[-1].start
+            if (start.rank or "") >= self._rank:
+                raise Refused("Only a later attempt can finish this step.")
+            await self.feed.publish(self.event(StepEnd, step_id=step_id, start_serial=start.serial))
+        return self.record.steps[step_id][-1].status == "complete"
+
+    @checked
+    async def state(self, namespace: Namespace) -> FencedState:
+        """Take the session's state in a namespace over. Earlier holders can then save no more."""
+        if namespace == _GATEWAY_NAMESPACE:
+            raise ConfigurationError(f"The namespace {namespace!r} is stepwire's own.")
+        # Runs take turns in the order of their starts, which no worker's clock can disturb.
+        openings = self.record.openings
+        rank = f"{openings[0].serial} {len(openings):06d} {self._rank}"
+        state = FencedState(
+            self.feed.ledger.records, self.session_name, namespace, rank, self._check_not_replaced
+        )
+        await state.claim()
+        return state
+
+    def _keyed_step(
+        self, key: str | None, step_id: str | None, label: str | None, call_id: str | None
+    ) -> Step:
+        if (key is None) == (step_id is None):
+            raise ConfigurationError("Name the step with either a key or a step_id.")
+        self._check_attempt()
+        return self.create_step(
+            step_id or key or "",
+            rank=f"{self._rank}.{next(_step_starts):012d}",
+            label=label or key or activity.info().activity_type,
+            call_id=call_id,
+        )
+
+    async def _end_started(self, reason: StepReason | None) -> None:
+        started, self._started = self._started or {}, None
+        try:
+            for step in started.values():
+                with suppress(Refused):  # the own step's end reports the cause
+                    await step.end(reason)
+        finally:
+            for step in started.values():
+                step.abandon()
+
+    def _check_attempt(self) -> None:
+        """Raise if the activity's own step was told to stop, for whatever reason."""
+        if self._own and self._own.abort_signal.aborted:
+            self.check()
+            raise Refused(_TAKEN_OVER)
+
+    def _check_not_replaced(self) -> None:
+        """Like `_check_attempt`, but an attempt that was only stopped may still save."""
+        if self.abort_signal.reason == "closed":
+            self.check()
+        if self._own and self._own.abort_signal.reason == "superseded":
+            raise Refused(_TAKEN_OVER)
+
 
 def _claim_only_step() -> None:
-    """A second block would be taken for a retry of the first, and publish nothing."""
+    """Refuse a second block, which would be taken for a retry of the first and publish nothing."""
     if context := activity_context.get():
         if context.has_opened_step:
             raise ConfigurationError(
-                "An activity has one step. Write within one open_step block, or use two activities."
+                "An activity has one step. Write within one open_step block, or give each step a "
+                "key with current_run()."
             )
         context.has_opened_step = True
 
 
 def current_ref() -> RunRef:
+    """The ids of the run inside which the current activity was started."""
     context = activity_context.get()
     if context is None:
         raise ConfigurationError(
@@ -166,6 +287,7 @@ def long_wait_options(heartbeat_seconds: float) -> dict[str, Any]:
 
 
 def worker_pool() -> FeedPool:
+    """The connections and the ledger that the worker's activities share."""
     if (pool := ambient_pool.get()) is None:
         raise ConfigurationError("This activity needs a Temporal client with StepwirePlugin.")
     return pool

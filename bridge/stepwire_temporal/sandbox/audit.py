@@ -6,19 +6,15 @@ import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from uuid import uuid4
 
 from stepwire.errors import StepwireError
-from stepwire.fold.run import AUDIT_STEP_PREFIX
 from stepwire.redaction import redact
 from stepwire.sessions.agent.run import AgentRun
-from stepwire.wire.events import StepEnd, StepStart
 from stepwire_temporal.sandbox.identity import Principal
 
 log = logging.getLogger(__name__)
 
 _LONGEST_ACTION = 160
-_BATCH = 20
 _DRAIN_SECONDS = 2
 
 
@@ -51,7 +47,7 @@ def principal_of(run: AgentRun) -> Principal:
 
 @asynccontextmanager
 async def timeline(run: AgentRun) -> AsyncIterator[Audit]:
-    """Shows each decision as an empty step: no retry withdraws it, and no prompt holds it."""
+    """A function that records each decision as a note of the run, without waiting for that."""
     waiting: asyncio.Queue[Decision | None] = asyncio.Queue()
     publishing = asyncio.create_task(_publish_all(run, waiting))
     try:
@@ -65,26 +61,13 @@ async def timeline(run: AgentRun) -> AsyncIterator[Audit]:
 async def _publish_all(run: AgentRun, waiting: asyncio.Queue[Decision | None]) -> None:
     while True:
         batch = [await waiting.get()]
-        while len(batch) < _BATCH and not waiting.empty():
+        while not waiting.empty():
             batch.append(waiting.get_nowait())
         if decisions := [decision for decision in batch if decision]:
             try:
-                await _publish(run, decisions)
+                await run.note(*map(str, decisions), source="sandbox")
             except StepwireError as error:
                 for decision in decisions:
                     log.warning("Not in the timeline of %s (%s) %s", run.id, error, decision)
         if None in batch:
             return
-
-
-async def _publish(run: AgentRun, decisions: list[Decision]) -> None:
-    starts = [
-        run.event(StepStart, step_id=AUDIT_STEP_PREFIX + uuid4().hex, label=str(decision))
-        for decision in decisions
-    ]
-    serials = await run.feed.publish(*starts)
-    ends = [
-        run.event(StepEnd, step_id=start.step_id, start_serial=serial)
-        for start, serial in zip(starts, serials, strict=True)
-    ]
-    await run.feed.publish(*ends)

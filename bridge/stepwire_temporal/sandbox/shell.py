@@ -15,7 +15,7 @@ from temporalio.exceptions import ApplicationError
 from stepwire.options import checked
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.wire.identity import root_session
-from stepwire_temporal.agent.tools import Tool, ToolContext
+from stepwire_temporal.agent.tools import ToolContext, tool
 from stepwire_temporal.loop.resources import Lease, Resource
 from stepwire_temporal.runs.activity import current_run, is_over, worker_pool
 from stepwire_temporal.sandbox.audit import principal_of, timeline
@@ -32,9 +32,7 @@ _REPLACED = "This is a new sandbox: the files of earlier commands are gone."
 
 
 @checked
-def shell_tool(
-    policy: str | os.PathLike[str], *, name: str = "shell", **options: Any
-) -> Tool[..., Any]:
+def shell_tool(policy: str | os.PathLike[str], *, name: str = "shell", **options: Any) -> Any:
     """A tool that runs shell commands under a policy. `options` are those of `@tool`."""
     loaded = load_policy(policy)
     shells = _Shells(loaded, Path.cwd())
@@ -51,7 +49,7 @@ def shell_tool(
         "timeout": timedelta(seconds=loaded.limits.seconds, minutes=1),
         "at_most_once": "retry" not in options,
     }
-    return Tool(shell, name=name, resources=[resource], **(defaults | options))
+    return tool(shell, name=name, resources=[resource], **(defaults | options))
 
 
 def _describe(policy: Policy) -> str:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 
 class AbortSignal:
-    """Fires once. `aborted` may be read from any thread."""
+    """A signal to stop, which fires once. `aborted` may be read from any thread."""
 
     def __init__(self) -> None:
         self.reason: str | None = None

@@ -12,7 +12,7 @@ from stepwire.sessions.feeds.feed import Feed
 from stepwire.wire.events import Answer, ClientEvent, Input, Output, UserPart
 from stepwire.wire.identity import derive_id
 
-_ORDER_PATIENCE = 1.0
+_SECONDS_FOR_EACH_QUESTION = 1.0
 _MAX_AWAITED_QUESTIONS = 3
 
 
@@ -79,7 +79,7 @@ async def await_earlier_questions(feed: Feed, event: Input) -> None:
         return conversation.tree.unanswered_before(question)
 
     if count := min(len(earlier()), _MAX_AWAITED_QUESTIONS):
-        await feed.until(lambda: not earlier(), count * _ORDER_PATIENCE)
+        await feed.until(lambda: not earlier(), count * _SECONDS_FOR_EACH_QUESTION)
 
 
 def plan(feed: Feed, event: Input, invocation_id: str | None = None) -> Plan:

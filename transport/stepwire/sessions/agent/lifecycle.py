@@ -1,21 +1,19 @@
-"""An invocation's place in a run, and how it suspends or ends that run.
+"""Suspending and ending a run, which first closes what its steps left open.
 
 Any process may close a run, any number of times: the rules keep the first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
 
-from stepwire.errors import Refused, RunCancelled, RunClosed
+from stepwire.errors import Refused
 from stepwire.fold.parts import INTERRUPTED, NOT_RUN
-from stepwire.fold.run import Attempt, Run
+from stepwire.fold.run import Attempt
 from stepwire.fold.state import RunState
-from stepwire.sessions.agent.abort import AbortSignal
+from stepwire.sessions.agent.step import WritableRun
 from stepwire.sessions.feeds.feed import Feed
-from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.codec import encode
 from stepwire.wire.events import (
     AgentEvent,
@@ -28,82 +26,13 @@ from stepwire.wire.events import (
 )
 from stepwire.wire.message import Action, Headers, well_formed
 
-E = TypeVar("E", bound=AgentEvent)
-
 _RUN_ERROR_CODE = "104008"
 _MAX_ERROR_LENGTH = 1000
 _MAX_BATCH = 20
 _MAX_ROUNDS = 10
 
 
-class RunWriter:
-    """The base of `AgentRun`: one invocation of a run, as its steps and its close write to it.
-
-    It reads everything from the fold, so any process can make one from three ids.
-    """
-
-    def __init__(self, feed: SavedFeed, run_id: str, invocation_id: str | None) -> None:
-        self.feed = feed
-        self.id = run_id
-        """The run's id. A created run has none until it has started."""
-        self.invocation_id = invocation_id or ""
-        self.abort_signal = AbortSignal()
-        """Fires on a cancel, earlier or yet to come, on the outside signal, and at the close."""
-
-    @property
-    def session_name(self) -> str:
-        return self.feed.name
-
-    @property
-    def record(self) -> Run:
-        """The run as viewers see it. Only read it."""
-        if (run := self.feed.conversation.runs_by_id.get(self.id)) is None:
-            raise RunClosed(f"Session {self.feed.name} has no run {self.id}.")
-        return run
-
-    @property
-    def open_state(self) -> RunState | None:
-        """The run's state, unless it has ended or passed to another invocation."""
-        state = self.feed.conversation.state.runs.get(self.id)
-        return state if state and (state.invocations[-1] or "") == self.invocation_id else None
-
-    @property
-    def cancelled(self) -> bool:
-        run = self.record
-        stopped = run.status == "cancelled" or (run.cancel_requested and not run.end)
-        return stopped or self.abort_signal.reason == "cancelled"
-
-    @property
-    def reply_key(self) -> str:
-        """The wire id of the message that the agent is writing."""
-        drafts = reversed(self.record.transcript.drafts.values())
-        replies = (draft.key for draft in drafts if draft.role == "assistant")
-        return next(replies, f"{self.id}-reply")
-
-    def check(self) -> None:
-        """Raise unless new work may start."""
-        if self.cancelled:
-            raise RunCancelled("The run was stopped.")
-        if not self.open_state or self.open_state.suspension:
-            taken = self.record.status == "active"
-            status = "held by a later invocation" if taken else f"already {self.record.status}"
-            raise RunClosed(f"Run {self.id} takes no more work from here: it is {status}.")
-
-    def event(self, event_type: type[E], **fields: Any) -> E:
-        """An event of this invocation. Stock readers need `parent` wherever a page may begin."""
-        opening = self.record.openings[-1]
-        return event_type(
-            run_id=self.id,
-            invocation_id=self.invocation_id or None,
-            input_id=opening.input_id,
-            parent=self.record.parent,
-            run_client_id=opening.run_client_id,
-            input_client_id=opening.input_client_id,
-            **fields,
-        )
-
-
-async def end_run(run: RunWriter, reason: RunReason, error: str | None = None) -> None:
+async def end_run(run: WritableRun, reason: RunReason, error: str | None = None) -> None:
     """Close open parts and calls, then end. Once a run is told to stop, it ends as cancelled."""
 
     def batch(state: RunState) -> list[AgentEvent]:
@@ -123,7 +52,7 @@ async def end_run(run: RunWriter, reason: RunReason, error: str | None = None) -
     await run.feed.save()
 
 
-async def suspend_run(run: RunWriter, expires_at: int | None = None) -> None:
+async def suspend_run(run: WritableRun, expires_at: int | None = None) -> None:
     """Ask for the approvals that the run's steps left, then suspend."""
 
     def batch(state: RunState) -> list[AgentEvent]:
@@ -144,12 +73,12 @@ async def suspend_run(run: RunWriter, expires_at: int | None = None) -> None:
         await run.feed.save()
 
 
-async def abandon_work(run: RunWriter) -> None:
+async def abandon_work(run: WritableRun) -> None:
     """Close open attempts and calls as an end would, but leave the run open for a last step."""
     await _close(run, lambda state: [*_close_calls(run, state)], "cancelled", lambda _: False)
 
 
-def held_approvals(run: RunWriter) -> dict[str, str]:
+def held_approvals(run: WritableRun) -> dict[str, str]:
     """The approvals that the run's completed steps asked for: call id to approval id."""
     ends = (attempts[-1].end for attempts in run.record.steps.values())
     return {
@@ -160,7 +89,7 @@ def held_approvals(run: RunWriter) -> dict[str, str]:
     }
 
 
-async def publish_denials(run: RunWriter) -> None:
+async def publish_denials(run: WritableRun) -> None:
     """The stock `useChat` shows a denial only once the agent repeats it."""
     calls = run.open_state.calls if run.open_state else {}
     denials = [
@@ -169,11 +98,11 @@ async def publish_denials(run: RunWriter) -> None:
         if call.decision == "denied" and call.result_by is None
     ]
     with suppress(Refused):
-        await _publish(run, [*denials])
+        await publish_all(run, denials)
 
 
 async def _close(
-    run: RunWriter,
+    run: WritableRun,
     batch: Callable[[RunState], list[AgentEvent]],
     step_reason: StepReason,
     is_done: Callable[[RunState], bool],
@@ -185,7 +114,7 @@ async def _close(
         try:
             await _end_attempts(run, step_reason)
             if run.open_state:
-                await _publish(run, batch(run.open_state))
+                await publish_all(run, batch(run.open_state))
                 return True
         except Refused:
             if not rounds_left:
@@ -193,19 +122,22 @@ async def _close(
     return False
 
 
-async def _publish(run: RunWriter, events: list[AgentEvent]) -> None:
+async def publish_all(run: WritableRun, events: Sequence[AgentEvent]) -> list[str]:
+    """Publish any number of events, in order. Returns their serials."""
+    serials: list[str] = []
     for start in range(0, len(events), _MAX_BATCH):
-        await run.feed.publish(*events[start : start + _MAX_BATCH])
+        serials += await run.feed.publish(*events[start : start + _MAX_BATCH])
+    return serials
 
 
-async def _end_attempts(run: RunWriter, reason: StepReason) -> None:
+async def _end_attempts(run: WritableRun, reason: StepReason) -> None:
     """Fence off attempts whose workers are dead or slow, so that the run stops changing."""
     feed = run.feed
-    streams = [s for s in feed.conversation.state.streams.values() if s.run_id == run.id]
+    streams = [s for s in feed.conversation.state.streams.values() if s.run_id == run.record.id]
     # Hosted Ably would merge a slow worker's next append into a stream that we had closed, so
     # there the attempt's end, with its lengths, has to come first.
     await _close_streams(feed, [s for s in streams if feed.enforces_rules or not s.start_serial])
-    ends: list[AgentEvent] = [
+    ends = [
         run.event(
             StepEnd,
             step_id=attempt.start.step_id,
@@ -215,7 +147,7 @@ async def _end_attempts(run: RunWriter, reason: StepReason) -> None:
         )
         for attempt in run.record.active_attempts
     ]
-    await _publish(run, ends)
+    await publish_all(run, ends)
     if not feed.enforces_rules:
         attempts = (tries[-1] for tries in run.record.steps.values())
         cut = {a.start.serial for a in attempts if a.end and a.end.stream_lengths is not None}
@@ -232,7 +164,7 @@ async def _close_streams(feed: Feed, streams: list[Output]) -> None:
             await feed.with_retries(partial(close, stream))
 
 
-def _stream_lengths(run: RunWriter, attempts: list[Attempt]) -> dict[str, int] | None:
+def _stream_lengths(run: WritableRun, attempts: list[Attempt]) -> dict[str, int] | None:
     if run.feed.enforces_rules:
         return None  # the relay turns late appends away
     starts = {attempt.start.serial for attempt in attempts}
@@ -243,7 +175,7 @@ def _stream_lengths(run: RunWriter, attempts: list[Attempt]) -> dict[str, int] |
     }
 
 
-def _close_calls(run: RunWriter, state: RunState, is_cut_short: bool = True) -> list[Output]:
+def _close_calls(run: WritableRun, state: RunState, is_cut_short: bool = True) -> list[Output]:
     begun = {attempts[0].start.call_id for attempts in run.record.steps.values()}
     if is_cut_short and not state.suspension:  # no step says when a delegated call begins
         begun |= {call_id for call_id, call in state.calls.items() if call.delegated}
@@ -257,7 +189,7 @@ def _close_calls(run: RunWriter, state: RunState, is_cut_short: bool = True) -> 
     ]
 
 
-def _finish(run: RunWriter, end: RunEnd) -> list[Output]:
+def _finish(run: WritableRun, end: RunEnd) -> list[Output]:
     reasons = {"complete": run.record.finish_reason or "stop", "cancelled": "other"}
     finish = _output(run, {"kind": "finish", "finishReason": reasons.get(end.reason, "error")})
     if end.reason == "error":
@@ -265,7 +197,7 @@ def _finish(run: RunWriter, end: RunEnd) -> list[Output]:
     return [finish]
 
 
-async def _repeat_lifecycle(run: RunWriter) -> None:
+async def _repeat_lifecycle(run: WritableRun) -> None:
     """Where pages are cut anywhere, a stock reader needs a run's state on the page of its end."""
     record = run.record
     if not run.feed.enforces_rules and record.end:
@@ -274,10 +206,10 @@ async def _repeat_lifecycle(run: RunWriter) -> None:
         await run.feed.publish(*(replace(e, serial="", timestamp=0) for e in repeats))
 
 
-def _output(run: RunWriter, codec: Headers) -> Output:
+def _output(run: WritableRun, codec: Headers) -> Output:
     return run.event(Output, message_id=run.reply_key, codec=codec)
 
 
-def _about_call(run: RunWriter, call_id: str, codec: Headers) -> Output:
+def _about_call(run: WritableRun, call_id: str, codec: Headers) -> Output:
     message_id = run.record.transcript.calls[call_id].draft.key
     return run.event(Output, message_id=message_id, codec=codec | {"toolCallId": call_id})

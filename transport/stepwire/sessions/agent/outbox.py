@@ -45,7 +45,7 @@ class _Append:
 
 
 class Outbox:
-    """Writes in order, one publish at a time. The first failure ends it and calls `on_failure`."""
+    """A queue of writes, sent one at a time. The first failure ends it and calls `on_failure`."""
 
     def __init__(self, feed: SavedFeed, on_failure: Callable[[], None]) -> None:
         self.failure: Exception | None = None

@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any, Literal, Protocol, Self
+from typing import Annotated, Any, Literal, Protocol, Self, TypeVar
 from uuid import uuid4
+
+from pydantic import Field
 
 from stepwire.errors import InvalidInput, Refused, RunCancelled, RunClosed
 from stepwire.failures import report_failure
@@ -14,12 +16,13 @@ from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import drafts_before
 from stepwire.fold.run import Run, RunStatus
-from stepwire.fold.state import is_steer
+from stepwire.fold.state import RunState, is_steer
 from stepwire.options import checked_call
 from stepwire.sessions.agent import lifecycle
+from stepwire.sessions.agent.abort import AbortSignal
 from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
-from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.step import Step, ToolCall
+from stepwire.sessions.agent.view import SessionView
 from stepwire.sessions.feeds.files import resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import (
@@ -32,11 +35,15 @@ from stepwire.wire.events import (
     RunReason,
     RunResume,
     RunStart,
+    StepEnd,
     StepStart,
     UserPart,
 )
 from stepwire.wire.identity import AGENT_ID, caller_id
 from stepwire.wire.ui import UIMessage
+
+E = TypeVar("E", bound=AgentEvent)
+_Source = Annotated[str, Field(pattern=r"^[a-z_]{1,32}$", description="a word in lower case")]
 
 _DELIVERY_LAG = 0.1
 
@@ -47,10 +54,11 @@ class OutsideSignal(Protocol):
     async def wait(self) -> object: ...
 
 
-class AgentRun(RunWriter):
+class AgentRun:
     """One run, as its agent reads it and writes to it.
 
-    Made by `AgentSession.create_run`, then started; or by `adopt_run`, then loaded.
+    Made by `AgentSession.create_run`, then started; or by `adopt_run`, then loaded. It reads
+    everything from the log, so any process can make one from the three ids.
     """
 
     def __init__(
@@ -64,13 +72,50 @@ class AgentRun(RunWriter):
         first_call: Literal["start", "load"] | None = None,
         after_stop: bool = False,
     ) -> None:
-        super().__init__(feed, run_id, invocation_id)
+        self.feed = feed
+        self.id = run_id
+        """The run's id. A created run has none until it has started."""
+        self.invocation_id = invocation_id or ""
+        self.session = SessionView(feed)
+        """The conversation around the run."""
+        self.abort_signal = AbortSignal()
+        """Fires on a cancel, earlier or yet to come, on the outside signal, and at the close."""
         self._invocation = invocation
         self._signal = signal
         self._first_call = first_call
         """What has to be awaited before the run can be used."""
         self._after_stop = after_stop
         self._watching: ExitStack | None = None
+
+    @property
+    def session_name(self) -> str:
+        return self.feed.name
+
+    @property
+    def record(self) -> Run:
+        """The run as viewers see it. Only read it."""
+        if (run := self.feed.conversation.runs_by_id.get(self.id)) is None:
+            raise RunClosed(f"Session {self.feed.name} has no run {self.id}.")
+        return run
+
+    @property
+    def open_state(self) -> RunState | None:
+        """The run's state, unless it has ended or passed to another invocation."""
+        state = self.feed.conversation.state.runs.get(self.id)
+        return state if state and (state.invocations[-1] or "") == self.invocation_id else None
+
+    @property
+    def cancelled(self) -> bool:
+        run = self.record
+        stopped = run.status == "cancelled" or (run.cancel_requested and not run.end)
+        return stopped or self.abort_signal.reason == "cancelled"
+
+    @property
+    def reply_key(self) -> str:
+        """The wire id of the message that the agent is writing."""
+        drafts = reversed(self.record.transcript.drafts.values())
+        replies = (draft.key for draft in drafts if draft.role == "assistant")
+        return next(replies, f"{self.id}-reply")
 
     @property
     def status(self) -> RunStatus:
@@ -198,6 +243,49 @@ class AgentRun(RunWriter):
             error = report_failure(error, what="A run", session=self.session_name, run_id=self.id)
         await lifecycle.end_run(self, "error" if error else reason, error)
 
+    def check(self) -> None:
+        """Raise unless new work may start."""
+        if self.cancelled:
+            raise RunCancelled("The run was stopped.")
+        if not self.open_state or self.open_state.suspension:
+            taken = self.record.status == "active"
+            status = "held by a later invocation" if taken else f"already {self.record.status}"
+            raise RunClosed(f"Run {self.id} takes no more work from here: it is {status}.")
+
+    def event(self, event_type: type[E], **fields: Any) -> E:
+        """An event of this invocation. Stock readers need `parent` wherever a page may begin."""
+        opening = self.record.openings[-1]
+        return event_type(
+            run_id=self.id,
+            invocation_id=self.invocation_id or None,
+            input_id=opening.input_id,
+            parent=self.record.parent,
+            run_client_id=opening.run_client_id,
+            input_client_id=opening.input_client_id,
+            **fields,
+        )
+
+    async def abandon_work(self) -> None:
+        """Close open attempts and calls as an end would, but leave the run open for a last step."""
+        await lifecycle.abandon_work(self)
+
+    @checked_call
+    async def note(self, *labels: str, source: _Source = "note") -> None:
+        """Record facts as steps with no output, which no retry withdraws and no prompt holds.
+
+        Args:
+            source: Who says so. It starts each step's id, so that a viewer can tell notes apart.
+        """
+        if not all(isinstance(label, str) for label in labels):
+            raise InvalidInput("A note is text.")
+        starts = [self.event(StepStart, step_id=f"{source}:{uuid4().hex}", label=t) for t in labels]
+        serials = await lifecycle.publish_all(self, starts)
+        ends = [
+            self.event(StepEnd, step_id=start.step_id, start_serial=serial)
+            for start, serial in zip(starts, serials, strict=True)
+        ]
+        await lifecycle.publish_all(self, ends)
+
     async def refresh(self) -> None:
         """Wait until `record` has all that the channel has stored by now."""
         await self.feed.refresh()
@@ -249,7 +337,7 @@ def asker_of(run: Run) -> str | None:
     return first.run_client_id if first.input_client_id == AGENT_ID else first.input_client_id
 
 
-def _opening(feed: SavedFeed, run: RunWriter, trigger: Input) -> list[AgentEvent]:
+def _opening(feed: SavedFeed, run: AgentRun, trigger: Input) -> list[AgentEvent]:
     is_resume = isinstance(trigger, Answer) and not trigger.fork
     opening = (RunResume if is_resume else RunStart)(
         run_id=run.id,
@@ -263,7 +351,7 @@ def _opening(feed: SavedFeed, run: RunWriter, trigger: Input) -> list[AgentEvent
         record = feed.conversation.runs_by_id[feed.conversation.state.answered_run(trigger)]
         opening.parent = record.parent
         if trigger.fork:  # stock readers would leave the forked run suspended for good
-            return [opening, RunWriter(feed, record.id, record.invocation_id).event(RunEnd)]
+            return [opening, AgentRun(feed, record.id, record.invocation_id).event(RunEnd)]
     elif isinstance(opening, RunStart) and isinstance(trigger, Regenerate):
         _place_again(feed.conversation, opening, trigger)
     elif isinstance(opening, RunStart) and isinstance(trigger, UserPart):
@@ -272,7 +360,7 @@ def _opening(feed: SavedFeed, run: RunWriter, trigger: Input) -> list[AgentEvent
 
 
 def _place_again(conversation: Conversation, start: RunStart, trigger: Regenerate) -> None:
-    """Say where a regeneration or a retry goes, by the log rather than by its sender's screen."""
+    """Say where a regeneration or a retry goes, by the log rather than by what its sender saw."""
     start.parent, start.regenerates = trigger.parent, trigger.regenerates
     runs, name = conversation.runs_by_id, trigger.regenerates or ""
     run = runs.get(trigger.retries or name) or conversation.tree.owners.get(name)

@@ -14,7 +14,7 @@ from stepwire.settings import Settings
 
 @checked
 class AgentSession:
-    """As a context manager it connects and then detaches, which leaves its runs open."""
+    """An agent's connection to one session. Leaving its `async with` leaves its runs open."""
 
     def __init__(self, session_name: str, *, settings: Settings | None = None) -> None:
         self.name = session_name

@@ -1,29 +1,35 @@
 """One attempt at one retryable unit of a run."""
 
 import asyncio
-from collections.abc import AsyncIterable, Collection, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
 from stepwire.errors import InvalidInput, Refused, RunCancelled, StepwireError
 from stepwire.fold.conversation import Update
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import ChatMessage, chat_messages, prompt_drafts
-from stepwire.fold.state import StepState
+from stepwire.fold.run import Run
+from stepwire.fold.state import RunState, StepState
 from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.abort import AbortSignal
-from stepwire.sessions.agent.lifecycle import RunWriter
 from stepwire.sessions.agent.outbox import Outbox
-from stepwire.sessions.agent.threaded import Threaded
 from stepwire.sessions.agent.writer import ChunkWriter
 from stepwire.sessions.feeds.files import load_prompt, resolve_value
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.chunks import Chunk
-from stepwire.wire.events import Output, StepEnd, StepReason, StepStart
+from stepwire.wire.events import AgentEvent, Output, StepEnd, StepReason, StepStart
 from stepwire.wire.references import referenced_id
 
-_FAREWELL_SECONDS = 2.0
+T = TypeVar("T")
+E = TypeVar("E", bound=AgentEvent)
+
+_FAILED_END_SECONDS = 2.0
+"""How long an attempt that has failed or was stopped tries to say so."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,28 @@ class Outcome:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-class Step:
-    """Made by `AgentRun.create_step`. As a context manager, it starts and ends itself."""
+class WritableRun(Protocol):
+    """The part of `AgentRun` that its steps and its close use."""
 
-    def __init__(self, run: RunWriter, start: StepStart) -> None:
+    feed: SavedFeed
+    abort_signal: AbortSignal
+
+    @property
+    def record(self) -> Run: ...
+    @property
+    def open_state(self) -> RunState | None: ...
+    @property
+    def cancelled(self) -> bool: ...
+    @property
+    def reply_key(self) -> str: ...
+    def check(self) -> None: ...
+    def event(self, event_type: type[E], **fields: Any) -> E: ...
+
+
+class Step:
+    """One attempt at a step. As a context manager, it starts and ends itself."""
+
+    def __init__(self, run: WritableRun, start: StepStart) -> None:
         self.id = start.step_id
         self.abort_signal = AbortSignal()
         """Fires when the run is stopped or closed, or a later attempt takes the step over."""
@@ -107,7 +131,7 @@ class Step:
         if isinstance(source, dict) or not isinstance(source, AsyncIterable | Iterable):
             raise InvalidInput(f"pipe takes a stream or a list, not a {type(source).__name__}.")
         if not isinstance(source, AsyncIterable | Collection):
-            source = Threaded(source)
+            source = _Threaded(source)
         try:
             if not (self.finished or self.abort_signal.aborted):
                 async with self.abort_signal.interrupting():
@@ -177,14 +201,18 @@ class Step:
             if self.abort_signal.reason in (None, "cancelled"):
                 # Only a courtesy: the retry, or the run's end, closes the attempt anyway.
                 with suppress(StepwireError, TimeoutError):
-                    async with asyncio.timeout(_FAREWELL_SECONDS):
+                    async with asyncio.timeout(_FAILED_END_SECONDS):
                         await self._publish_end(reason or "cancelled")
             if reason in (None, "complete"):
                 self._raise_unless_cancelled()
         finally:
-            self._phase = "ended"
-            self._watching.close()
-            self._outbox.discard()
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Stop writing, and leave the step as it is for a later attempt to replace or finish."""
+        self._phase = "ended"
+        self._watching.close()
+        self._outbox.discard()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -290,3 +318,28 @@ class Step:
         if self._phase != phase:
             state = {"new": "has not started", "open": "has started", "ended": "has ended"}
             raise InvalidInput(f"Cannot {action} step {self.id}: it {state[self._phase]}.")
+
+
+class _Threaded(AsyncIterator[T]):
+    """A source that may block, such as a sync SDK's stream, read and closed in its own thread."""
+
+    def __init__(self, source: Iterable[T]) -> None:
+        self._source = source
+        self._items = iter(source)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="stepwire-source")
+        self._context = copy_context()
+
+    async def __anext__(self) -> T:
+        return await asyncio.wrap_future(self._thread.submit(self._context.run, self._take))
+
+    async def aclose(self) -> None:
+        """Does not wait: a source that is blocked can be closed only once it returns."""
+        if close := getattr(self._source, "close", None):
+            self._thread.submit(self._context.run, close)
+        self._thread.shutdown(wait=False)
+
+    def _take(self) -> T:
+        try:
+            return next(self._items)
+        except StopIteration:
+            raise StopAsyncIteration from None

@@ -56,8 +56,9 @@ class _OpenPart:
 
 
 class ChunkWriter:
-    """Holds back what only the run's close may say: `finish`, and requests for approval.
+    """The encoder of one attempt's chunks.
 
+    It holds back what only the run's close may say: `finish`, and requests for approval.
     `address` gives a blank output for the reply or, given a call's id, for that call's message.
     It also says whether the message still has to be started.
     """
