@@ -6,8 +6,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from stepwire.relay.broadcaster import Delivery
 from stepwire.relay.channel import Channel, unavailable
-from stepwire.relay.feed import Delivery
 from stepwire.relay.hosted import Crossing
 from stepwire.relay.limits import MAX_REWIND
 from stepwire.relay.protocol import (

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 
 from stepwire.fold.rules import Rules
-from stepwire.relay.draft import Draft
-from stepwire.relay.feed import Feed
+from stepwire.relay.broadcaster import Feed
+from stepwire.relay.commit import Draft
 from stepwire.relay.history import History
 from stepwire.relay.protocol import Rejection
 from stepwire.relay.records import START, Clock, Outcome, Publish, Record, Stored

@@ -7,6 +7,7 @@ import pytest
 from stepwire.relay.records import END, spell
 from stepwire.relay.stores import open_store
 from stepwire.relay.stores.base import Commit
+from tests.integration.relay.support import STORES, store_maker
 
 BASE = 1_800_000_000_000_000
 
@@ -15,10 +16,10 @@ def serial(n):
     return f"{spell(BASE + n)}:000"
 
 
-@pytest.fixture
-async def store(new_store):
+@pytest.fixture(params=STORES)
+async def store(request):
     """Channel "a" holds records 1 to 5, and messages 1 to 3, which is as far as it is settled."""
-    store = await open_store(new_store())
+    store = await open_store(store_maker(request)())
     commit = Commit(
         after=0,
         records=[(BASE + n, b"record %d" % n) for n in range(1, 6)],
