@@ -10,7 +10,7 @@ import pytest
 import redis
 
 from stepwire.relay.records import END, spell
-from stepwire.relay.stores import open_store, sqlite_scrub
+from stepwire.relay.stores import open_store, sqlite_file
 from stepwire.relay.stores.base import Commit
 from tests.integration.relay.support import (
     InProcessRelay,
@@ -96,7 +96,7 @@ async def test_a_deletion_clears_stray_copies_in_pages_that_are_in_use(sqlite_ur
 async def test_a_scrub_loses_no_write_and_outlasts_a_restart(
     sqlite_url, tmp_path, monkeypatch, steps
 ):
-    monkeypatch.setattr(sqlite_scrub, "_SLICE_ROWS", 10)
+    monkeypatch.setattr(sqlite_file, "_SLICE_ROWS", 10)
     writer = Writer(store := await open_store(sqlite_url), ["a", "b", "c", "d"])
     for _ in range(200):
         await writer.write()

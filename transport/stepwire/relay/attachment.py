@@ -6,8 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from stepwire.relay.broadcaster import Delivery
-from stepwire.relay.channel import Channel, unavailable
+from stepwire.relay.channel import Channel, Delivery, unavailable
 from stepwire.relay.hosted import Crossing
 from stepwire.relay.limits import MAX_REWIND
 from stepwire.relay.protocol import (
@@ -21,6 +20,7 @@ from stepwire.relay.protocol import (
 )
 from stepwire.relay.records import (
     START,
+    Accepted,
     Record,
     Stored,
     is_ephemeral,
@@ -29,7 +29,6 @@ from stepwire.relay.records import (
     spell,
     version_of,
 )
-from stepwire.relay.state import Accepted
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
 
 if TYPE_CHECKING:

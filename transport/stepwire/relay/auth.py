@@ -14,8 +14,7 @@ import orjson
 
 from stepwire.channel.tokens import split_key
 from stepwire.errors import ConfigurationError
-from stepwire.relay.inbound import check_plain, is_name
-from stepwire.relay.protocol import Json, Rejection
+from stepwire.relay.protocol import Json, Rejection, check_plain, is_name
 from stepwire.wire.message import parse_json
 
 ANYONE = "*"

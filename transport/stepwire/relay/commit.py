@@ -9,12 +9,16 @@ from stepwire.relay.history import History
 from stepwire.relay.limits import MAX_STREAM_BYTES
 from stepwire.relay.protocol import Json, Rejection
 from stepwire.relay.records import (
+    Accepted,
     Clock,
     Cut,
+    LastFrames,
     Outcome,
     Publish,
     Record,
     Stored,
+    Tail,
+    as_event,
     data_size,
     is_ephemeral,
     parse_position,
@@ -22,7 +26,6 @@ from stepwire.relay.records import (
     spell,
     version_of,
 )
-from stepwire.relay.state import Accepted, LastFrames, Tail, as_event
 from stepwire.relay.stores.base import Commit, Store
 from stepwire.wire.events import AGENT_EVENTS, Output
 from stepwire.wire.history import SAVED

@@ -5,15 +5,18 @@ import hashlib
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from stepwire.channel.link import IMITATION_PREFIX
 from stepwire.relay import hosted, limits
 from stepwire.relay.attachment import Attachment
 from stepwire.relay.auth import Credential
-from stepwire.relay.hub import Hub
-from stepwire.relay.inbound import channel_name, check_plain, is_name, read_batch
+from stepwire.relay.hub import Hub, Metrics
+from stepwire.relay.limits import MAX_UNANSWERED
 from stepwire.relay.protocol import (
     ALL_MODES,
     MODE_PUBLISH,
@@ -23,15 +26,66 @@ from stepwire.relay.protocol import (
     Op,
     Rejection,
     Socket,
+    channel_name,
+    check_plain,
+    is_name,
+    read_batch,
 )
-from stepwire.relay.records import Publish
-from stepwire.relay.replies import Replies
+from stepwire.relay.records import Outcome, Publish
 from stepwire.wire.message import MAX_PUBLISH_BYTES
 
 _KEY = re.compile(r"[0-9a-f]{32}")
 _MODES = {"publish": MODE_PUBLISH, "subscribe": MODE_SUBSCRIBE}
 _RENEW_AHEAD_S = 30.0
 _RESEND_S = 0.25
+
+
+@dataclass(slots=True)
+class _Reply:
+    number: int
+    arrived: float
+    outcome: Outcome | None = None
+
+
+class Replies:
+    def __init__(self, send: Callable[[Json], None], socket: Socket, metrics: Metrics) -> None:
+        self._send = send
+        self._socket = socket
+        self._metrics = metrics
+        self._owed: deque[_Reply] = deque()
+        self._paused = False
+        self._then: Callable[[], None] | None = None
+
+    def expect(self, number: int) -> Callable[[Outcome], None]:
+        """Keep a place for the frame's reply, and return the function that fills it."""
+        self._owed.append(reply := _Reply(number, time.perf_counter()))
+        if len(self._owed) >= MAX_UNANSWERED and not self._paused:
+            self._paused = True
+            self._socket.pause_reading()
+        return partial(self._answer, reply)
+
+    def when_done(self, then: Callable[[], None]) -> None:
+        if self._owed:
+            self._then = then
+        else:
+            then()
+
+    def _answer(self, reply: _Reply, outcome: Outcome) -> None:
+        reply.outcome = outcome
+        while self._owed and (ready := self._owed[0].outcome) is not None:
+            reply = self._owed.popleft()
+            frame: Json = {"action": Op.ACK, "msgSerial": reply.number, "count": 1}
+            if isinstance(ready, Rejection):
+                frame.update(action=Op.NACK, error=self._metrics.refused(ready).info)
+            else:
+                frame["res"] = [{"serials": ready}]
+                self._metrics.publish_seconds.observe(time.perf_counter() - reply.arrived)
+            self._send(frame)
+        if self._paused and len(self._owed) < MAX_UNANSWERED // 2:
+            self._paused = False
+            self._socket.resume_reading()
+        if self._then and not self._owed:
+            self._then()
 
 
 class Connection:

@@ -6,16 +6,18 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
 from stepwire.encryption import Keyring
 from stepwire.relay import hosted, limits
 from stepwire.relay.auth import Authenticator
 from stepwire.relay.channel import Channel, unavailable
-from stepwire.relay.metrics import Metrics
 from stepwire.relay.protocol import Rejection
 from stepwire.relay.records import Clock, Publish, position_at
-from stepwire.relay.scrubber import Scrubber
-from stepwire.relay.stores import open_store
-from stepwire.relay.stores.sealed import sealed
+from stepwire.relay.retention import Scrubber
+from stepwire.relay.stores import encrypted, open_store
+
+_PREFIX = "stepwire_relay_"
 
 NOT_RUNNING = "The relay is shutting down, or its lifespan has not begun."
 _CHANGE_RIGHTS = [
@@ -24,6 +26,37 @@ _CHANGE_RIGHTS = [
 _MAX_EXPIRY_PAUSE_S = 600.0
 _LEDGER_CHANNELS = "stepwire:ledger:"
 """The prefix of the channels on which agents keep notes about the ledger. They never expire."""
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.connections = Gauge(_PREFIX + "connections", "Open sockets.", registry=registry)
+        self.channels = Gauge(_PREFIX + "channels", "Channels in memory.", registry=registry)
+        self.unsaved_channels = Gauge(
+            _PREFIX + "unsaved_channels",
+            "Channels kept past the retention because the ledger lacks a part.",
+            registry=registry,
+        )
+        self.publish_seconds = Histogram(
+            _PREFIX + "publish_seconds",
+            "From a publish's arrival to its acknowledgement.",
+            buckets=(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1),
+            registry=registry,
+        )
+        self.slow_readers = Counter(
+            _PREFIX + "slow_readers", "Sockets dropped for not reading.", registry=registry
+        )
+        self._refusals = Counter(
+            _PREFIX + "refusals", "Errors sent to clients, by code.", ["code"], registry=registry
+        )
+        for code in (40900, 42911, 42913, 42915, 50300):
+            self._refusals.labels(code)
+
+    def refused(self, rejection: Rejection) -> Rejection:
+        self._refusals.labels(rejection.code).inc()
+        return rejection
 
 
 class Hub:
@@ -49,7 +82,7 @@ class Hub:
         """Hold the store open, and keep it and the memory clear of what is no longer needed."""
         opened, tasks = await open_store(store_url), []
         try:
-            self.store = await sealed(opened, keyring)
+            self.store = await encrypted(opened, keyring)
             self.scrubber = Scrubber(self.store)
             tasks = [asyncio.create_task(job) for job in (self._clean_up(), self.scrubber.run())]
             if retention:

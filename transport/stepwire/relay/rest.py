@@ -16,9 +16,8 @@ from starlette.routing import Route
 from stepwire.relay.auth import Credential
 from stepwire.relay.channel import unavailable
 from stepwire.relay.hub import Hub
-from stepwire.relay.inbound import channel_name, is_name, read_batch
 from stepwire.relay.limits import MAX_FRAME_BYTES, MAX_PAGE
-from stepwire.relay.protocol import Format, Rejection
+from stepwire.relay.protocol import Format, Rejection, channel_name, is_name, read_batch
 from stepwire.relay.records import END, Outcome, Publish, parse_position, spell
 
 Handler = Callable[[Request], Awaitable[Response]]

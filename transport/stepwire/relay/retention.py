@@ -1,13 +1,23 @@
-"""How much of a channel is past its retention."""
+"""Removing what a relay has stored: turns that have expired, and the traces of deleted text."""
 
+import asyncio
+import logging
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from stepwire.fold.rules import COUNT, Rules
 from stepwire.relay.history import History
-from stepwire.relay.records import Cut, Stored, spell
-from stepwire.relay.state import Tail
+from stepwire.relay.records import Cut, Stored, Tail, spell
+from stepwire.relay.stores.base import Store
 from stepwire.wire.events import Cancel, Malformed
 from stepwire.wire.message import Message
+
+logger = logging.getLogger("stepwire.relay")
+
+_QUICK_S = 2.0
+_PAUSE_FACTOR = 20
+_CHECK_S = 60.0
 
 
 @dataclass(slots=True)
@@ -57,3 +67,42 @@ def _belongs_in_ledger(stored: Stored, rules: Rules) -> bool:
     if isinstance(event, Cancel):  # one that came too late is common, and no save follows it
         return verdict is COUNT
     return not isinstance(event, Malformed | None)
+
+
+class Scrubber:
+    """A scrub rewrites the whole store, so deletions share one, and a slow one earns a pause."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._requested = asyncio.Event()
+        self._next_finished = asyncio.Event()
+        self._is_pausing = False
+
+    async def request(self) -> None:
+        """Ask for a scrub, and wait for it if it is quick."""
+        self._requested.set()
+        if not self._is_pausing:
+            await _wait(self._next_finished, _QUICK_S)
+
+    async def run(self) -> None:
+        """It also looks unasked, for a scrub that failed or that a dead relay left undone."""
+        while True:
+            self._requested.clear()
+            finished, self._next_finished = self._next_finished, asyncio.Event()
+            began = time.monotonic()
+            try:
+                await self._store.scrub()
+            except Exception as error:
+                logger.error("Could not clear the store's files of deleted text yet: %s", error)
+            finished.set()
+            if (seconds := time.monotonic() - began) > _QUICK_S:
+                self._is_pausing = True
+                await asyncio.sleep(seconds * _PAUSE_FACTOR)
+                self._is_pausing = False
+            await _wait(self._requested, _CHECK_S)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

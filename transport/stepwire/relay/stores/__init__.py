@@ -1,10 +1,16 @@
-"""Where channels are kept."""
+"""Where channels are kept: opening a store by its URL, and encrypting what goes into it."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
+from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError
-from stepwire.relay.stores.base import Store
+from stepwire.relay.records import END
+from stepwire.relay.stores.base import Commit, Store, StoreUnavailable
 from stepwire.relay.stores.sqlite import SqliteStore
+
+_CHANNELS_TO_CHECK = 20
 
 
 async def open_store(url: str) -> Store:
@@ -25,3 +31,49 @@ async def open_store(url: str) -> Store:
             ) from error
         return await RedisStore.open(url)
     raise ConfigurationError("The store URL must start with sqlite:/// or redis://.")
+
+
+async def encrypted(store: Store, keyring: Keyring) -> Store:
+    """`store` behind `keyring`. Raises at once if a sample of what it holds cannot be read."""
+    for channel in (await store.begun_before(END))[-_CHANNELS_TO_CHECK:]:
+        newest = await store.records(channel, 0, END, 1, backwards=True)
+        for body in newest or await store.messages(channel, "", "~", 1, backwards=True):
+            keyring.unseal(body, channel)
+    return cast(Store, _EncryptedStore(store, keyring))
+
+
+class _EncryptedStore:
+    """A store whose bodies are encrypted whole, since headers hold text too."""
+
+    def __init__(self, store: Store, keyring: Keyring) -> None:
+        self._store = store
+        self._keyring = keyring
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)  # the rest of a store carries no bodies
+
+    async def commit(self, channel: str, commit: Commit) -> bool:
+        if self._keyring:
+            encrypt = self._keyring.seal
+            records = [(position, encrypt(body, channel)) for position, body in commit.records]
+            messages = {serial: encrypt(body, channel) for serial, body in commit.messages.items()}
+            commit = replace(commit, records=records, messages=messages)
+        return await self._store.commit(channel, commit)
+
+    async def records(self, channel: str, *bounds: Any, backwards: bool = False) -> list[bytes]:
+        bodies = await self._store.records(channel, *bounds, backwards=backwards)
+        return [self._decrypt(body, channel) for body in bodies]
+
+    async def messages(self, channel: str, *bounds: Any, backwards: bool = False) -> list[bytes]:
+        bodies = await self._store.messages(channel, *bounds, backwards=backwards)
+        return [self._decrypt(body, channel) for body in bodies]
+
+    async def message(self, channel: str, serial: str) -> bytes | None:
+        body = await self._store.message(channel, serial)
+        return body and self._decrypt(body, channel)
+
+    def _decrypt(self, body: bytes, channel: str) -> bytes:
+        try:
+            return self._keyring.unseal(body, channel)
+        except ConfigurationError as error:
+            raise StoreUnavailable(str(error)) from None

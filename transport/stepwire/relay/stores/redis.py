@@ -11,7 +11,8 @@ stepwire:meta            hash     format, floor, and the counts erasures and scr
 """
 
 import asyncio
-from collections.abc import Sequence
+import logging
+from collections.abc import Awaitable, Sequence
 from itertools import chain
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
@@ -19,13 +20,11 @@ from urllib.parse import parse_qsl, urlencode
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import NoPermissionError, RedisError, ResponseError
 
 from stepwire.errors import ConfigurationError
 from stepwire.relay.records import spell
-from stepwire.relay.stores import redis_scripts as scripts
 from stepwire.relay.stores.base import FORMAT_VERSION, Commit, Listener, StoreUnavailable, Tip
-from stepwire.relay.stores.redis_server import require_persistence, rewrite_files
 
 _META = "stepwire:meta"
 _CHANNELS = "stepwire:channels"
@@ -34,6 +33,103 @@ _TOPIC = "stepwire:tip:"
 _CONNECTIONS = 32
 _TIMEOUT_S = 5
 _RECONNECT_S = 0.2
+
+logger = logging.getLogger("stepwire.relay")
+
+_POLL_S = 0.05
+_BUSY = ("aof_rewrite_in_progress", "aof_rewrite_scheduled", "rdb_bgsave_in_progress")
+
+# The atomic steps. Positions stay text of one width, since Lua's numbers are floats.
+_PRELUDE = """
+local tip, log, messages, order, ids, channels, untrimmed, meta = unpack(KEYS)
+local name = ARGV[1]
+local function position(key, field)
+  return redis.call('HGET', key, field) or '00000000000000000'
+end
+-- A relay that wrote no `saved` was never told what the ledger had, so its part counts as saved.
+local function saved_through()
+  local head, saved = unpack(redis.call('HMGET', tip, 'head', 'saved'))
+  return saved or (head and head .. ':999') or ''
+end
+"""
+
+_TIP = "return {position(tip, 'head'), position(tip, 'settled'), position(meta, 'floor')}"
+_SAVED = "return saved_through()"
+
+_COMMIT = """
+if position(tip, 'head') ~= ARGV[2] then return 0 end
+local saved = saved_through()
+if ARGV[4] > saved and redis.call('EXISTS', tip) == 1 then
+  saved = ARGV[4]
+  redis.call('HSET', tip, 'saved', saved)
+end
+local at, head = 8, nil
+for _ = 1, tonumber(ARGV[5]) do
+  head = ARGV[at]
+  redis.call('XADD', log, head, 'body', ARGV[at + 1])
+  at = at + 2
+end
+if not head then return 1 end
+for _ = 1, tonumber(ARGV[6]) do
+  redis.call('HSET', messages, ARGV[at], ARGV[at + 1])
+  redis.call('ZADD', order, 0, ARGV[at])
+  at = at + 2
+end
+for _ = 1, tonumber(ARGV[7]) do
+  redis.call('HSET', ids, ARGV[at], ARGV[at + 1])
+  at = at + 2
+end
+redis.call('HSET', tip, 'head', head, 'saved', saved)
+if ARGV[3] ~= '' then
+  redis.call('HSET', tip, 'settled', ARGV[3])
+  redis.call('ZADD', channels, 'NX', ARGV[8], name)
+  redis.call('ZADD', untrimmed, 'NX', ARGV[8], name)
+end
+redis.call('PUBLISH', tip, head)
+return 1
+"""
+
+_MESSAGES = """
+local serials = redis.call(ARGV[2], order, '(' .. ARGV[3], '(' .. ARGV[4], 'LIMIT', 0, ARGV[5])
+if #serials == 0 then return {} end
+return redis.call('HMGET', messages, unpack(serials))
+"""
+
+_EXPIRE = """
+for _, serial in ipairs(redis.call('ZRANGEBYLEX', order, '-', '(' .. ARGV[2])) do
+  redis.call('HDEL', messages, serial)
+end
+redis.call('ZREMRANGEBYLEX', order, '-', '(' .. ARGV[2])
+local known = redis.call('HGETALL', ids)
+for i = 1, #known, 2 do
+  if string.sub(known[i + 1], 1, 17) < ARGV[2] then redis.call('HDEL', ids, known[i]) end
+end
+redis.call('ZADD', channels, 'XX', ARGV[2], name)
+"""
+
+_TRIM = """
+local settled = position(tip, 'settled')
+if settled < ARGV[2] then
+  redis.call('XTRIM', log, 'MINID', settled .. '-1')
+  redis.call('ZREM', untrimmed, name)
+else
+  redis.call('XTRIM', log, 'MINID', ARGV[2])
+  redis.call('ZADD', untrimmed, ARGV[2], name)
+end
+"""
+
+_ERASE = """
+local head = position(tip, 'head')
+if ARGV[2] ~= '' and ARGV[2] ~= head then return end
+redis.call('UNLINK', tip, log, messages, order, ids)
+redis.call('ZREM', channels, name)
+redis.call('ZREM', untrimmed, name)
+if head > position(meta, 'floor') then redis.call('HSET', meta, 'floor', head) end
+if ARGV[2] == '' then redis.call('HINCRBY', meta, 'erasures', 1) end
+redis.call('PUBLISH', tip, 0)
+"""
+
+_SCRIPTS = (_TIP, _SAVED, _COMMIT, _MESSAGES, _EXPIRE, _TRIM, _ERASE)
 
 
 def _keys(channel: str) -> list[str]:
@@ -44,9 +140,7 @@ def _keys(channel: str) -> list[str]:
 class RedisStore:
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
-        self._scripts = {
-            each: redis.register_script(scripts.PRELUDE + each) for each in scripts.ALL
-        }
+        self._scripts = {each: redis.register_script(_PRELUDE + each) for each in _SCRIPTS}
         self._listeners: dict[str, Listener] = {}
         self._changed_watches: asyncio.Queue[str] = asyncio.Queue()
         self._listening = asyncio.create_task(self._listen())
@@ -81,13 +175,13 @@ class RedisStore:
         return store
 
     async def tip(self, channel: str) -> Tip:
-        return Tip(*(int(each or 0) for each in await self._run(scripts.TIP, channel)))
+        return Tip(*(int(each or 0) for each in await self._run(_TIP, channel)))
 
     async def commit(self, channel: str, commit: Commit) -> bool:
         records = [(spell(position), body) for position, body in commit.records]
         sections = (records, commit.messages.items(), commit.ids.items())
         stored = await self._run(
-            scripts.COMMIT,
+            _COMMIT,
             channel,
             spell(commit.after),
             spell(commit.settled) if commit.settled else "",
@@ -110,7 +204,7 @@ class RedisStore:
         self, channel: str, above: str, below: str, limit: int, *, backwards: bool = False
     ) -> list[bytes]:
         span = ("ZREVRANGEBYLEX", below, above) if backwards else ("ZRANGEBYLEX", above, below)
-        return list(await self._run(scripts.MESSAGES, channel, *span, limit))
+        return list(await self._run(_MESSAGES, channel, *span, limit))
 
     async def message(self, channel: str, serial: str) -> bytes | None:
         body: bytes | None = await self._ask(self._redis.hget(_keys(channel)[2], serial))
@@ -121,18 +215,18 @@ class RedisStore:
         return {each: serial.decode() for each, serial in zip(ids, found, strict=True) if serial}
 
     async def saved(self, channel: str) -> str:
-        serial: bytes = await self._run(scripts.SAVED, channel)
+        serial: bytes = await self._run(_SAVED, channel)
         return serial.decode()
 
     async def begun_before(self, position: int) -> list[str]:
         return await self._older_than(_CHANNELS, position)
 
     async def expire(self, channel: str, below: int) -> None:
-        await self._run(scripts.EXPIRE, channel, spell(below))
-        await self._run(scripts.TRIM, channel, spell(below))
+        await self._run(_EXPIRE, channel, spell(below))
+        await self._run(_TRIM, channel, spell(below))
 
     async def erase(self, channel: str, head: int | None = None) -> None:
-        await self._run(scripts.ERASE, channel, "" if head is None else spell(head))
+        await self._run(_ERASE, channel, "" if head is None else spell(head))
 
     async def scrub(self) -> None:
         erasures, scrubbed = await self._ask(self._redis.hmget(_META, "erasures", "scrubbed"))
@@ -142,7 +236,7 @@ class RedisStore:
 
     async def trim_logs(self, below: int) -> None:
         for channel in await self._older_than(_UNTRIMMED, below):
-            await self._run(scripts.TRIM, channel, spell(below))
+            await self._run(_TRIM, channel, spell(below))
 
     def watch(self, channel: str, listener: Listener) -> None:
         self._listeners[channel] = listener
@@ -222,3 +316,73 @@ class RedisStore:
             if topic.startswith(_TOPIC) and (listener := self._listeners.get(topic[len(_TOPIC) :])):
                 # A subscription that has just begun may have missed anything.
                 listener(int(notice["data"]) or None if notice["type"] == "message" else None)
+
+
+# A managed server may refuse any of the commands from here on.
+
+
+async def require_persistence(redis: Any, is_durable: bool) -> None:
+    """Raise if the server would lose what it has acknowledged. `is_durable` vouches for crashes."""
+    info = await _unless_refused(redis.info())
+    config = await _config(redis, "appendonly", "appendfsync", "maxmemory-policy")
+    policy = info.get("maxmemory_policy") or config.get("maxmemory-policy", "")
+    faults = []
+    if not is_durable and (info.get("aof_enabled") == 0 or config.get("appendonly") == "no"):
+        faults.append(
+            "It has no append-only file, so a crash would lose acknowledged messages: "
+            "set `appendonly yes` and `appendfsync always`. If it is durable by other means, "
+            "as MemoryDB is, add `?durable=true` to the store's URL."
+        )
+    if policy.startswith("allkeys"):  # the others evict only keys that expire, and ours never do
+        faults.append(
+            f"Its policy {policy} evicts conversations when memory is full: "
+            "set `maxmemory-policy noeviction`."
+        )
+    if faults:
+        raise ConfigurationError(" ".join(["The Redis server is not safe as a store.", *faults]))
+    if not is_durable and config.get("appendfsync", "always") != "always":
+        logger.warning(
+            "The Redis server can lose its last writes in a crash: set `appendfsync always`."
+        )
+
+
+async def rewrite_files(redis: Any) -> None:
+    """Have the server write its append-only file and its snapshot anew, from what it now holds."""
+    try:
+        await _run_in_background(redis, "BGREWRITEAOF", "aof_last_bgrewrite_status")
+        info, config = await redis.info("persistence"), await _config(redis, "save")
+        if config.get("save") != "" or info.get("rdb_saves"):
+            await _run_in_background(redis, "BGSAVE", "rdb_last_bgsave_status")
+    except ResponseError as error:
+        if not (isinstance(error, NoPermissionError) or "unknown command" in str(error)):
+            raise
+        logger.warning("Deleted text stays in the Redis server's files for now: %s", error)
+
+
+async def _run_in_background(redis: Any, command: str, status: str) -> None:
+    await _until_idle(redis)  # a rewrite that is under way may have begun before the deletion
+    await redis.execute_command(command)
+    if (await _until_idle(redis)).get(status, "ok") != "ok":
+        raise StoreUnavailable(f"{command} failed; the server's log has the cause")
+
+
+async def _until_idle(redis: Any) -> dict[str, Any]:
+    while True:
+        info: dict[str, Any] = await redis.info("persistence")
+        if not any(map(info.get, _BUSY)):
+            return info
+        await asyncio.sleep(_POLL_S)
+
+
+async def _config(redis: Any, *names: str) -> dict[str, str]:
+    config = {}
+    for name in names:  # Redis 6 takes one at a time
+        config.update(await _unless_refused(redis.config_get(name)))
+    return config
+
+
+async def _unless_refused(command: Awaitable[dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return await command
+    except ResponseError:
+        return {}

@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from stepwire.relay.records import spell
 from stepwire.relay.stores.base import Commit, Listener, Tip
-from stepwire.relay.stores.sqlite_file import SqliteFile
-from stepwire.relay.stores.sqlite_scrub import scrub
+from stepwire.relay.stores.sqlite_file import SqliteFile, scrub
 
 _TRIM_ROWS = 2000
 _INSERT_RECORDS = "INSERT INTO log VALUES (?, ?, ?)"
