@@ -21,7 +21,7 @@ from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from stepwire.relay.protocol import ALL_MODES, Op
-from stepwire.relay.records import START, Clock, spell
+from stepwire.relay.records import START, Clock, position_text
 from stepwire.wire.message import Action
 
 Json = dict[str, Any]
@@ -68,7 +68,7 @@ _channels: defaultdict[str, Channel] = defaultdict(Channel)
 
 
 async def _act(client: Client, frame: Json) -> None:
-    name, position = frame.get("channel", ""), spell(_clock.after(START))
+    name, position = frame.get("channel", ""), position_text(_clock.after(START))
     channel, about = _channels[name], {"channel": name, "channelSerial": position}
     match frame["action"]:
         case Op.ATTACH:

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from stepwire.relay.records import END, spell
+from stepwire.relay.records import END, position_text
 from stepwire.relay.stores import open_store
 from stepwire.relay.stores.base import Commit
 from tests.integration.relay.support import STORES, store_maker
@@ -13,7 +13,7 @@ BASE = 1_800_000_000_000_000
 
 
 def serial(n):
-    return f"{spell(BASE + n)}:000"
+    return f"{position_text(BASE + n)}:000"
 
 
 @pytest.fixture(params=STORES)
@@ -59,7 +59,9 @@ async def test_ranges_leave_out_both_ends(store):
     assert await numbers(store.records("a", BASE + 1, BASE + 5, 10)) == [2, 3, 4]
     assert await numbers(store.records("a", 0, END, 2, backwards=True)) == [5, 4]
     assert await numbers(store.messages("a", serial(1), serial(3), 10)) == [2]
-    assert await numbers(store.messages("a", spell(0), spell(END), 2, backwards=True)) == [3, 2]
+    assert await numbers(
+        store.messages("a", position_text(0), position_text(END), 2, backwards=True)
+    ) == [3, 2]
     assert await store.messages("a", serial(3), serial(1), 10) == []
     assert await store.records("b", 0, END, 10) == []
 
@@ -68,7 +70,7 @@ async def test_a_message_is_replaced_in_place(store):
     commit = Commit(BASE + 5, [(BASE + 6, b"")], {serial(2): b"\xff\x00"}, settled=BASE + 6)
     await store.commit("a", commit)
     assert await store.message("a", serial(2)) == b"\xff\x00"
-    assert len(await store.messages("a", spell(0), spell(END), 10)) == 3
+    assert len(await store.messages("a", position_text(0), position_text(END), 10)) == 3
     assert await store.message("b", serial(2)) is None
 
 
@@ -88,7 +90,7 @@ async def test_trimming_spares_what_is_not_settled(store):
 async def test_expiry_removes_messages_ids_and_records(store):
     assert await store.begun_before(BASE + 2) == ["a"]
     await store.expire("a", BASE + 3)
-    assert await numbers(store.messages("a", spell(0), spell(END), 10)) == [3]
+    assert await numbers(store.messages("a", position_text(0), position_text(END), 10)) == [3]
     assert await numbers(store.records("a", 0, END, 10)) == [3, 4, 5]
     assert await store.serials("a", ["id-2", "id-3"]) == {"id-3": serial(3)}
     assert await store.begun_before(BASE + 2) == []

@@ -12,7 +12,7 @@ from stepwire import Settings
 from stepwire.channel import ably as ably_link
 from stepwire.channel.connection import open_link
 from stepwire.channel.tokens import agent_token
-from stepwire.relay.connection import Connection
+from stepwire.relay.connection import RealtimeConnection
 from stepwire.relay.protocol import Op
 from stepwire_temporal.testing.proxy import Proxy
 from tests.integration.relay.support import KEY, TIMEOUT, ServedRelay, token
@@ -88,7 +88,7 @@ async def test_our_link_notices_a_farewell_that_the_package_ignores(hosted, monk
 
     monkeypatch.setattr(ably_link, "_PING_SECONDS", 0.2)
     link = await open_link(get_token)
-    monkeypatch.setattr(Connection, "_handle", say_farewell)
+    monkeypatch.setattr(RealtimeConnection, "_handle", say_farewell)
 
     await link.detach("any")
 

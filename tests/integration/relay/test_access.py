@@ -4,7 +4,7 @@ import pytest
 from ably import AblyRest
 from websockets import InvalidStatus
 
-from stepwire.relay.auth import Credential
+from stepwire.relay.auth import ClientCredential
 from stepwire.relay.protocol import Op
 from tests.integration.relay.support import BROWSER, KEY, SECRET, ServedRelay, append, token
 
@@ -24,7 +24,7 @@ from tests.integration.relay.support import BROWSER, KEY, SECRET, ServedRelay, a
     ],
 )
 def test_capability_patterns(pattern, name, allowed):
-    assert Credential({pattern: ["publish"]}, None).allows(name, "publish") is allowed
+    assert ClientCredential({pattern: ["publish"]}, None).allows(name, "publish") is allowed
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 import redis
 
-from stepwire.relay.records import END, spell
+from stepwire.relay.records import END, position_text
 from stepwire.relay.stores import open_store, sqlite_file
 from stepwire.relay.stores.base import Commit
 from tests.integration.relay.support import (
@@ -50,7 +50,7 @@ class Writer:
     async def write(self):
         name, position = self._random.choice(list(self.records)), next(self._positions)
         body = f"<{name}>".encode() * self._random.randint(30, 300)
-        serials = [spell(position), *list(self.messages[name])[-1:]]
+        serials = [position_text(position), *list(self.messages[name])[-1:]]
         messages = {self._random.choice(serials): body}
         self.records[name].append(body)
         self.messages[name] |= messages

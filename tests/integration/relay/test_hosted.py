@@ -91,7 +91,7 @@ async def test_namespaces_can_be_chosen(sqlite_url):
 async def test_each_connection_sees_its_own_message_ahead_of_one_that_it_crossed(
     hosted, channel, monkeypatch
 ):
-    monkeypatch.setattr("stepwire.relay.hosted.CROSSING_S", 1)
+    monkeypatch.setattr("stepwire.relay.hosted.REGION_DELAY_S", 1)
     async with hosted.client() as one, hosted.client() as two:
         await one.attach(channel)
         attached = await two.attach(channel)

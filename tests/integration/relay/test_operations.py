@@ -81,7 +81,7 @@ async def test_draining_acknowledges_everything_that_it_stores(sqlite_url):
 
 
 async def test_idle_channels_and_silent_sockets_leave_memory(new_store, channel, monkeypatch):
-    monkeypatch.setattr(limits, "TIDY_S", 0.02)
+    monkeypatch.setattr(limits, "CLEANUP_S", 0.02)
     monkeypatch.setattr(limits, "IDLE_CHANNEL_S", 0)
     with ServedRelay(new_store()) as relay:
         monkeypatch.setattr(limits, "HEARTBEAT_S", 0.05)

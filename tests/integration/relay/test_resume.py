@@ -41,7 +41,7 @@ async def test_a_position_that_the_log_never_held_is_not_resumed(any_relay, chan
 
 async def test_a_position_past_the_resume_window_is_not_resumed(new_store, monkeypatch):
     monkeypatch.setattr(limits, "RESUME_WINDOW_S", 0)
-    monkeypatch.setattr(limits, "TIDY_S", 0.02)
+    monkeypatch.setattr(limits, "CLEANUP_S", 0.02)
     async with InProcessRelay(new_store()) as relay:
         async with relay.client() as client:
             since = (await client.attach("chat"))["channelSerial"]

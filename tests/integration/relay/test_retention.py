@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from stepwire.relay import limits
-from stepwire.relay.records import END, spell
+from stepwire.relay.records import END, position_text
 from tests.integration.relay.support import (
     BROWSER,
     InProcessRelay,
@@ -110,7 +110,7 @@ async def test_only_the_agent_can_say_what_is_saved_and_only_of_the_past(brief, 
         assert (await browser.refusal(channel, saved(asked))).code == 40160
         assert (await agent.refusal(channel, saved("all of it"))).code == 40003
 
-        await agent.publish(channel, saved(spell(END)))
+        await agent.publish(channel, saved(position_text(END)))
         await agent.publish(channel, question(2))
         heard = [(await browser.message())["data"] for _ in range(2)]
         assert heard == ["question 1", "question 2"]

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from stepwire.relay.channel import Channel, Delivery, unavailable
-from stepwire.relay.hosted import Crossing
+from stepwire.relay.hosted import RegionDelay
 from stepwire.relay.limits import MAX_REWIND
 from stepwire.relay.protocol import (
     ATTACH_RESUME,
@@ -21,18 +21,18 @@ from stepwire.relay.protocol import (
 from stepwire.relay.records import (
     START,
     Accepted,
-    Record,
-    Stored,
+    PublishRecord,
+    StoredMessage,
     is_ephemeral,
     parse_position,
     position_at,
-    spell,
+    position_text,
     version_of,
 )
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
 
 if TYPE_CHECKING:
-    from stepwire.relay.connection import Connection
+    from stepwire.relay.connection import RealtimeConnection
 
 _REWIND = re.compile(r"([0-9]{1,9})([sm]?)")
 _RECENT_MESSAGES = 8
@@ -40,19 +40,19 @@ _RECENT_MESSAGES = 8
 
 class Attachment:
     def __init__(
-        self, connection: "Connection", channel: Channel, modes: int, params: dict[str, str]
+        self, connection: "RealtimeConnection", channel: Channel, modes: int, params: dict[str, str]
     ) -> None:
         self.modes = modes
         self._connection = connection
         self._channel = channel.__enter__()
-        self._feed = channel.feed
+        self._broadcaster = channel.broadcaster
         self._params = params
         self._always_whole = params.get("appendMode") == "full"
         self._saw_creates_from = ""
         self._saw_whole: set[str] = set()
         self._task: asyncio.Task[None] | None = None
-        self._crossing = None if "stepwireRules" in params else Crossing(self._arrive)
-        self._feed.attachments.add(self)
+        self._delay = None if "stepwireRules" in params else RegionDelay(self._arrive)
+        self._broadcaster.attachments.add(self)
 
     def start(self, resume_from: object, flags: int) -> None:
         rewind = None if resume_from or flags & ATTACH_RESUME else self._params.get("rewind")
@@ -61,16 +61,16 @@ class Attachment:
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
-        if self._crossing:
-            self._crossing.drop_all()
-        self._feed.live.pop(self, None)
-        self._feed.attachments.remove(self)
+        if self._delay:
+            self._delay.drop_all()
+        self._broadcaster.live.pop(self, None)
+        self._broadcaster.attachments.remove(self)
         self._channel.__exit__()
 
     def receive(self, delivery: Delivery) -> None:
         is_own = delivery.record.connection == self._connection.id
-        if self._crossing and not is_own:
-            self._crossing.send(delivery)
+        if self._delay and not is_own:
+            self._delay.send(delivery)
         elif self._connection.echo or not is_own:
             self._arrive(delivery)
 
@@ -82,8 +82,8 @@ class Attachment:
             self._send(delivery)
 
     def fall_behind(self, position: int) -> None:
-        if self._crossing:
-            self._crossing.land_all()
+        if self._delay:
+            self._delay.flush()
         self._run(lambda: self._replay(position))
 
     def _send(self, delivery: Delivery) -> None:
@@ -95,10 +95,12 @@ class Attachment:
                 return  # A later version is in the log, and will bring this text along.
             self._saw_whole.add(target)
         form = self._connection.format
-        overtaken = self._crossing and self._crossing.oldest
+        overtaken = self._delay and self._delay.oldest
         if overtaken and overtaken.record.position < delivery.record.position:
             # A client resumes from a frame's position, and must not skip what it overtook.
-            frame = self._feed.frame(overtaken.record.previous, delivery.messages(whole), form)
+            frame = self._broadcaster.frame(
+                overtaken.record.previous, delivery.messages(whole), form
+            )
         else:
             frame = delivery.frame(form, whole)
         self._connection.write(frame)
@@ -121,7 +123,7 @@ class Attachment:
 
     async def _attach(self, resume_from: object, rewind: str | None) -> None:
         await self._channel.sync()
-        position = self._feed.position
+        position = self._broadcaster.position
         if not self.modes & MODE_SUBSCRIBE:
             self._confirm(position, RESUMED if resume_from else 0)
         elif not resume_from:
@@ -131,7 +133,7 @@ class Attachment:
             self._confirm(position, HAS_BACKLOG if backlog else 0, **recent)
             for stored in reversed(backlog):
                 await self._connection.drained()
-                frame = self._feed.frame(position, [stored.message], self._connection.format)
+                frame = self._broadcaster.frame(position, [stored.message], self._connection.format)
                 self._connection.write(frame)
             await self._replay(position)
         elif (since := parse_position(resume_from)) is not None and await self._can_resume(since):
@@ -141,12 +143,12 @@ class Attachment:
             self._start_afresh(_gap())
 
     async def _can_resume(self, since: int) -> bool:
-        if since >= self._feed.position:
-            return since == self._feed.position
+        if since >= self._broadcaster.position:
+            return since == self._broadcaster.position
         following = await self._channel.history.log(since, limit=1)
         return bool(following) and following[0].previous == since
 
-    async def _rewind(self, rewind: str, position: int) -> list[Stored]:
+    async def _rewind(self, rewind: str, position: int) -> list[StoredMessage]:
         wanted = _REWIND.fullmatch(rewind)
         cap = _REWIND.fullmatch(self._params.get("rewindLimit", str(MAX_REWIND)))
         if not wanted or not cap:
@@ -155,25 +157,29 @@ class Attachment:
         oldest = position_at(time.time() - amount * (60 if unit == "m" else 1)) if unit else START
         limit = min(MAX_REWIND if unit else amount, int(cap[1]), MAX_REWIND)
         found, _ = await self._channel.history.page(
-            spell(oldest), spell(position + 1), limit, backwards=True
+            position_text(oldest), position_text(position + 1), limit, backwards=True
         )
         return found
 
     async def _recent(self, position: int) -> Json:
         """The last few messages, which spare most of our own readers a request for history."""
         found, more = await self._channel.history.page(
-            spell(START), spell(position + 1), _RECENT_MESSAGES, backwards=True
+            position_text(START), position_text(position + 1), _RECENT_MESSAGES, backwards=True
         )
         if sum(stored.size for stored in found) > MAX_PUBLISH_BYTES:
             return {}
-        shown = [self._feed.present(stored.message, self._connection.format) for stored in found]
+        shown = [
+            self._broadcaster.present(stored.message, self._connection.format) for stored in found
+        ]
         return {"recent": {"messages": shown, "more": more}}
 
     async def _replay(self, position: int) -> None:
         """Send the log past `position`, as fast as the client reads it, and then go live."""
-        latest: dict[str, Stored | None] = {}
-        while position != self._feed.position:
-            records = await self._channel.history.log(position, self._feed.position + 1, limit=100)
+        latest: dict[str, StoredMessage | None] = {}
+        while position != self._broadcaster.position:
+            records = await self._channel.history.log(
+                position, self._broadcaster.position + 1, limit=100
+            )
             if not records or records[0].previous != position:
                 self._start_afresh(_gap())
                 return
@@ -181,9 +187,11 @@ class Attachment:
                 if self._connection.echo or record.connection != self._connection.id:
                     await self._replay_record(record, latest)
             position = records[-1].position
-        self._feed.live[self] = None
+        self._broadcaster.live[self] = None
 
-    async def _replay_record(self, record: Record, latest: dict[str, Stored | None]) -> None:
+    async def _replay_record(
+        self, record: PublishRecord, latest: dict[str, StoredMessage | None]
+    ) -> None:
         record.messages = [message for message in record.messages if not is_ephemeral(message)]
         if not record.messages:
             return
@@ -196,24 +204,24 @@ class Attachment:
             if (known := latest[serial]) and known.version == version:
                 whole = known.message
         await self._connection.drained()
-        self._send(Delivery(self._feed, Accepted(record, whole)))
+        self._send(Delivery(self._broadcaster, Accepted(record, whole)))
 
     def _start_afresh(self, reason: Rejection) -> None:
         """Go on from now. ATTACHED without RESUMED tells the client that it missed something."""
-        if self._crossing:
-            self._crossing.drop_all()
-        self._confirm(self._feed.position, 0, reason)
-        self._feed.live[self] = None
+        if self._delay:
+            self._delay.drop_all()
+        self._confirm(self._broadcaster.position, 0, reason)
+        self._broadcaster.live[self] = None
 
     def _confirm(
         self, position: int, flags: int, error: Rejection | None = None, **extra: Json
     ) -> None:
-        self._saw_creates_from = spell(position + 1)
+        self._saw_creates_from = position_text(position + 1)
         self._saw_whole.clear()
         frame: Json = {
             "action": Op.ATTACHED,
             "channel": self._channel.name,
-            "channelSerial": spell(position),
+            "channelSerial": position_text(position),
             "flags": self.modes | flags,
             "params": self._params,
             **extra,

@@ -29,7 +29,7 @@ Capability = dict[str, list[str]]
 
 
 @dataclass(frozen=True, slots=True)
-class Credential:
+class ClientCredential:
     """What a key or token lets its holder do."""
 
     capability: Capability
@@ -61,7 +61,7 @@ class Credential:
             raise Rejection(40012, "A message's clientId must be that of its connection or token.")
         return self.client_id
 
-    def acting_as(self, client_id: str | None) -> "Credential":
+    def acting_as(self, client_id: str | None) -> "ClientCredential":
         if not client_id or client_id == self.client_id:
             return self
         if self.client_id != ANYONE:
@@ -79,12 +79,12 @@ class Authenticator:
         self._name, self._secret = split_key(key)
         self._nonces: dict[str, int] = {}
 
-    def from_key(self, key: str) -> Credential:
+    def from_key(self, key: str) -> ClientCredential:
         if not _same(key, self._key):
             raise Rejection(40101, "This is not the relay's key.")
-        return Credential({"*": ["*"]}, ANYONE)
+        return ClientCredential({"*": ["*"]}, ANYONE)
 
-    def from_token(self, token: Any) -> Credential:
+    def from_token(self, token: Any) -> ClientCredential:
         try:
             decoded = jwt.decode_complete(
                 token, self._secret, ["HS256"], options={"verify_exp": False, "verify_iat": False}
@@ -100,7 +100,7 @@ class Authenticator:
         if expires <= now:
             raise Rejection(40142, "The token has expired.")
         capability = _capability(claims.get("x-ably-capability", _EVERYTHING))
-        return Credential(capability, _client_id(claims.get("x-ably-clientId")), expires)
+        return ClientCredential(capability, _client_id(claims.get("x-ably-clientId")), expires)
 
     def issue(self, request: Any, *, holds_key: bool) -> Json:
         """Answer a token request. One that comes with the key itself need not be signed."""

@@ -9,21 +9,21 @@ from typing import Protocol
 
 from stepwire.fold.rules import Rules
 from stepwire.relay import hosted
-from stepwire.relay.commit import Draft
-from stepwire.relay.history import History
+from stepwire.relay.commit import PendingCommit
+from stepwire.relay.history import HistoryReader
 from stepwire.relay.protocol import Format, Json, Op, Rejection
 from stepwire.relay.records import (
     START,
     Accepted,
     Clock,
     LastFrames,
-    Outcome,
+    LogTail,
     Publish,
-    Record,
-    Stored,
-    Tail,
+    PublishRecord,
+    PublishResult,
+    StoredMessage,
     as_event,
-    spell,
+    position_text,
 )
 from stepwire.relay.retention import Expiry, find_expiry
 from stepwire.relay.stores.base import Store, StoreUnavailable
@@ -40,13 +40,13 @@ _RETRY_S = 0.5
 class Delivery:
     """One record on its way to subscribers."""
 
-    __slots__ = ("_feed", "_frames", "appends_to", "record", "whole")
+    __slots__ = ("_broadcaster", "_frames", "appends_to", "record", "whole")
 
-    def __init__(self, feed: "Feed", accepted: Accepted) -> None:
+    def __init__(self, broadcaster: "Broadcaster", accepted: Accepted) -> None:
         self.record, self.whole = accepted
         first = self.record.messages[0]
         self.appends_to: str | None = first["serial"] if first["action"] == Action.APPEND else None
-        self._feed = feed
+        self._broadcaster = broadcaster
         self._frames: list[bytes | None] = [None] * 4
 
     def messages(self, whole: bool) -> list[Json]:
@@ -57,22 +57,24 @@ class Delivery:
         frame = self._frames[variant]
         if frame is None:
             messages = self.messages(whole)
-            frame = self._frames[variant] = self._feed.frame(self.record.position, messages, form)
+            frame = self._frames[variant] = self._broadcaster.frame(
+                self.record.position, messages, form
+            )
         return frame
 
 
-class Subscriber(Protocol):
+class Recipient(Protocol):
     def receive(self, delivery: Delivery) -> None: ...
 
     def fall_behind(self, position: int) -> None:
         """The feed has left `position` without delivering what came next."""
 
 
-class Feed:
+class Broadcaster:
     def __init__(self, channel: str, has_serials: bool) -> None:
         self.position = START
-        self.attachments: set[Subscriber] = set()
-        self.live: dict[Subscriber, None] = {}
+        self.attachments: set[Recipient] = set()
+        self.live: dict[Recipient, None] = {}
         """The attachments that have had everything up to `position`."""
         self._channel = channel
         self._has_serials = has_serials
@@ -99,7 +101,7 @@ class Feed:
         frame = {
             "action": Op.MESSAGE,
             "channel": self._channel,
-            "channelSerial": spell(position),
+            "channelSerial": position_text(position),
             "timestamp": position // 1000,
             "messages": [self.present(message, form) for message in messages],
         }
@@ -129,8 +131,8 @@ class Channel:
         on_idle: Callable[[str], None],
     ) -> None:
         self.name = name
-        self.history = History(store, name)
-        self.feed = Feed(name, has_serials)
+        self.history = HistoryReader(store, name)
+        self.broadcaster = Broadcaster(name, has_serials)
         self.users = 0
         self._store = store
         self._clock = clock
@@ -139,7 +141,7 @@ class Channel:
         self._lock = asyncio.Lock()
         self._queue: deque[Publish] = deque()
         self.worker: asyncio.Task[None] | None = None
-        self._tail: Tail | None = None
+        self._tail: LogTail | None = None
         self._rules: Rules | None = None
         self._last_frames = LastFrames()
         self._announced: int | None = START
@@ -204,8 +206,8 @@ class Channel:
     @property
     def _behind(self) -> bool:
         """Whether someone attached here is waiting for what this relay has not read yet."""
-        stale = self._announced is None or self._announced > self.feed.position
-        return stale and bool(self.feed.attachments)
+        stale = self._announced is None or self._announced > self.broadcaster.position
+        return stale and bool(self.broadcaster.attachments)
 
     def _wake(self) -> None:
         if not self.worker:
@@ -259,28 +261,30 @@ class Channel:
         for publish, outcome in zip(group, outcomes, strict=True):
             publish.answer(outcome)
 
-    async def _try_to_write(self, group: list[Publish]) -> list[Outcome] | None:
+    async def _try_to_write(self, group: list[Publish]) -> list[PublishResult] | None:
         """None if another relay wrote first: then even the refusals rest on old state."""
         tail = await self._ready_to_write()
-        draft = Draft(self.name, self._store, self._clock, tail, self._last_frames, self._rules)
-        outcomes = [await draft.add(publish) for publish in group]
-        if not await self._store.commit(self.name, draft.commit):
-            if draft.rules_moved:
+        pending = PendingCommit(
+            self.name, self._store, self._clock, tail, self._last_frames, self._rules
+        )
+        outcomes = [await pending.add(publish) for publish in group]
+        if not await self._store.commit(self.name, pending.commit):
+            if pending.rules_moved:
                 self._rules = None
             return None
-        self._tail = draft.tail
-        draft.apply_rules()
-        for accepted in draft.accepted:
+        self._tail = pending.tail
+        pending.apply_rules()
+        for accepted in pending.accepted:
             self._last_frames.note(accepted.record)
-            self.feed.deliver(accepted)
+            self.broadcaster.deliver(accepted)
         return outcomes
 
-    async def _ready_to_write(self) -> Tail:
+    async def _ready_to_write(self) -> LogTail:
         if self._tail is None or (self._enforces_rules and self._rules is None):
             return await self._load(with_rules=self._enforces_rules)
         return self._tail
 
-    async def _catch_up(self, head: int | None = None) -> Tail:
+    async def _catch_up(self, head: int | None = None) -> LogTail:
         if self._tail is not None:
             if head is None:
                 head = (await self._store.tip(self.name)).head
@@ -290,7 +294,7 @@ class Channel:
                 return self._tail
         return await self._load(with_rules=False)
 
-    async def _load(self, *, with_rules: bool) -> Tail:
+    async def _load(self, *, with_rules: bool) -> LogTail:
         """Only a writer needs the rules, so attaching costs the same on a channel of any length."""
         self._tail = self._rules = None
         self._last_frames.clear()
@@ -300,15 +304,15 @@ class Channel:
             self._rules = Rules()
             async for stored in self.history.scan(below=tip.settled + 1):
                 self._rules.apply(Message.from_ably(stored.message))
-        if not tip.settled <= self.feed.position <= tip.head:
-            self.feed.jump(tip.settled)
-        tail = Tail(tip.settled)
+        if not tip.settled <= self.broadcaster.position <= tip.head:
+            self.broadcaster.jump(tip.settled)
+        tail = LogTail(tip.settled)
         if not await self._read_log(tail, tip.head):
             raise StoreUnavailable("the channel's log changed while it was read")
         self._tail = tail
         return tail
 
-    async def _read_log(self, tail: Tail, head: int) -> bool:
+    async def _read_log(self, tail: LogTail, head: int) -> bool:
         """Take in the records up to `head`. False if some of them are gone."""
         while tail.head < head:
             records = await self.history.log(tail.head)
@@ -320,15 +324,15 @@ class Channel:
                 if self._rules is not None:
                     for message in record.messages:
                         self._rules.apply(as_event(message))
-                if record.position > self.feed.position:
-                    self.feed.deliver(accepted)
+                if record.position > self.broadcaster.position:
+                    self.broadcaster.deliver(accepted)
         return True
 
-    async def _changed_by(self, record: Record, tail: Tail) -> Stored | None:
+    async def _changed_by(self, record: PublishRecord, tail: LogTail) -> StoredMessage | None:
         change = record.messages[0]
         if not change["action"]:
             return None
         if stored := tail.open.get(change["serial"]):
             return stored.after(change)
         body = await self._store.message(self.name, change["serial"])
-        return Stored.load(body).after(change) if body else None
+        return StoredMessage.load(body).after(change) if body else None

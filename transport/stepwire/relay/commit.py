@@ -5,25 +5,25 @@ import time
 
 from stepwire.fold.rules import Rules
 from stepwire.relay import hosted
-from stepwire.relay.history import History
+from stepwire.relay.history import HistoryReader
 from stepwire.relay.limits import MAX_STREAM_BYTES
 from stepwire.relay.protocol import Json, Rejection
 from stepwire.relay.records import (
     Accepted,
     Clock,
-    Cut,
     LastFrames,
-    Outcome,
+    LogTail,
+    PageBreak,
     Publish,
-    Record,
-    Stored,
-    Tail,
+    PublishRecord,
+    PublishResult,
+    StoredMessage,
     as_event,
     data_size,
     is_ephemeral,
     parse_position,
     position_at,
-    spell,
+    position_text,
     version_of,
 )
 from stepwire.relay.stores.base import Commit, Store
@@ -36,7 +36,7 @@ _APPENDS_PER_SETTLEMENT = 64
 _NO_FRAME = -1
 
 
-class Draft:
+class PendingCommit:
     """Publishes that will be stored together. `rules` is None when imitating hosted Ably.
 
     The rules cannot be rolled back, so they learn of a publish as late as they can: a draft of
@@ -48,7 +48,7 @@ class Draft:
         channel: str,
         store: Store,
         clock: Clock,
-        tail: Tail,
+        tail: LogTail,
         last_frames: LastFrames,
         rules: Rules | None,
     ) -> None:
@@ -64,7 +64,7 @@ class Draft:
         self.accepted: list[Accepted] = []
         self.rules_moved = False
 
-    async def add(self, publish: Publish) -> Outcome:
+    async def add(self, publish: Publish) -> PublishResult:
         self.apply_rules()
         first = publish.messages[0]
         try:
@@ -87,14 +87,14 @@ class Draft:
                 self._rules.apply(event)
         self._unapplied = []
 
-    def _note_saved(self, publish: Publish) -> Outcome:
+    def _note_saved(self, publish: Publish) -> PublishResult:
         """It is for the relay alone, so it is neither logged nor delivered."""
         publish.credential.require(self._channel, "message-update-any")
         serial = publish.messages[0].get("data", "")
         if len(publish.messages) > 1 or parse_position(serial) is None:
             raise Rejection(40003, f"{SAVED} is published on its own, with a serial as its data.")
         # It cannot vouch for what is yet to be published.
-        serial = min(serial, spell(self.tail.head + 1))
+        serial = min(serial, position_text(self.tail.head + 1))
         self.commit.saved = max(serial, self.commit.saved or "")
         return [None]
 
@@ -113,7 +113,7 @@ class Draft:
             if ids and ids[index] in known:
                 serials.append(known[ids[index]])
                 continue
-            serials.append(serial := f"{spell(position)}:{index:03d}")
+            serials.append(serial := f"{position_text(position)}:{index:03d}")
             version = {"serial": serial, "timestamp": timestamp}
             message = {"id": serial, **message, **version, "version": version}
             if sender:
@@ -124,14 +124,14 @@ class Draft:
         if not created:
             return serials
 
-        cut = self._cut_before(created[0])
+        cut = self._break_before(created[0])
         self._obey_rules(created)
         for message in created:
             if not is_ephemeral(message):
-                stored = Stored(message, cut, data_size(message))
+                stored = StoredMessage(message, cut, data_size(message))
                 self.commit.messages[message["serial"]] = stored.dump()
                 self.tail.open[message["serial"]] = stored
-                cut = Cut.NEVER
+                cut = PageBreak.NEVER
         self.commit.ids.update(zip(ids, serials, strict=False))
         self._log(publish, position, created, None)
         return serials
@@ -143,7 +143,7 @@ class Draft:
         self._require_right_to_change(publish, request, sender, known)
 
         position = self._clock.after(self.tail.head)
-        serial = f"{spell(position)}:000"
+        serial = f"{position_text(position)}:000"
         version = {**request.get("version", {}), "serial": serial, "timestamp": position // 1000}
         if sender:
             version["clientId"] = sender
@@ -168,7 +168,7 @@ class Draft:
         return [serial]
 
     def _log(
-        self, publish: Publish, position: int, messages: list[Json], changed: Stored | None
+        self, publish: Publish, position: int, messages: list[Json], changed: StoredMessage | None
     ) -> None:
         tail = self.tail
         # Rewriting a growing message for each token would cost the square of its length.
@@ -181,7 +181,9 @@ class Draft:
                 latest[changed.message["serial"]] = changed
             self.commit.messages.update((serial, each.dump()) for serial, each in latest.items())
             self.commit.settled = position
-        record = Record(position, tail.head, messages, publish.connection, publish.frames, settles)
+        record = PublishRecord(
+            position, tail.head, messages, publish.connection, publish.frames, settles
+        )
         self.commit.records.append((position, record.dump()))
         self.accepted.append(tail.advance(record, changed))
         if publish.connection:
@@ -196,14 +198,18 @@ class Draft:
                 raise Rejection(40900, reason)
             self._unapplied = events
 
-    def _cut_before(self, message: Json) -> Cut:
+    def _break_before(self, message: Json) -> PageBreak:
         if self._rules is None:
-            return Cut.NEW_TURN
+            return PageBreak.NEW_TURN
         if not self._rules.at_rest:
-            return Cut.NEVER
+            return PageBreak.NEVER
         event = Message.from_ably(message)
         asks = event.name == "ai-input" and "run-id" not in event.transport
-        return Cut.NEW_TURN if asks or not (event.name or "").startswith("ai-") else Cut.AT_REST
+        return (
+            PageBreak.NEW_TURN
+            if asks or not (event.name or "").startswith("ai-")
+            else PageBreak.AT_REST
+        )
 
     def _sender(self, publish: Publish, message: Json, name: str | None) -> str | None:
         sender = publish.credential.sender(message.get("clientId"))
@@ -218,18 +224,18 @@ class Draft:
         if not (own and publish.credential.allows(self._channel, f"{right}-own")):
             publish.credential.require(self._channel, f"{right}-any")
 
-    async def _target(self, serial: str) -> Stored:
+    async def _target(self, serial: str) -> StoredMessage:
         if stored := self.tail.open.get(serial):
             return stored
         body = self.commit.messages.get(serial) or await self._store.message(self._channel, serial)
         if body is None:
             raise Rejection(40400, f"The channel has no message with serial {serial!r}.")
-        return Stored.load(body)
+        return StoredMessage.load(body)
 
     async def _known(self, ids: list[str]) -> dict[str, str]:
         known = await self._store.serials(self._channel, ids) | self.commit.ids
         if self._rules is None:
-            oldest = spell(position_at(time.time() - hosted.IDEMPOTENCY_S))
+            oldest = position_text(position_at(time.time() - hosted.IDEMPOTENCY_S))
             return {each: serial for each, serial in known.items() if serial > oldest}
         return known
 
@@ -249,7 +255,7 @@ class Draft:
     async def _read_receipts(self, connection: str, first: int) -> int:
         """Note the connection's stored frames from `first` on, and return its last one."""
         last = _NO_FRAME
-        async for record in History(self._store, self._channel).log_backwards():
+        async for record in HistoryReader(self._store, self._channel).log_backwards():
             if record.connection == connection and record.frames:
                 last = max(last, record.frames[-1])
                 serials = [version_of(message) for message in record.messages]

@@ -14,7 +14,7 @@ from typing import Any
 from stepwire.channel.link import IMITATION_PREFIX
 from stepwire.relay import hosted, limits
 from stepwire.relay.attachment import Attachment
-from stepwire.relay.auth import Credential
+from stepwire.relay.auth import ClientCredential
 from stepwire.relay.hub import Hub, Metrics
 from stepwire.relay.limits import MAX_UNANSWERED
 from stepwire.relay.protocol import (
@@ -31,7 +31,7 @@ from stepwire.relay.protocol import (
     is_name,
     read_batch,
 )
-from stepwire.relay.records import Outcome, Publish
+from stepwire.relay.records import Publish, PublishResult
 from stepwire.wire.message import MAX_PUBLISH_BYTES
 
 _KEY = re.compile(r"[0-9a-f]{32}")
@@ -44,7 +44,7 @@ _RESEND_S = 0.25
 class _Reply:
     number: int
     arrived: float
-    outcome: Outcome | None = None
+    outcome: PublishResult | None = None
 
 
 class Replies:
@@ -56,7 +56,7 @@ class Replies:
         self._paused = False
         self._then: Callable[[], None] | None = None
 
-    def expect(self, number: int) -> Callable[[Outcome], None]:
+    def expect(self, number: int) -> Callable[[PublishResult], None]:
         """Keep a place for the frame's reply, and return the function that fills it."""
         self._owed.append(reply := _Reply(number, time.perf_counter()))
         if len(self._owed) >= MAX_UNANSWERED and not self._paused:
@@ -70,7 +70,7 @@ class Replies:
         else:
             then()
 
-    def _answer(self, reply: _Reply, outcome: Outcome) -> None:
+    def _answer(self, reply: _Reply, outcome: PublishResult) -> None:
         reply.outcome = outcome
         while self._owed and (ready := self._owed[0].outcome) is not None:
             reply = self._owed.popleft()
@@ -88,7 +88,7 @@ class Replies:
             self._then()
 
 
-class Connection:
+class RealtimeConnection:
     """One client's session with the relay: its credential, its attachments and its publishes.
 
     Its id is a hash of its secret key, so any relay can resume it. Nothing else needs to outlive
@@ -112,7 +112,7 @@ class Connection:
         self.id = (IMITATION_PREFIX if hub.hosted else "") + hashlib.sha256(
             self._key.encode()
         ).hexdigest()[:16]
-        self._credential: Credential
+        self._credential: ClientCredential
         self._attachments: dict[str, Attachment] = {}
         self._timers: list[asyncio.TimerHandle] = []
         self._heartbeat = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._beat)
@@ -267,7 +267,7 @@ class Connection:
             if not allowed or attachment.modes & MODE_SUBSCRIBE & ~allowed:
                 self.fail_channel(name, Rejection(40160, "The new token lacks this channel."))
 
-    def _authorize(self, credential: Credential, error: Rejection | None = None) -> None:
+    def _authorize(self, credential: ClientCredential, error: Rejection | None = None) -> None:
         self._credential = credential = credential.acting_as(self._query.get("clientId"))
         for timer in self._timers:
             timer.cancel()

@@ -3,13 +3,20 @@
 from collections.abc import AsyncIterator
 
 from stepwire.relay.limits import MAX_PAGE
-from stepwire.relay.records import END, START, Cut, Record, Stored, spell
+from stepwire.relay.records import (
+    END,
+    START,
+    PageBreak,
+    PublishRecord,
+    StoredMessage,
+    position_text,
+)
 from stepwire.relay.stores.base import Store
 
 _SCAN = 500
 
 
-class History:
+class HistoryReader:
     """Stored messages lag the log by a few appends, which each read makes up for."""
 
     def __init__(self, store: Store, channel: str) -> None:
@@ -18,7 +25,7 @@ class History:
 
     async def page(
         self, above: str, below: str, limit: int, *, backwards: bool, whole_turns: bool = False
-    ) -> tuple[list[Stored], bool]:
+    ) -> tuple[list[StoredMessage], bool]:
         """Up to `limit` messages, and whether more follow. `whole_turns` bends the limit."""
         tip = await self._store.tip(self._channel)
         found = await self._read(above, below, limit + 1, backwards)
@@ -26,40 +33,40 @@ class History:
             limit = await self._align(found, above, limit)
         return await self._up_to_date(found[:limit], tip.settled, tip.head), len(found) > limit
 
-    async def latest(self, serial: str) -> Stored | None:
+    async def latest(self, serial: str) -> StoredMessage | None:
         tip = await self._store.tip(self._channel)
         body = await self._store.message(self._channel, serial)
         if body is None:
             return None
-        return (await self._up_to_date([Stored.load(body)], tip.settled, tip.head))[0]
+        return (await self._up_to_date([StoredMessage.load(body)], tip.settled, tip.head))[0]
 
-    async def scan(self, below: int = END) -> AsyncIterator[Stored]:
+    async def scan(self, below: int = END) -> AsyncIterator[StoredMessage]:
         """The messages as they are stored, oldest first."""
-        above = spell(START)
-        while found := await self._read(above, spell(below), _SCAN, backwards=False):
+        above = position_text(START)
+        while found := await self._read(above, position_text(below), _SCAN, backwards=False):
             for stored in found:
                 yield stored
             above = found[-1].message["serial"]
 
-    async def log(self, above: int, below: int = END, limit: int = _SCAN) -> list[Record]:
+    async def log(self, above: int, below: int = END, limit: int = _SCAN) -> list[PublishRecord]:
         bodies = await self._store.records(self._channel, above, below, limit)
-        return [Record.load(body) for body in bodies]
+        return [PublishRecord.load(body) for body in bodies]
 
-    async def log_backwards(self) -> AsyncIterator[Record]:
+    async def log_backwards(self) -> AsyncIterator[PublishRecord]:
         below, limit = END, 16
         while bodies := await self._store.records(
             self._channel, START, below, limit, backwards=True
         ):
             for body in bodies:
-                yield (record := Record.load(body))
+                yield (record := PublishRecord.load(body))
             below, limit = record.position, _SCAN
 
-    async def _align(self, found: list[Stored], above: str, limit: int) -> int:
+    async def _align(self, found: list[StoredMessage], above: str, limit: int) -> int:
         """A page length that ends between turns. Extends `found` past it, if anything is older."""
         # In steps, so that the cost follows the length of a turn and not of the channel.
-        while not (length := _page_length(found[:-1], limit, Cut.NEW_TURN)):
+        while not (length := _page_length(found[:-1], limit, PageBreak.NEW_TURN)):
             if len(found) > MAX_PAGE:
-                return _page_length(found[:-1], limit, Cut.AT_REST) or limit
+                return _page_length(found[:-1], limit, PageBreak.AT_REST) or limit
             wanted = min(len(found), MAX_PAGE + 1 - len(found))
             older = await self._read(above, found[-1].message["serial"], wanted, backwards=True)
             if not older:
@@ -67,11 +74,15 @@ class History:
             found += older
         return length
 
-    async def _read(self, above: str, below: str, limit: int, backwards: bool) -> list[Stored]:
+    async def _read(
+        self, above: str, below: str, limit: int, backwards: bool
+    ) -> list[StoredMessage]:
         bodies = await self._store.messages(self._channel, above, below, limit, backwards=backwards)
-        return [Stored.load(body) for body in bodies]
+        return [StoredMessage.load(body) for body in bodies]
 
-    async def _up_to_date(self, found: list[Stored], settled: int, head: int) -> list[Stored]:
+    async def _up_to_date(
+        self, found: list[StoredMessage], settled: int, head: int
+    ) -> list[StoredMessage]:
         if settled == head:
             return found
         by_serial = {stored.message["serial"]: stored for stored in found}
@@ -82,7 +93,7 @@ class History:
         return list(by_serial.values())
 
 
-def _page_length(newest_first: list[Stored], limit: int, cut: Cut) -> int | None:
+def _page_length(newest_first: list[StoredMessage], limit: int, cut: PageBreak) -> int | None:
     """The longest page within the limit that ends at such a cut, or else the shortest past it."""
     lengths = [n for n, stored in enumerate(newest_first, 1) if stored.cut >= cut]
     return max((n for n in lengths if n <= limit), default=min(lengths, default=None))

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from stepwire.relay.limits import Buckets
 from stepwire.relay.protocol import Json, Rejection
-from stepwire.relay.records import Outcome, Publish
+from stepwire.relay.records import Publish, PublishResult
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 RATE = 50
 MAX_CHANNELS = 200
 IDEMPOTENCY_S = 120
-CROSSING_S = 0.06
+REGION_DELAY_S = 0.06
 """How long a message takes between two regions. Each connection is in a region of its own."""
 NAMESPACES = ("stepwire", "chat", "test")
 """Those with the mutableMessages rule by default: ours, the examples' and the test kit's."""
@@ -64,41 +64,41 @@ class HostedLimits:
         self._channels.forget_full()
 
 
-class Crossing(Generic[T]):
+class RegionDelay(Generic[T]):
     """What is on its way to one subscriber from other regions, in the order of its sending."""
 
     def __init__(self, arrive: Callable[[T], None]) -> None:
         self._arrive = arrive
-        self._under_way: deque[tuple[float, T]] = deque()
+        self._pending: deque[tuple[float, T]] = deque()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def oldest(self) -> T | None:
-        return self._under_way[0][1] if self._under_way else None
+        return self._pending[0][1] if self._pending else None
 
     def send(self, item: T) -> None:
-        self._under_way.append((asyncio.get_running_loop().time() + CROSSING_S, item))
+        self._pending.append((asyncio.get_running_loop().time() + REGION_DELAY_S, item))
         self._set_timer()
 
-    def land_all(self) -> None:
-        while self._under_way:
-            self._arrive(self._under_way.popleft()[1])
+    def flush(self) -> None:
+        while self._pending:
+            self._arrive(self._pending.popleft()[1])
         self.drop_all()
 
     def drop_all(self) -> None:
-        self._under_way.clear()
+        self._pending.clear()
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
     def _set_timer(self) -> None:
-        if self._under_way and not self._timer:
-            self._timer = asyncio.get_running_loop().call_at(self._under_way[0][0], self._land)
+        if self._pending and not self._timer:
+            self._timer = asyncio.get_running_loop().call_at(self._pending[0][0], self._deliver_due)
 
-    def _land(self) -> None:
+    def _deliver_due(self) -> None:
         self._timer, now = None, asyncio.get_running_loop().time()
-        while self._under_way and self._under_way[0][0] <= now:
-            self._arrive(self._under_way.popleft()[1])
+        while self._pending and self._pending[0][0] <= now:
+            self._arrive(self._pending.popleft()[1])
         self._set_timer()
 
 
@@ -152,7 +152,7 @@ class Rollup:
         if not held:
             return
 
-        def answer(outcome: Outcome) -> None:
+        def answer(outcome: PublishResult) -> None:
             for publish in held:
                 publish.answer(outcome)
 

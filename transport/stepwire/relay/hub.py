@@ -14,7 +14,7 @@ from stepwire.relay.auth import Authenticator
 from stepwire.relay.channel import Channel, unavailable
 from stepwire.relay.protocol import Rejection
 from stepwire.relay.records import Clock, Publish, position_at
-from stepwire.relay.retention import Scrubber
+from stepwire.relay.retention import StoreScrubber
 from stepwire.relay.stores import encrypted, open_store
 
 _PREFIX = "stepwire_relay_"
@@ -83,7 +83,7 @@ class Hub:
         opened, tasks = await open_store(store_url), []
         try:
             self.store = await encrypted(opened, keyring)
-            self.scrubber = Scrubber(self.store)
+            self.scrubber = StoreScrubber(self.store)
             tasks = [asyncio.create_task(job) for job in (self._clean_up(), self.scrubber.run())]
             if retention:
                 tasks.append(asyncio.create_task(self._expire(retention)))
@@ -126,7 +126,7 @@ class Hub:
 
     async def _clean_up(self) -> None:
         while True:
-            await asyncio.sleep(limits.TIDY_S)
+            await asyncio.sleep(limits.CLEANUP_S)
             oldest = time.monotonic() - limits.IDLE_CHANNEL_S
             for name in [name for name, since in self._idle_since.items() if since < oldest]:
                 self._drop(name)

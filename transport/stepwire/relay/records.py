@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import orjson
 
-from stepwire.relay.auth import Credential
+from stepwire.relay.auth import ClientCredential
 from stepwire.relay.protocol import Json, Rejection
 from stepwire.wire.message import Action, Message
 
@@ -32,7 +32,7 @@ def position_at(seconds: float) -> int:
     return max(START, int(seconds * 1000) * 1000)
 
 
-def spell(position: int) -> str:
+def position_text(position: int) -> str:
     """A position as text. It sorts before each serial at that position."""
     return f"{position:017d}"
 
@@ -56,7 +56,7 @@ class Clock:
         return self._last
 
 
-Outcome = Sequence[str | None] | Rejection
+PublishResult = Sequence[str | None] | Rejection
 
 
 @dataclass(slots=True)
@@ -66,8 +66,8 @@ class Publish:
     channel: str
     messages: list[Json]
     size: int
-    credential: Credential
-    answer: Callable[[Outcome], None]
+    credential: ClientCredential
+    answer: Callable[[PublishResult], None]
     connection: str | None = None
     frames: Sequence[int] = ()
     """The `msgSerial` that it came under; several after a rollup."""
@@ -76,7 +76,7 @@ class Publish:
 
 
 @dataclass(slots=True)
-class Record:
+class PublishRecord:
     """One accepted publish in the log."""
 
     position: int
@@ -92,11 +92,11 @@ class Record:
         return orjson.dumps(self)
 
     @classmethod
-    def load(cls, body: bytes) -> "Record":
+    def load(cls, body: bytes) -> "PublishRecord":
         return cls(**orjson.loads(body))
 
 
-class Cut(IntEnum):
+class PageBreak(IntEnum):
     """How good a place the point right before a message is to divide history."""
 
     NEVER = 0
@@ -105,7 +105,7 @@ class Cut(IntEnum):
 
 
 @dataclass(slots=True)
-class Stored:
+class StoredMessage:
     """The latest version of a message."""
 
     message: Json
@@ -117,25 +117,25 @@ class Stored:
     def version(self) -> str:
         return version_of(self.message)
 
-    def after(self, change: Json) -> "Stored":
+    def after(self, change: Json) -> "StoredMessage":
         """This message with an append, update or delete applied, unless it holds that already."""
         if version_of(change) <= self.version:
             return self
         if change["action"] != Action.APPEND:
-            return Stored(change, self.cut, data_size(change))
+            return StoredMessage(change, self.cut, data_size(change))
         known, added = self.message.get("data", ""), change["data"]
         if "encoding" in change:
             data = base64.b64encode(base64.b64decode(known) + base64.b64decode(added)).decode()
         else:
             data = known + added
         whole = {**change, "action": Action.UPDATE.value, "data": data}
-        return Stored(whole, self.cut, self.size + data_size(change))
+        return StoredMessage(whole, self.cut, self.size + data_size(change))
 
     def dump(self) -> bytes:
         return orjson.dumps(self)
 
     @classmethod
-    def load(cls, body: bytes) -> "Stored":
+    def load(cls, body: bytes) -> "StoredMessage":
         return cls(**orjson.loads(body))
 
 
@@ -155,24 +155,24 @@ def is_ephemeral(message: Json) -> bool:
 class Accepted(NamedTuple):
     """A record, and for an append the whole message as of that append, where it is known."""
 
-    record: Record
+    record: PublishRecord
     whole: Json | None = None
 
 
 @dataclass(slots=True)
-class Tail:
+class LogTail:
     """The end of a channel's log. Small, so that a draft can work on a copy."""
 
     head: int
-    open: dict[str, Stored] = field(default_factory=dict)
+    open: dict[str, StoredMessage] = field(default_factory=dict)
     """Messages that were changed lately or look about to be, by serial."""
     unsettled: tuple[str, ...] = ()
     """The target of each append that the stored messages do not reflect yet."""
 
-    def copy(self) -> "Tail":
-        return Tail(self.head, self.open.copy(), self.unsettled)
+    def copy(self) -> "LogTail":
+        return LogTail(self.head, self.open.copy(), self.unsettled)
 
-    def advance(self, record: Record, changed: Stored | None) -> Accepted:
+    def advance(self, record: PublishRecord, changed: StoredMessage | None) -> Accepted:
         """Move past a record. `changed` is its target with the change applied, if it has one."""
         self.head = record.position
         whole = None
@@ -197,7 +197,7 @@ class Tail:
 class LastFrames(dict[str, int]):
     """The number of each connection's last stored frame. A cache of what the log says."""
 
-    def note(self, record: Record) -> None:
+    def note(self, record: PublishRecord) -> None:
         if record.connection and record.frames:
             if len(self) > _REMEMBERED_CONNECTIONS:
                 self.clear()

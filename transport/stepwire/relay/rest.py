@@ -13,12 +13,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from stepwire.relay.auth import Credential
+from stepwire.relay.auth import ClientCredential
 from stepwire.relay.channel import unavailable
 from stepwire.relay.hub import Hub
 from stepwire.relay.limits import MAX_FRAME_BYTES, MAX_PAGE
 from stepwire.relay.protocol import Format, Rejection, channel_name, is_name, read_batch
-from stepwire.relay.records import END, Outcome, Publish, parse_position, spell
+from stepwire.relay.records import END, Publish, PublishResult, parse_position, position_text
 
 Handler = Callable[[Request], Awaitable[Response]]
 
@@ -110,8 +110,10 @@ class _Api:
                 return Response(status_code=204)
         raise Rejection(40400, "The relay has no such route.")
 
-    async def _publish(self, name: str, batch: Any, credential: Credential) -> Sequence[str | None]:
-        answers: asyncio.Queue[Outcome] = asyncio.Queue()
+    async def _publish(
+        self, name: str, batch: Any, credential: ClientCredential
+    ) -> Sequence[str | None]:
+        answers: asyncio.Queue[PublishResult] = asyncio.Queue()
         with self._hub.metrics.publish_seconds.time():
             self._hub.submit(Publish(name, *read_batch(batch), credential, answers.put_nowait))
             outcome = await answers.get()
@@ -124,7 +126,7 @@ class _Api:
             stored = await channel.history.latest(serial)
         if stored is None:
             raise Rejection(40400, f"The channel has no message with serial {serial!r}.")
-        return _reply(request, channel.feed.present(stored.message, _accepted(request)))
+        return _reply(request, channel.broadcaster.present(stored.message, _accepted(request)))
 
     async def _history(self, request: Request, name: str) -> Response:
         query = {
@@ -133,15 +135,15 @@ class _Api:
             if request.query_params.get(field)
         }
         limit = _number(query, "limit", 100, 1, MAX_PAGE)
-        above = spell(_number(query, "start", 0, 0, _LAST_MS) * 1000)
-        below = spell((_number(query, "end", _LAST_MS, 0, _LAST_MS) + 1) * 1000)
+        above = position_text(_number(query, "start", 0, 0, _LAST_MS) * 1000)
+        below = position_text((_number(query, "end", _LAST_MS, 0, _LAST_MS) + 1) * 1000)
         if query.get("direction", "backwards") not in ("forwards", "backwards"):
             raise Rejection(40003, "direction is forwards or backwards.")
         backwards = query.get("direction") != "forwards"
         if attached_at := query.get("from_serial") or query.get("fromSerial"):
             if self._hub.hosted:
                 self._hub.hosted.admit_bounded_history(name)
-            below = min(below, spell(min(_position(attached_at) + 1, END)))
+            below = min(below, position_text(min(_position(attached_at) + 1, END)))
         if cursor := request.query_params.get("cursor"):
             _position(cursor)
             above, below = (above, min(below, cursor)) if backwards else (max(above, cursor), below)
@@ -152,7 +154,9 @@ class _Api:
                 above, below, limit, backwards=backwards, whole_turns=whole_turns
             )
         form = _accepted(request)
-        response = _reply(request, [channel.feed.present(each.message, form) for each in page])
+        response = _reply(
+            request, [channel.broadcaster.present(each.message, form) for each in page]
+        )
         query["limit"] = str(limit)
         response.headers.append("Link", f'<./messages?{urlencode(query)}>; rel="first"')
         if more:
@@ -160,7 +164,7 @@ class _Api:
             response.headers.append("Link", f'<./messages?{urlencode(query)}>; rel="next"')
         return response
 
-    def _credential(self, request: Request) -> Credential:
+    def _credential(self, request: Request) -> ClientCredential:
         scheme, _, value = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "basic":
             credential = self._hub.authenticator.from_key(_from_base64(value))

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stepwire.fold.rules import COUNT, Rules
-from stepwire.relay.history import History
-from stepwire.relay.records import Cut, Stored, Tail, spell
+from stepwire.relay.history import HistoryReader
+from stepwire.relay.records import LogTail, PageBreak, StoredMessage, position_text
 from stepwire.relay.stores.base import Store
 from stepwire.wire.events import Cancel, Malformed
 from stepwire.wire.message import Message
@@ -35,7 +35,7 @@ class Expiry:
 
 
 async def find_expiry(
-    history: History, tail: Tail, cutoff: int, saved: str | None, unsaved_cutoff: int
+    history: HistoryReader, tail: LogTail, cutoff: int, saved: str | None, unsaved_cutoff: int
 ) -> Expiry:
     """Read up to the first message that must stay.
 
@@ -48,12 +48,12 @@ async def find_expiry(
     async for stored in history.scan():
         serial = stored.message["serial"]
         version = tail.open.get(serial, stored).version
-        if stored.cut == Cut.NEW_TURN:
+        if stored.cut == PageBreak.NEW_TURN:
             expiry.boundary = serial
-        if version >= spell(cutoff):
+        if version >= position_text(cutoff):
             return expiry
         if saved is not None and _belongs_in_ledger(stored, rules) and serial > saved:
-            if version >= spell(unsaved_cutoff):
+            if version >= position_text(unsaved_cutoff):
                 expiry.awaits_ledger = True
                 return expiry
             expiry.first_unsaved = expiry.first_unsaved or serial
@@ -61,7 +61,7 @@ async def find_expiry(
     return expiry
 
 
-def _belongs_in_ledger(stored: Stored, rules: Rules) -> bool:
+def _belongs_in_ledger(stored: StoredMessage, rules: Rules) -> bool:
     """The ledger takes what counts. Not knowing the turns that have expired, this errs to yes."""
     event, verdict = rules.apply(Message.from_ably(stored.message))
     if isinstance(event, Cancel):  # one that came too late is common, and no save follows it
@@ -69,7 +69,7 @@ def _belongs_in_ledger(stored: Stored, rules: Rules) -> bool:
     return not isinstance(event, Malformed | None)
 
 
-class Scrubber:
+class StoreScrubber:
     """A scrub rewrites the whole store, so deletions share one, and a slow one earns a pause."""
 
     def __init__(self, store: Store) -> None:

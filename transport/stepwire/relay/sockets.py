@@ -17,7 +17,7 @@ from websockets.server import ServerProtocol
 from stepwire.channel.link import SILENT_LOGGER
 from stepwire.relay import limits
 from stepwire.relay.auth import Origins
-from stepwire.relay.connection import Connection
+from stepwire.relay.connection import RealtimeConnection
 from stepwire.relay.hub import NOT_RUNNING, Hub
 from stepwire.relay.protocol import Format, Socket
 
@@ -32,7 +32,7 @@ class Sockets:
     def __init__(self, hub: Hub, origins: Origins) -> None:
         self.hub = hub
         self.origins = origins
-        self._connections: dict[Socket, Connection] = {}
+        self._connections: dict[Socket, RealtimeConnection] = {}
         self._with_output: list[_TcpSocket] = []
         hub.metrics.connections.set_function(lambda: len(self._connections))
 
@@ -51,8 +51,8 @@ class Sockets:
 
         return Protocol
 
-    def connect(self, socket: Socket, query: str) -> Connection:
-        connection = self._connections[socket] = Connection(
+    def connect(self, socket: Socket, query: str) -> RealtimeConnection:
+        connection = self._connections[socket] = RealtimeConnection(
             self.hub, socket, dict(parse_qsl(query))
         )
         return connection
@@ -123,7 +123,7 @@ class _AsgiSocket:
     def abort(self) -> None:
         self._writing.cancel()
 
-    async def _read(self, receive: Receive, connection: Connection) -> None:
+    async def _read(self, receive: Receive, connection: RealtimeConnection) -> None:
         while (event := await receive())["type"] == "websocket.receive":
             frame = event.get("bytes") or (event.get("text") or "").encode()
             if len(frame) > limits.MAX_FRAME_BYTES:
@@ -146,7 +146,7 @@ class _TcpSocket(asyncio.Protocol):
     def __init__(self, sockets: Sockets) -> None:
         self._sockets = sockets
         self._protocol = ServerProtocol(max_size=limits.MAX_FRAME_BYTES, logger=SILENT_LOGGER)
-        self._connection: Connection | None = None
+        self._connection: RealtimeConnection | None = None
         self._as_text = True
         self._fragments = bytearray()
         self._unsent: list[bytes] = []

@@ -23,7 +23,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import NoPermissionError, RedisError, ResponseError
 
 from stepwire.errors import ConfigurationError
-from stepwire.relay.records import spell
+from stepwire.relay.records import position_text
 from stepwire.relay.stores.base import FORMAT_VERSION, Commit, Listener, StoreUnavailable, Tip
 
 _META = "stepwire:meta"
@@ -178,13 +178,13 @@ class RedisStore:
         return Tip(*(int(each or 0) for each in await self._run(_TIP, channel)))
 
     async def commit(self, channel: str, commit: Commit) -> bool:
-        records = [(spell(position), body) for position, body in commit.records]
+        records = [(position_text(position), body) for position, body in commit.records]
         sections = (records, commit.messages.items(), commit.ids.items())
         stored = await self._run(
             _COMMIT,
             channel,
-            spell(commit.after),
-            spell(commit.settled) if commit.settled else "",
+            position_text(commit.after),
+            position_text(commit.settled) if commit.settled else "",
             commit.saved or "",
             *map(len, sections),
             *chain.from_iterable(chain(*sections)),
@@ -222,11 +222,11 @@ class RedisStore:
         return await self._older_than(_CHANNELS, position)
 
     async def expire(self, channel: str, below: int) -> None:
-        await self._run(_EXPIRE, channel, spell(below))
-        await self._run(_TRIM, channel, spell(below))
+        await self._run(_EXPIRE, channel, position_text(below))
+        await self._run(_TRIM, channel, position_text(below))
 
     async def erase(self, channel: str, head: int | None = None) -> None:
-        await self._run(_ERASE, channel, "" if head is None else spell(head))
+        await self._run(_ERASE, channel, "" if head is None else position_text(head))
 
     async def scrub(self) -> None:
         erasures, scrubbed = await self._ask(self._redis.hmget(_META, "erasures", "scrubbed"))
@@ -236,7 +236,7 @@ class RedisStore:
 
     async def trim_logs(self, below: int) -> None:
         for channel in await self._older_than(_UNTRIMMED, below):
-            await self._run(_TRIM, channel, spell(below))
+            await self._run(_TRIM, channel, position_text(below))
 
     def watch(self, channel: str, listener: Listener) -> None:
         self._listeners[channel] = listener

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from stepwire.relay.records import spell
+from stepwire.relay.records import position_text
 from stepwire.relay.stores.base import Commit, Listener, Tip
 from stepwire.relay.stores.sqlite_file import SqliteFile, scrub
 
@@ -90,7 +90,7 @@ class SqliteStore:
 
     async def expire(self, channel: str, below: int) -> None:
         await self._file.change(
-            {"channel": channel, "position": below, "serial": spell(below)},
+            {"channel": channel, "position": below, "serial": position_text(below)},
             "DELETE FROM messages WHERE channel = :channel AND serial < :serial",
             "DELETE FROM ids WHERE channel = :channel AND serial < :serial",
             f"DELETE FROM log WHERE channel = :channel AND position < :position AND {_IS_SETTLED}",
