@@ -20,7 +20,8 @@ from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from stepwire.relay.protocol import ALL_MODES, Op
+from stepwire.relay.attachment import ALL_MODES
+from stepwire.relay.protocol import Op
 from stepwire.relay.records import START, Clock, position_text
 from stepwire.wire.message import Action
 

@@ -116,7 +116,8 @@ async def test_the_token_and_the_server_decide_the_form(service, form, name):
     link = await service.link()
 
     assert type(link) is FORMS[form]
-    assert (await attached(link, name)).attachment.guarded is (form != "ably")
+    attachment = (await attached(link, name)).attachment
+    assert attachment.guarded is attachment.keeps_all is (form != "ably")
 
 
 @pytest.mark.parametrize("data", ["", "é 😀", {"a": [1, None]}, 7, None], ids=repr)

@@ -1,15 +1,23 @@
-"""The contract of the store seam, on every store."""
+"""What every `Store` must do: SQLite and Valkey, bare and encrypted."""
 
 import asyncio
+import base64
+from contextlib import AsyncExitStack
 
 import pytest
 
+from stepwire.encryption import Keyring
 from stepwire.relay.records import END, position_text
-from stepwire.relay.stores import open_store
+from stepwire.relay.stores import encrypted, open_store
 from stepwire.relay.stores.base import Commit
-from tests.integration.relay.support import STORES, store_maker
+from tests.integration.relay.support import STORES, TIMEOUT, store_maker
 
 BASE = 1_800_000_000_000_000
+KEYRING = Keyring(base64.b64encode(bytes(32)).decode())
+
+shared = pytest.mark.parametrize(
+    "url", [kind for kind in STORES if kind != "sqlite"], indirect=True
+)
 
 
 def serial(n):
@@ -17,9 +25,29 @@ def serial(n):
 
 
 @pytest.fixture(params=STORES)
-async def store(request):
+def url(request):
+    return store_maker(request)()
+
+
+@pytest.fixture(params=["bare", "encrypted"])
+async def reopen(request, url):
+    """`await reopen()` closes the store and opens it again; `alongside=True` leaves it open."""
+    async with AsyncExitStack() as cleanup:
+
+        async def open_again(alongside=False):
+            if not alongside:
+                await cleanup.aclose()
+            store = await open_store(url)
+            cleanup.push_async_callback(store.close)
+            return await encrypted(store, KEYRING) if request.param == "encrypted" else store
+
+        yield open_again
+
+
+@pytest.fixture
+async def store(reopen):
     """Channel "a" holds records 1 to 5, and messages 1 to 3, which is as far as it is settled."""
-    store = await open_store(store_maker(request)())
+    store = await reopen()
     commit = Commit(
         after=0,
         records=[(BASE + n, b"record %d" % n) for n in range(1, 6)],
@@ -28,8 +56,11 @@ async def store(request):
         settled=BASE + 3,
     )
     assert await store.commit("a", commit)
-    yield store
-    await store.close()
+    return store
+
+
+def record(after, n):
+    return Commit(after and BASE + after, [(BASE + n, b"record %d" % n)], settled=BASE + n)
 
 
 async def numbers(reading):
@@ -114,3 +145,58 @@ async def test_erasing_leaves_only_a_floor(store):
     assert await store.message("a", serial(1)) is None
     assert await store.serials("a", ["id-1"]) == {}
     assert await store.begun_before(END) == []
+
+
+async def test_nothing_is_saved_until_a_commit_says_so(store):
+    await store.commit("a", record(5, 6))
+    assert await store.saved("a") == ""
+
+
+async def test_commits_to_many_channels_at_once_all_land(store):
+    names = {f"é {n}/*": n for n in range(10, 40)}
+    assert all(await asyncio.gather(*(store.commit(c, record(0, n)) for c, n in names.items())))
+    for name, n in names.items():
+        assert await numbers(store.records(name, 0, END, 10)) == [n]
+    assert sorted(await store.begun_before(END)) == sorted(["a", *names])
+
+
+async def test_everything_outlasts_a_scrub_and_a_reopening(store, reopen):
+    await store.commit("a", Commit(BASE + 5, saved=serial(2), sync=True))
+    await store.commit("b", record(0, 9))
+    await store.erase("b")
+    await store.scrub()
+
+    store = await reopen()
+
+    await store.ping()
+    assert await store.tip("a") == (BASE + 5, BASE + 3, BASE + 9)
+    assert await numbers(store.records("a", 0, END, 10)) == [1, 2, 3, 4, 5]
+    assert await numbers(store.messages("a", "", "~", 10)) == [1, 2, 3]
+    assert await store.serials("a", ["id-1"]) == {"id-1": serial(1)}
+    assert await store.saved("a") == serial(2)
+    assert await store.begun_before(END) == ["a"]
+
+
+@shared
+async def test_of_two_relays_that_commit_after_one_head_only_one_lands(store, reopen):
+    other = await reopen(alongside=True)
+
+    landed = await asyncio.gather(store.commit("a", record(5, 6)), other.commit("a", record(5, 7)))
+
+    assert sorted(landed) == [False, True]
+    assert await numbers(store.records("a", BASE + 5, END, 10)) == [6 + landed.index(True)]
+
+
+@shared
+async def test_a_watcher_hears_of_another_relay_s_commits_and_erasures(store, reopen):
+    other, heads = await reopen(alongside=True), asyncio.Queue()
+    store.watch("a", heads.put_nowait)
+
+    async with asyncio.timeout(TIMEOUT):
+        assert await heads.get() is None  # anything may have come before the watch began
+        await other.commit("a", record(5, 6))
+        while (head := await heads.get()) is None:
+            pass
+        assert head == BASE + 6
+        await other.erase("a")
+        assert await heads.get() is None

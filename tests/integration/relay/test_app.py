@@ -19,7 +19,8 @@ from stepwire.channel.connection import open_link
 from stepwire.channel.relay import InProcessLink, WebSocketLink
 from stepwire.channel.tokens import agent_token
 from stepwire.relay import Relay, limits
-from stepwire.relay.protocol import RESUMED, Op
+from stepwire.relay.attachment import RESUMED
+from stepwire.relay.protocol import Op
 from stepwire.relay.server import listening
 from tests.integration.relay.support import (
     KEY,

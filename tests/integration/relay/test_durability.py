@@ -12,7 +12,7 @@ from websockets import ConnectionClosed
 
 from stepwire.errors import ConfigurationError
 from stepwire.relay import records, serve
-from stepwire.relay.protocol import RESUMED
+from stepwire.relay.attachment import RESUMED
 from tests.integration.relay.support import (
     KEY,
     InProcessRelay,

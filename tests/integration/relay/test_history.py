@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from stepwire.relay.protocol import HAS_BACKLOG, RESUMED, Op
+from stepwire.relay.attachment import HAS_BACKLOG, RESUMED
+from stepwire.relay.protocol import Op
 from tests.integration.relay.support import BROWSER, append, play_turn, run_event, token
 
 

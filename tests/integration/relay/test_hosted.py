@@ -2,7 +2,8 @@
 
 import pytest
 
-from stepwire.relay.protocol import RESUMED, Op
+from stepwire.relay.attachment import RESUMED
+from stepwire.relay.protocol import Op
 from tests.integration.relay.support import (
     BROWSER,
     InProcessRelay,

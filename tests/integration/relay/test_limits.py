@@ -4,7 +4,8 @@ import pytest
 from websockets import ConnectionClosed
 
 from stepwire.relay import limits
-from stepwire.relay.protocol import RESUMED, Op
+from stepwire.relay.attachment import RESUMED
+from stepwire.relay.protocol import Op
 from tests.integration.relay.support import BROWSER, TIMEOUT, append, token
 
 

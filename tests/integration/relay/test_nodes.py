@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from stepwire.relay.protocol import RESUMED, Op
+from stepwire.relay.attachment import RESUMED
+from stepwire.relay.protocol import Op
 from tests.integration.relay.support import (
     InProcessRelay,
     RelayProcess,

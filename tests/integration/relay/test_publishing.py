@@ -104,7 +104,7 @@ async def test_the_rules_refuse_a_whole_batch(any_relay, channel):
         nack = await client.refusal(channel, *batch)
     response = await any_relay.request("POST", f"/channels/{channel}/messages", browser, json=batch)
 
-    assert attached["params"] == {"agent": "test", "stepwireRules": "1"}
+    assert attached["params"] == {"agent": "test", "stepwireRules": "1", "stepwireKeepsAll": "1"}
     assert (nack.code, nack.status) == (40900, 409)
     assert response.status_code == 409
     assert response.json()["error"]["message"] == str(nack)

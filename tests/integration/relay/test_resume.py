@@ -1,5 +1,6 @@
 from stepwire.relay import limits
-from stepwire.relay.protocol import RESUMED, Op
+from stepwire.relay.attachment import RESUMED
+from stepwire.relay.protocol import Op
 from tests.integration.relay.support import InProcessRelay, Nack, append, eventually
 
 

@@ -78,6 +78,12 @@ async def test_an_open_run_stays_though_it_is_saved(brief, channel):
     assert await brief.data(channel) == ["question 2", None, "still going"]
 
 
+async def test_it_never_claims_to_keep_all_whatever_a_client_asks(brief, channel):
+    async with brief.client() as client:
+        attached = await client.attach(channel, params={"stepwireKeepsAll": "1"})
+    assert attached["params"] == {"stepwireRules": "1"}
+
+
 async def test_a_late_stop_keeps_nothing(brief, channel):
     async with brief.client() as agent:
         await play_turn(agent, channel, 1)

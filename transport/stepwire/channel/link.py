@@ -48,10 +48,12 @@ class Op(IntEnum):
 
 
 class Attachment(NamedTuple):
-    """Where live delivery begins, and whether the server enforces our rules."""
+    """Where live delivery begins, and what the server promises."""
 
     position: str | None
     guarded: bool
+    keeps_all: bool = False
+    """Whether nothing ever expires, so that the channel begins where its session does."""
 
 
 class Link(Protocol):

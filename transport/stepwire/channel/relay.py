@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from urllib.parse import quote
 
 import httpx
@@ -51,6 +50,7 @@ def link_to_relay(token: Token, renew: TokenSource) -> "RelayLink":
 class RelayLink(BaseLink):
     """A `Link` that speaks the relay's frames and REST routes, whatever carries them."""
 
+    _http: httpx.AsyncClient
     is_imitation = False
     """Whether the relay has turned out to imitate hosted Ably."""
 
@@ -63,7 +63,10 @@ class RelayLink(BaseLink):
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
         reply = await self._attach(channel, deliver, params={"stepwireRecent": "1"})
         self._recent[channel] = reply.get("recent")
-        return Attachment(reply["channelSerial"], "stepwireRules" in reply["params"])
+        params = reply["params"]
+        return Attachment(
+            reply["channelSerial"], "stepwireRules" in params, "stepwireKeepsAll" in params
+        )
 
     async def detach(self, channel: str) -> None:
         self._recent.pop(channel, None)
@@ -104,24 +107,6 @@ class RelayLink(BaseLink):
     async def erase(self, channel: str) -> None:
         await asyncio.shield(self._request("DELETE", channel))  # in process, this task does it
 
-    async def _converse(self, query: str) -> None:
-        """Open the socket, and pass its frames to `_receive` until it closes."""
-        raise NotImplementedError
-
-    def _new_http_client(self) -> httpx.AsyncClient:
-        raise NotImplementedError
-
-    @cached_property
-    def _http(self) -> httpx.AsyncClient:
-        return self._new_http_client()
-
-    async def _run(self) -> None:
-        try:
-            await self._converse(f"accessToken={quote(self._token.token)}")
-        finally:
-            if "_http" in vars(self):
-                await self._http.aclose()
-
     async def _request(
         self, method: str, channel: str, rest: str = "", body: str = "", token: Token | None = None
     ) -> httpx.Response:
@@ -133,7 +118,7 @@ class RelayLink(BaseLink):
         if response.is_success:
             return response
         is_ours = "X-Ably-Errorcode" in response.headers  # and not a proxy's
-        error = response.json()["error"] if is_ours else {"message": response.reason_phrase}
+        error: Json = response.json()["error"] if is_ours else {"message": response.reason_phrase}
         raise server_error(error.get("code"), response.status_code, error["message"])
 
     def _receive(self, text: str | bytes) -> None:
@@ -159,27 +144,28 @@ class RelayLink(BaseLink):
 class WebSocketLink(RelayLink):
     """A link to a relay in another process."""
 
-    async def _converse(self, query: str) -> None:
-        async with connect(
-            f"ws{self._place.removeprefix('http')}/?{query}",
-            ssl=tls_context() if self._place.startswith("https") else None,
-            compression=None,
-            max_size=None,
-            max_queue=None,
-            ping_interval=10,
-            ping_timeout=15,
-            close_timeout=1,
-            logger=SILENT_LOGGER,
-        ) as self._socket:
+    async def _run(self) -> None:
+        tls = tls_context() if self._place.startswith("https") else None
+        self._http = httpx.AsyncClient(base_url=self._place, verify=tls or False, timeout=None)
+        async with (
+            self._http,
+            connect(
+                f"ws{self._place.removeprefix('http')}/?accessToken={quote(self._token.token)}",
+                ssl=tls,
+                compression=None,
+                max_size=None,
+                max_queue=None,
+                ping_interval=10,
+                ping_timeout=15,
+                close_timeout=1,
+                logger=SILENT_LOGGER,
+            ) as self._socket,
+        ):
             while True:
                 self._receive(await self._socket.recv(decode=False))
 
     async def _send(self, frame: Json) -> None:
         await self._socket.send(json_text(frame))
-
-    def _new_http_client(self) -> httpx.AsyncClient:
-        verify = self._place.startswith("https") and tls_context()
-        return httpx.AsyncClient(base_url=self._place, verify=verify, timeout=None)
 
 
 class InProcessLink(RelayLink):
@@ -188,20 +174,20 @@ class InProcessLink(RelayLink):
     def __init__(self, token: Token, renew: TokenSource, relay: ASGIApp) -> None:
         super().__init__(token, renew)
         self._relay = relay
+        self._http = httpx.AsyncClient(
+            base_url="http://localhost", transport=httpx.ASGITransport(relay)
+        )
         self._events: asyncio.Queue[AsgiEvent] = asyncio.Queue()
 
-    async def _converse(self, query: str) -> None:
+    async def _run(self) -> None:
         async def take(event: AsgiEvent) -> None:
             if event["type"] == "websocket.send":
                 self._receive(event["text"])
 
         self._events.put_nowait({"type": "websocket.connect"})
+        query = f"accessToken={quote(self._token.token)}".encode()
         scope = {"type": "websocket", "path": "/", "headers": [(b"host", b"localhost")]}
-        await self._relay(scope | {"query_string": query.encode()}, self._events.get, take)
+        await self._relay(scope | {"query_string": query}, self._events.get, take)
 
     async def _send(self, frame: Json) -> None:
         self._events.put_nowait({"type": "websocket.receive", "text": json_text(frame)})
-
-    def _new_http_client(self) -> httpx.AsyncClient:
-        transport = httpx.ASGITransport(self._relay)
-        return httpx.AsyncClient(base_url="http://localhost", transport=transport)

@@ -15,7 +15,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stepwire.channel.relay import serving_in_process
 from stepwire.encryption import Keyring
 from stepwire.options import Duration, checked
-from stepwire.relay.auth import Authenticator, Origins
+from stepwire.relay.auth import Origins
+from stepwire.relay.hosted import HostedLimits
 from stepwire.relay.hub import Hub
 from stepwire.relay.rest import rest_routes
 from stepwire.relay.sockets import Sockets
@@ -51,8 +52,8 @@ class Relay:
         hosted: bool = False,
         namespaces: Sequence[str] = (),
     ) -> None:
-        hub = self._hub = Hub(Authenticator(key), imitates_hosted=hosted, namespaces=namespaces)
-        self._run_hub = partial(hub.running, store, Keyring(encryption_keys), retention)
+        hub = self._hub = Hub(key, retention, HostedLimits(namespaces) if hosted else None)
+        self._run_hub = partial(hub.running, store, Keyring(encryption_keys))
         self._url = url and relay_origin(url)
         self._origins = Origins(origins)
         self._sockets = Sockets(hub, self._origins)

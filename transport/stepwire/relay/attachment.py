@@ -1,26 +1,19 @@
-"""One connection's view of one channel: first the backlog from the store, then the live feed."""
+"""What a connection receives: the channels that it has attached to."""
 
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Mapping
 
-from stepwire.relay.channel import Channel, Delivery, unavailable
-from stepwire.relay.hosted import RegionDelay
-from stepwire.relay.limits import MAX_REWIND
-from stepwire.relay.protocol import (
-    ATTACH_RESUME,
-    HAS_BACKLOG,
-    MODE_SUBSCRIBE,
-    RESUMED,
-    Json,
-    Op,
-    Rejection,
-)
+from stepwire.relay import hosted
+from stepwire.relay.auth import ClientCredential
+from stepwire.relay.channel import Channel, unavailable
+from stepwire.relay.hub import Hub
+from stepwire.relay.limits import MAX_CHANNELS, MAX_REWIND
+from stepwire.relay.protocol import Format, Json, Op, Rejection, Socket, check_plain
 from stepwire.relay.records import (
     START,
-    Accepted,
+    Delivery,
     PublishRecord,
     StoredMessage,
     is_ephemeral,
@@ -31,19 +24,79 @@ from stepwire.relay.records import (
 )
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
 
-if TYPE_CHECKING:
-    from stepwire.relay.connection import RealtimeConnection
+HAS_BACKLOG = 1 << 1
+RESUMED = 1 << 2
+ATTACH_RESUME = 1 << 5
+MODE_PUBLISH = 1 << 17
+MODE_SUBSCRIBE = 1 << 18
+ALL_MODES = ~0xFFFF
 
+_MODES = {"publish": MODE_PUBLISH, "subscribe": MODE_SUBSCRIBE}
+_OUR_PARAMS = ("stepwireRules", "stepwireKeepsAll")
 _REWIND = re.compile(r"([0-9]{1,9})([sm]?)")
 _RECENT_MESSAGES = 8
 
 
+class Subscriber:
+    """The receiving side of one connection, with an attachment for each of its channels."""
+
+    def __init__(self, hub: Hub, socket: Socket, id: str, query: Mapping[str, str]) -> None:
+        self.hub, self.socket, self.id = hub, socket, id
+        self.format = Format.named_in(query.get("format", ""))
+        self.echo = query.get("echo", "").lower() != "false"
+        self._attachments: dict[str, Attachment] = {}
+
+    def send(self, frame: Json) -> None:
+        self.socket.write(self.format.encode(frame))
+
+    def attach(self, name: str, frame: Json, credential: ClientCredential) -> None:
+        flags, params = frame.get("flags") or 0, frame.get("params") or {}
+        if not isinstance(flags, int) or not isinstance(params, dict):
+            raise Rejection(40003, "flags is a number, and params an object.")
+        check_plain(params)
+        params = {key: str(value) for key, value in params.items() if key not in _OUR_PARAMS}
+        if not self.hub.hosted:
+            params["stepwireRules"] = "1"
+            if not self.hub.retention:
+                params["stepwireKeepsAll"] = "1"
+        wanted = flags & ALL_MODES or ALL_MODES
+        if "modes" in params:
+            wanted = sum({_MODES.get(mode.lower(), 0) for mode in params["modes"].split(",")})
+        if not (modes := wanted & _modes_allowed(credential, name)):
+            raise Rejection(40160, f"This token does not open channel {name!r} in that mode.")
+        self.detach(name)
+        most = hosted.MAX_CHANNELS if self.hub.hosted else MAX_CHANNELS
+        if len(self._attachments) >= most:
+            raise Rejection(90010, f"A connection attaches to at most {most} channels.")
+        self._attachments[name] = Attachment(self, self.hub.channel(name), modes, params)
+        self._attachments[name].start(frame.get("channelSerial"), flags)
+
+    def detach(self, *names: str) -> None:
+        """Leave these channels, or with none named, all."""
+        for name in names or list(self._attachments):
+            if attachment := self._attachments.pop(name, None):
+                attachment.stop()
+
+    def fail_channel(self, name: str, rejection: Rejection) -> None:
+        self.detach(name)
+        error = self.hub.metrics.refused(rejection).info
+        self.send({"action": Op.ERROR, "channel": name, "error": error})
+
+    def restrict_to(self, credential: ClientCredential) -> None:
+        for name, attachment in list(self._attachments.items()):
+            allowed = _modes_allowed(credential, name)
+            if not allowed or attachment.modes & MODE_SUBSCRIBE & ~allowed:
+                self.fail_channel(name, Rejection(40160, "The new token lacks this channel."))
+
+
 class Attachment:
+    """One subscriber's view of one channel: the backlog from the store, and then what is live."""
+
     def __init__(
-        self, connection: "RealtimeConnection", channel: Channel, modes: int, params: dict[str, str]
+        self, subscriber: Subscriber, channel: Channel, modes: int, params: dict[str, str]
     ) -> None:
         self.modes = modes
-        self._connection = connection
+        self._subscriber = subscriber
         self._channel = channel.__enter__()
         self._broadcaster = channel.broadcaster
         self._params = params
@@ -51,7 +104,7 @@ class Attachment:
         self._saw_creates_from = ""
         self._saw_whole: set[str] = set()
         self._task: asyncio.Task[None] | None = None
-        self._delay = None if "stepwireRules" in params else RegionDelay(self._arrive)
+        self._delay = subscriber.hub.hosted and hosted.RegionDelay(self._arrive)
         self._broadcaster.attachments.add(self)
 
     def start(self, resume_from: object, flags: int) -> None:
@@ -68,16 +121,18 @@ class Attachment:
         self._channel.__exit__()
 
     def receive(self, delivery: Delivery) -> None:
-        is_own = delivery.record.connection == self._connection.id
+        is_own = delivery.record.connection == self._subscriber.id
         if self._delay and not is_own:
             self._delay.send(delivery)
-        elif self._connection.echo or not is_own:
-            self._arrive(delivery)
+        elif self._subscriber.echo or not is_own:
+            (self._arrive if self._delay else self._send)(delivery)
 
     def _arrive(self, delivery: Delivery) -> None:
-        connection = self._connection
-        if connection.outbound and not connection.outbound.take(len(delivery.record.messages)):
-            self._start_afresh(connection.over_outbound_rate())
+        hub, count = self._subscriber.hub, len(delivery.record.messages)
+        if hub.hosted and not hub.hosted.deliveries.take(self._subscriber.id, count):
+            reason = f"A connection receives at most {hosted.RATE} messages a second."
+            hub.metrics.refused(Rejection(42915, reason))
+            self._start_afresh(Rejection(80020, reason))
         else:
             self._send(delivery)
 
@@ -94,16 +149,15 @@ class Attachment:
             if delivery.whole is None:
                 return  # A later version is in the log, and will bring this text along.
             self._saw_whole.add(target)
-        form = self._connection.format
-        overtaken = self._delay and self._delay.oldest
+        form, overtaken = self._subscriber.format, self._delay and self._delay.oldest
         if overtaken and overtaken.record.position < delivery.record.position:
             # A client resumes from a frame's position, and must not skip what it overtook.
             frame = self._broadcaster.frame(
                 overtaken.record.previous, delivery.messages(whole), form
             )
         else:
-            frame = delivery.frame(form, whole)
-        self._connection.write(frame)
+            frame = self._broadcaster.shared_frame(delivery, form, whole)
+        self._subscriber.socket.write(frame)
 
     def _has(self, serial: str) -> bool:
         return serial > self._saw_creates_from or serial in self._saw_whole
@@ -113,11 +167,11 @@ class Attachment:
             try:
                 await work()
             except Rejection as rejection:
-                self._connection.fail_channel(self._channel.name, rejection)
+                self._subscriber.fail_channel(self._channel.name, rejection)
             except Exception as error:
                 # A channel error is final for an SDK, but after a lost socket it resumes.
                 unavailable(error)
-                self._connection.hang_up()
+                self._subscriber.socket.close(1012)
 
         self._task = asyncio.create_task(guarded())
 
@@ -132,9 +186,9 @@ class Attachment:
             recent = await self._recent(position) if wants_recent else {}
             self._confirm(position, HAS_BACKLOG if backlog else 0, **recent)
             for stored in reversed(backlog):
-                await self._connection.drained()
-                frame = self._broadcaster.frame(position, [stored.message], self._connection.format)
-                self._connection.write(frame)
+                await self._subscriber.socket.drained()
+                frame = self._broadcaster.frame(position, [stored.message], self._subscriber.format)
+                self._subscriber.socket.write(frame)
             await self._replay(position)
         elif (since := parse_position(resume_from)) is not None and await self._can_resume(since):
             self._confirm(since, RESUMED | (HAS_BACKLOG if since < position else 0))
@@ -168,23 +222,19 @@ class Attachment:
         )
         if sum(stored.size for stored in found) > MAX_PUBLISH_BYTES:
             return {}
-        shown = [
-            self._broadcaster.present(stored.message, self._connection.format) for stored in found
-        ]
+        shown = [self._broadcaster.present(each.message, self._subscriber.format) for each in found]
         return {"recent": {"messages": shown, "more": more}}
 
     async def _replay(self, position: int) -> None:
         """Send the log past `position`, as fast as the client reads it, and then go live."""
         latest: dict[str, StoredMessage | None] = {}
-        while position != self._broadcaster.position:
-            records = await self._channel.history.log(
-                position, self._broadcaster.position + 1, limit=100
-            )
+        while position != (head := self._broadcaster.position):
+            records = await self._channel.history.log(position, head + 1, limit=100)
             if not records or records[0].previous != position:
                 self._start_afresh(_gap())
                 return
             for record in records:
-                if self._connection.echo or record.connection != self._connection.id:
+                if self._subscriber.echo or record.connection != self._subscriber.id:
                     await self._replay_record(record, latest)
             position = records[-1].position
         self._broadcaster.live[self] = None
@@ -203,8 +253,8 @@ class Attachment:
                 latest[serial] = await self._channel.history.latest(serial)
             if (known := latest[serial]) and known.version == version:
                 whole = known.message
-        await self._connection.drained()
-        self._send(Delivery(self._broadcaster, Accepted(record, whole)))
+        await self._subscriber.socket.drained()
+        self._send(Delivery(record, whole))
 
     def _start_afresh(self, reason: Rejection) -> None:
         """Go on from now. ATTACHED without RESUMED tells the client that it missed something."""
@@ -228,7 +278,11 @@ class Attachment:
         }
         if error:
             frame["error"] = error.info
-        self._connection.send(frame)
+        self._subscriber.send(frame)
+
+
+def _modes_allowed(credential: ClientCredential, channel: str) -> int:
+    return sum(mode for right, mode in _MODES.items() if credential.allows(channel, right))
 
 
 def _gap() -> Rejection:

@@ -14,8 +14,8 @@ from stepwire.relay.history import HistoryReader
 from stepwire.relay.protocol import Format, Json, Op, Rejection
 from stepwire.relay.records import (
     START,
-    Accepted,
     Clock,
+    Delivery,
     LastFrames,
     LogTail,
     Publish,
@@ -27,7 +27,7 @@ from stepwire.relay.records import (
 )
 from stepwire.relay.retention import Expiry, find_expiry
 from stepwire.relay.stores.base import Store, StoreUnavailable
-from stepwire.wire.message import Action, Message
+from stepwire.wire.message import Message
 
 logger = logging.getLogger("stepwire.relay")
 
@@ -37,40 +37,18 @@ _CONTENTION_S = 5.0
 _RETRY_S = 0.5
 
 
-class Delivery:
-    """One record on its way to subscribers."""
-
-    __slots__ = ("_broadcaster", "_frames", "appends_to", "record", "whole")
-
-    def __init__(self, broadcaster: "Broadcaster", accepted: Accepted) -> None:
-        self.record, self.whole = accepted
-        first = self.record.messages[0]
-        self.appends_to: str | None = first["serial"] if first["action"] == Action.APPEND else None
-        self._broadcaster = broadcaster
-        self._frames: list[bytes | None] = [None] * 4
-
-    def messages(self, whole: bool) -> list[Json]:
-        return [self.whole] if whole and self.whole else self.record.messages
-
-    def frame(self, form: Format, whole: bool = False) -> bytes:
-        variant = (form is Format.JSON) + 2 * whole
-        frame = self._frames[variant]
-        if frame is None:
-            messages = self.messages(whole)
-            frame = self._frames[variant] = self._broadcaster.frame(
-                self.record.position, messages, form
-            )
-        return frame
-
-
 class Recipient(Protocol):
+    """What a broadcaster delivers to."""
+
     def receive(self, delivery: Delivery) -> None: ...
 
     def fall_behind(self, position: int) -> None:
-        """The feed has left `position` without delivering what came next."""
+        """The broadcaster has left `position` without delivering what came next."""
 
 
 class Broadcaster:
+    """The fan-out of one channel's stored records to its attachments."""
+
     def __init__(self, channel: str, has_serials: bool) -> None:
         self.position = START
         self.attachments: set[Recipient] = set()
@@ -79,23 +57,28 @@ class Broadcaster:
         self._channel = channel
         self._has_serials = has_serials
 
-    def deliver(self, accepted: Accepted) -> None:
-        if accepted.record.previous != self.position:
-            self.jump(accepted.record.previous)
-        self.position = accepted.record.position
-        if self.live:
-            delivery = Delivery(self, accepted)
-            for subscriber in tuple(self.live):
-                subscriber.receive(delivery)
+    def deliver(self, delivery: Delivery) -> None:
+        if delivery.record.previous != self.position:
+            self.jump(delivery.record.previous)
+        self.position = delivery.record.position
+        for recipient in tuple(self.live):
+            recipient.receive(delivery)
 
     def jump(self, position: int) -> None:
         left, self.position = self.position, position
         behind, self.live = self.live, {}
-        for subscriber in behind:
-            subscriber.fall_behind(left)
+        for recipient in behind:
+            recipient.fall_behind(left)
 
     def present(self, message: Json, form: Format) -> Json:
         return form.present(message if self._has_serials else hosted.without_serials(message))
+
+    def shared_frame(self, delivery: Delivery, form: Format, whole: bool) -> bytes:
+        variant = (form is Format.JSON) + 2 * whole
+        if (frame := delivery.frames[variant]) is None:
+            frame = self.frame(delivery.record.position, delivery.messages(whole), form)
+            delivery.frames[variant] = frame
+        return frame
 
     def frame(self, position: int, messages: list[Json], form: Format) -> bytes:
         frame = {
@@ -118,7 +101,7 @@ def unavailable(error: Exception) -> Rejection:
 
 
 class Channel:
-    """Use it inside `with`, which keeps it from being dropped as idle."""
+    """A channel in memory. Use it inside `with`, which keeps it from being dropped as idle."""
 
     def __init__(
         self,
@@ -168,7 +151,7 @@ class Channel:
             self._wake()
 
     async def sync(self) -> None:
-        """Bring the feed up to everything that any relay has acknowledged."""
+        """Bring the broadcaster up to everything that any relay has acknowledged."""
         async with self._lock:
             await self._catch_up()
 
@@ -274,9 +257,9 @@ class Channel:
             return None
         self._tail = pending.tail
         pending.apply_rules()
-        for accepted in pending.accepted:
-            self._last_frames.note(accepted.record)
-            self.broadcaster.deliver(accepted)
+        for delivery in pending.deliveries:
+            self._last_frames.note(delivery.record)
+            self.broadcaster.deliver(delivery)
         return outcomes
 
     async def _ready_to_write(self) -> LogTail:
@@ -319,13 +302,13 @@ class Channel:
             if not records or records[0].previous != tail.head:
                 return False
             for record in records:
-                accepted = tail.advance(record, await self._changed_by(record, tail))
+                delivery = tail.advance(record, await self._changed_by(record, tail))
                 self._last_frames.note(record)
                 if self._rules is not None:
                     for message in record.messages:
                         self._rules.apply(as_event(message))
                 if record.position > self.broadcaster.position:
-                    self.broadcaster.deliver(accepted)
+                    self.broadcaster.deliver(delivery)
         return True
 
     async def _changed_by(self, record: PublishRecord, tail: LogTail) -> StoredMessage | None:

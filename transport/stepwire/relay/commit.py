@@ -9,8 +9,8 @@ from stepwire.relay.history import HistoryReader
 from stepwire.relay.limits import MAX_STREAM_BYTES
 from stepwire.relay.protocol import Json, Rejection
 from stepwire.relay.records import (
-    Accepted,
     Clock,
+    Delivery,
     LastFrames,
     LogTail,
     PageBreak,
@@ -39,7 +39,7 @@ _NO_FRAME = -1
 class PendingCommit:
     """Publishes that will be stored together. `rules` is None when imitating hosted Ably.
 
-    The rules cannot be rolled back, so they learn of a publish as late as they can: a draft of
+    The rules cannot be rolled back, so they learn of a publish as late as they can: a commit of
     one publish that loses a race with another relay has left them untouched.
     """
 
@@ -61,7 +61,7 @@ class PendingCommit:
         self._receipts: dict[str, dict[int, list[str]]] = {}
         self.tail = tail.copy()
         self.commit = Commit(after=tail.head)
-        self.accepted: list[Accepted] = []
+        self.deliveries: list[Delivery] = []
         self.rules_moved = False
 
     async def add(self, publish: Publish) -> PublishResult:
@@ -185,7 +185,7 @@ class PendingCommit:
             position, tail.head, messages, publish.connection, publish.frames, settles
         )
         self.commit.records.append((position, record.dump()))
-        self.accepted.append(tail.advance(record, changed))
+        self.deliveries.append(tail.advance(record, changed))
         if publish.connection:
             serials = [version_of(message) for message in messages]
             receipts = self._receipts.setdefault(publish.connection, {})

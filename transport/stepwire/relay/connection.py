@@ -13,15 +13,10 @@ from typing import Any
 
 from stepwire.channel.link import IMITATION_PREFIX
 from stepwire.relay import hosted, limits
-from stepwire.relay.attachment import Attachment
+from stepwire.relay.attachment import Subscriber
 from stepwire.relay.auth import ClientCredential
 from stepwire.relay.hub import Hub, Metrics
-from stepwire.relay.limits import MAX_UNANSWERED
 from stepwire.relay.protocol import (
-    ALL_MODES,
-    MODE_PUBLISH,
-    MODE_SUBSCRIBE,
-    Format,
     Json,
     Op,
     Rejection,
@@ -35,7 +30,6 @@ from stepwire.relay.records import Publish, PublishResult
 from stepwire.wire.message import MAX_PUBLISH_BYTES
 
 _KEY = re.compile(r"[0-9a-f]{32}")
-_MODES = {"publish": MODE_PUBLISH, "subscribe": MODE_SUBSCRIBE}
 _RENEW_AHEAD_S = 30.0
 _RESEND_S = 0.25
 
@@ -47,7 +41,9 @@ class _Reply:
     outcome: PublishResult | None = None
 
 
-class Replies:
+class _Replies:
+    """Acknowledgements, in the order of their frames, though channels finish in any order."""
+
     def __init__(self, send: Callable[[Json], None], socket: Socket, metrics: Metrics) -> None:
         self._send = send
         self._socket = socket
@@ -59,7 +55,7 @@ class Replies:
     def expect(self, number: int) -> Callable[[PublishResult], None]:
         """Keep a place for the frame's reply, and return the function that fills it."""
         self._owed.append(reply := _Reply(number, time.perf_counter()))
-        if len(self._owed) >= MAX_UNANSWERED and not self._paused:
+        if len(self._owed) >= limits.MAX_UNANSWERED and not self._paused:
             self._paused = True
             self._socket.pause_reading()
         return partial(self._answer, reply)
@@ -81,7 +77,7 @@ class Replies:
                 frame["res"] = [{"serials": ready}]
                 self._metrics.publish_seconds.observe(time.perf_counter() - reply.arrived)
             self._send(frame)
-        if self._paused and len(self._owed) < MAX_UNANSWERED // 2:
+        if self._paused and len(self._owed) < limits.MAX_UNANSWERED // 2:
             self._paused = False
             self._socket.resume_reading()
         if self._then and not self._owed:
@@ -96,24 +92,18 @@ class RealtimeConnection:
     """
 
     def __init__(self, hub: Hub, socket: Socket, query: Mapping[str, str]) -> None:
-        self.format = Format.named_in(query.get("format", ""))
-        self.echo = query.get("echo", "").lower() != "false"
-        self.outbound = limits.Bucket(hosted.RATE, hosted.RATE) if hub.hosted else None
-        self.replies = Replies(self.send, socket, hub.metrics)
-        self.write = socket.write
-        self.drained = socket.drained
-        self._socket = socket
         self._is_listening = True
         self._hub = hub
         self._query = query
         self._resumed = bool(_KEY.fullmatch(query.get("resume", "")))
         self._resume_failed = not self._resumed and ("resume" in query or "recover" in query)
         self._key = query["resume"] if self._resumed else secrets.token_hex(16)
-        self.id = (IMITATION_PREFIX if hub.hosted else "") + hashlib.sha256(
-            self._key.encode()
-        ).hexdigest()[:16]
+        digest = hashlib.sha256(self._key.encode()).hexdigest()[:16]
+        self.id = IMITATION_PREFIX + digest if hub.hosted else digest
+        self._subscriber = Subscriber(hub, socket, self.id, query)
+        self.format, self.send = self._subscriber.format, self._subscriber.send
+        self._replies = _Replies(self.send, socket, hub.metrics)
         self._credential: ClientCredential
-        self._attachments: dict[str, Attachment] = {}
         self._timers: list[asyncio.TimerHandle] = []
         self._heartbeat = asyncio.get_running_loop().call_later(limits.HEARTBEAT_S, self._beat)
         self._rollup: hosted.Rollup | None = None
@@ -140,18 +130,17 @@ class RealtimeConnection:
     def drain(self) -> None:
         """Take no more frames, answer those taken, and close. The client resends the rest."""
         self._is_listening = False
-        self.replies.when_done(self.hang_up)
+        self._replies.when_done(self.hang_up)
 
     def hang_up(self, code: int = 1012) -> None:
         """Close the socket, by default with the code that asks the client to come back."""
         self._is_listening = False
-        self._socket.close(code)
+        self._subscriber.socket.close(code)
 
     def closed(self) -> None:
         for timer in (*self._timers, self._heartbeat):
             timer.cancel()
-        for name in list(self._attachments):
-            self._detach(name)
+        self._subscriber.detach()
 
     def receive(self, raw: bytes) -> None:
         if not self._is_listening:
@@ -163,19 +152,6 @@ class RealtimeConnection:
             self._handle(frame)
         except Rejection as rejection:
             self._fail(Op.ERROR, rejection)
-
-    def send(self, frame: Json) -> None:
-        self.write(self.format.encode(frame))
-
-    def fail_channel(self, name: str, rejection: Rejection) -> None:
-        self._detach(name)
-        error = self._hub.metrics.refused(rejection).info
-        self.send({"action": Op.ERROR, "channel": name, "error": error})
-
-    def over_outbound_rate(self) -> Rejection:
-        reason = f"A connection receives at most {hosted.RATE} messages a second."
-        self._hub.metrics.refused(Rejection(42915, reason))
-        return Rejection(80020, reason)
 
     def _beat(self) -> None:
         """Ably's SDKs count only its own heartbeats as signs of life, not WebSocket pings."""
@@ -189,11 +165,11 @@ class RealtimeConnection:
             case Op.ATTACH:
                 name = _echoable(frame.get("channel"))
                 try:
-                    self._attach(channel_name(name), frame)
+                    self._subscriber.attach(channel_name(name), frame, self._credential)
                 except Rejection as rejection:
-                    self.fail_channel(name, rejection)
+                    self._subscriber.fail_channel(name, rejection)
             case Op.DETACH:
-                self._detach(name := _echoable(frame.get("channel")))
+                self._subscriber.detach(name := _echoable(frame.get("channel")))
                 self.send({"action": Op.DETACHED, "channel": name})
             case Op.HEARTBEAT:
                 echoed = {"id": frame["id"]} if is_name(frame.get("id")) else {}
@@ -201,7 +177,7 @@ class RealtimeConnection:
             case Op.AUTH:
                 self._renew(frame.get("auth"))
             case Op.CLOSE:
-                self.replies.when_done(self._confirm_close)
+                self._replies.when_done(self._confirm_close)
             case _:
                 raise Rejection(40000, "The frame's action is not one that a client may send.")
 
@@ -209,7 +185,7 @@ class RealtimeConnection:
         number = frame.get("msgSerial")
         if type(number) is not int or not 0 <= number < 2**53:
             raise Rejection(40000, "A publish needs a msgSerial.")
-        answer = self.replies.expect(number)
+        answer = self._replies.expect(number)
         try:
             if frame["action"] != Op.MESSAGE:
                 raise Rejection(40000, "The relay has no presence, objects or annotations.")
@@ -228,44 +204,13 @@ class RealtimeConnection:
         else:
             self._hub.submit(publish)
 
-    def _attach(self, name: str, frame: Json) -> None:
-        flags, params = frame.get("flags") or 0, frame.get("params") or {}
-        if not isinstance(flags, int) or not isinstance(params, dict):
-            raise Rejection(40003, "flags is a number, and params an object.")
-        check_plain(params)
-        params = {key: str(value) for key, value in params.items() if key != "stepwireRules"}
-        if not self._hub.hosted:
-            params["stepwireRules"] = "1"
-        wanted = flags & ALL_MODES or ALL_MODES
-        if "modes" in params:
-            wanted = sum({_MODES.get(mode.lower(), 0) for mode in params["modes"].split(",")})
-        if not (modes := wanted & self._modes_allowed(name)):
-            raise Rejection(40160, f"This token does not open channel {name!r} in that mode.")
-        self._detach(name)
-        most = hosted.MAX_CHANNELS if self._hub.hosted else limits.MAX_CHANNELS
-        if len(self._attachments) >= most:
-            raise Rejection(90010, f"A connection attaches to at most {most} channels.")
-        attachment = Attachment(self, self._hub.channel(name), modes, params)
-        self._attachments[name] = attachment
-        attachment.start(frame.get("channelSerial"), flags)
-
-    def _detach(self, name: str) -> None:
-        if attachment := self._attachments.pop(name, None):
-            attachment.stop()
-
-    def _modes_allowed(self, name: str) -> int:
-        return sum(mode for right, mode in _MODES.items() if self._credential.allows(name, right))
-
     def _renew(self, auth: Any) -> None:
         token = auth.get("accessToken") if isinstance(auth, dict) else None
         credential = self._hub.authenticator.from_token(token)
         if self._credential.client_id not in (None, "*"):
             credential = credential.acting_as(self._credential.client_id)
         self._authorize(credential)
-        for name, attachment in list(self._attachments.items()):
-            allowed = self._modes_allowed(name)
-            if not allowed or attachment.modes & MODE_SUBSCRIBE & ~allowed:
-                self.fail_channel(name, Rejection(40160, "The new token lacks this channel."))
+        self._subscriber.restrict_to(credential)
 
     def _authorize(self, credential: ClientCredential, error: Rejection | None = None) -> None:
         self._credential = credential = credential.acting_as(self._query.get("clientId"))

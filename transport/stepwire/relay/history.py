@@ -17,7 +17,7 @@ _SCAN = 500
 
 
 class HistoryReader:
-    """Stored messages lag the log by a few appends, which each read makes up for."""
+    """A reader of one channel. Stored messages lag the log by a few appends, which it applies."""
 
     def __init__(self, store: Store, channel: str) -> None:
         self._store = store

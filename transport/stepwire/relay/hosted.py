@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from stepwire.relay.limits import Buckets
+from stepwire.relay.limits import RateLimit
 from stepwire.relay.protocol import Json, Rejection
 from stepwire.relay.records import Publish, PublishResult
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
@@ -29,10 +29,13 @@ def without_serials(message: Json) -> Json:
 
 
 class HostedLimits:
+    """Hosted Ably's rates and namespace rules."""
+
     def __init__(self, namespaces: Collection[str] = ()) -> None:
         self._namespaces = frozenset(namespaces or NAMESPACES)
-        self._connections = Buckets(RATE, RATE)
-        self._channels = Buckets(RATE, RATE)
+        self._connections = RateLimit(RATE, RATE)
+        self._channels = RateLimit(RATE, RATE)
+        self.deliveries = RateLimit(RATE, RATE)
 
     def has_serials(self, channel: str) -> bool:
         """Whether the channel's namespace has the mutableMessages rule."""
@@ -60,8 +63,8 @@ class HostedLimits:
             raise Rejection(42913, f"A channel carries at most {RATE} messages a second.")
 
     def forget_full(self) -> None:
-        self._connections.forget_full()
-        self._channels.forget_full()
+        for limit in (self._connections, self._channels, self.deliveries):
+            limit.forget_full()
 
 
 class RegionDelay(Generic[T]):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
 
@@ -29,6 +29,8 @@ _LEDGER_CHANNELS = "stepwire:ledger:"
 
 
 class Metrics:
+    """What `/metrics` reports. Each relay has its own registry, so several can share a process."""
+
     def __init__(self) -> None:
         registry = self.registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -63,30 +65,29 @@ class Hub:
     """The channels in memory, with the checks that a publish meets before it reaches one."""
 
     def __init__(
-        self, authenticator: Authenticator, *, imitates_hosted: bool, namespaces: Sequence[str]
+        self, key: str, retention: timedelta | None, imitation: hosted.HostedLimits | None
     ) -> None:
-        self.authenticator = authenticator
+        self.authenticator = Authenticator(key)
         self.metrics = Metrics()
-        self.hosted = hosted.HostedLimits(namespaces) if imitates_hosted else None
+        self.hosted = imitation
+        self.retention = retention
         self.accepts_sockets = self._is_running = False
         self._clock = Clock()
         self._channels: dict[str, Channel] = {}
         self._idle_since: dict[str, float] = {}
-        self._callers = limits.Buckets(limits.CALLER_RATE, limits.CALLER_BURST)
+        self._callers = limits.RateLimit(limits.CALLER_RATE, limits.CALLER_BURST)
         self.metrics.channels.set_function(lambda: len(self._channels))
 
     @asynccontextmanager
-    async def running(
-        self, store_url: str, keyring: Keyring, retention: timedelta | None
-    ) -> AsyncIterator[None]:
+    async def running(self, store_url: str, keyring: Keyring) -> AsyncIterator[None]:
         """Hold the store open, and keep it and the memory clear of what is no longer needed."""
         opened, tasks = await open_store(store_url), []
         try:
             self.store = await encrypted(opened, keyring)
             self.scrubber = StoreScrubber(self.store)
             tasks = [asyncio.create_task(job) for job in (self._clean_up(), self.scrubber.run())]
-            if retention:
-                tasks.append(asyncio.create_task(self._expire(retention)))
+            if self.retention:
+                tasks.append(asyncio.create_task(self._expire(self.retention)))
             self._channels, self._idle_since = {}, {}
             self.accepts_sockets = self._is_running = True
             yield

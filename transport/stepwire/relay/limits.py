@@ -34,45 +34,21 @@ UNSAVED_GRACE_S = 30 * 86400
 """How long past the retention a turn waits for the ledger."""
 
 
-class Bucket:
-    """Lets through `rate` units a second, and `burst` at once."""
-
-    __slots__ = ("_burst", "_checked", "_level", "_rate")
-
-    def __init__(self, rate: float, burst: float) -> None:
-        self._rate = rate
-        self._burst = self._level = burst
-        self._checked = time.monotonic()
-
-    def take(self, units: int = 1) -> bool:
-        self._refill()
-        if self._level < min(units, self._burst):
-            return False
-        self._level -= units
-        return True
-
-    @property
-    def full(self) -> bool:
-        self._refill()
-        return self._level >= self._burst
-
-    def _refill(self) -> None:
-        now = time.monotonic()
-        self._level = min(self._burst, self._level + (now - self._checked) * self._rate)
-        self._checked = now
-
-
-class Buckets:
-    """A bucket for each name."""
+class RateLimit:
+    """A token bucket for each name: `rate` units a second, and `burst` at once."""
 
     def __init__(self, rate: float, burst: float) -> None:
         self._rate, self._burst = rate, burst
-        self._buckets: dict[str, Bucket] = {}
+        self._full_at: dict[str, float] = {}
 
-    def take(self, name: str, units: int = 1) -> bool:
-        if name not in self._buckets:
-            self._buckets[name] = Bucket(self._rate, self._burst)
-        return self._buckets[name].take(units)
+    def take(self, name: str, units: int) -> bool:
+        now = time.monotonic()
+        spent = max(self._full_at.get(name, now) - now, 0) * self._rate
+        if self._burst - spent < min(units, self._burst):
+            return False
+        self._full_at[name] = now + (spent + units) / self._rate
+        return True
 
     def forget_full(self) -> None:
-        self._buckets = {name: each for name, each in self._buckets.items() if not each.full}
+        now = time.monotonic()
+        self._full_at = {name: at for name, at in self._full_at.items() if at > now}

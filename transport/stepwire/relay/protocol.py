@@ -1,4 +1,4 @@
-"""Ably's protocol: its flags, errors and formats, and the checks on what clients send.
+"""Ably's protocol: its errors and formats, and the checks on what clients send.
 
 Whatever passes the checks can be delivered in both JSON and msgpack.
 """
@@ -17,13 +17,6 @@ from stepwire.channel.link import Json as Json
 from stepwire.channel.link import Op as Op
 from stepwire.relay.limits import MAX_BATCH_MESSAGES, MAX_DEPTH, MAX_NAME_LENGTH
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
-
-HAS_BACKLOG = 1 << 1
-RESUMED = 1 << 2
-ATTACH_RESUME = 1 << 5
-MODE_PUBLISH = 1 << 17
-MODE_SUBSCRIBE = 1 << 18
-ALL_MODES = ~0xFFFF
 
 _ACTIONS = (Action.CREATE, Action.APPEND, Action.UPDATE, Action.DELETE)
 _NOT_TEXT = "Text, and the keys of objects, must be Unicode text with no lone surrogate."
@@ -44,7 +37,7 @@ class Rejection(Exception):
 
 
 class Format(Enum):
-    """How a client spells its frames and bodies. Inside the relay, messages take JSON's form."""
+    """The encoding of a client's frames and bodies. Inside the relay, messages take JSON's form."""
 
     JSON = "application/json"
     MSGPACK = "application/x-msgpack"

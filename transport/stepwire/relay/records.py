@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
 
 import orjson
 
@@ -152,16 +151,26 @@ def is_ephemeral(message: Json) -> bool:
     return not message["action"] and bool(message.get("extras", {}).get("ephemeral"))
 
 
-class Accepted(NamedTuple):
-    """A record, and for an append the whole message as of that append, where it is known."""
+class Delivery:
+    """A record on its way to subscribers, with its frames, which are encoded once for all."""
 
-    record: PublishRecord
-    whole: Json | None = None
+    __slots__ = ("appends_to", "frames", "record", "whole")
+
+    def __init__(self, record: PublishRecord, whole: Json | None) -> None:
+        first = record.messages[0]
+        self.record = record
+        self.appends_to: str | None = first["serial"] if first["action"] == Action.APPEND else None
+        self.whole = whole
+        """For an append, the whole message as of that append, where it is known."""
+        self.frames: list[bytes | None] = [None] * 4
+
+    def messages(self, whole: bool) -> list[Json]:
+        return [self.whole] if whole and self.whole else self.record.messages
 
 
 @dataclass(slots=True)
 class LogTail:
-    """The end of a channel's log. Small, so that a draft can work on a copy."""
+    """The end of a channel's log. Small, so that a pending commit can work on a copy."""
 
     head: int
     open: dict[str, StoredMessage] = field(default_factory=dict)
@@ -172,7 +181,7 @@ class LogTail:
     def copy(self) -> "LogTail":
         return LogTail(self.head, self.open.copy(), self.unsettled)
 
-    def advance(self, record: PublishRecord, changed: StoredMessage | None) -> Accepted:
+    def advance(self, record: PublishRecord, changed: StoredMessage | None) -> Delivery:
         """Move past a record. `changed` is its target with the change applied, if it has one."""
         self.head = record.position
         whole = None
@@ -187,7 +196,7 @@ class LogTail:
             self.unsettled = ()
             for serial in list(self.open)[:-_OPEN_MESSAGES]:
                 del self.open[serial]
-        return Accepted(record, whole)
+        return Delivery(record, whole)
 
     def forget_before(self, oldest: str) -> None:
         self.open = {serial: each for serial, each in self.open.items() if serial >= oldest}

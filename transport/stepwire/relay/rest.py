@@ -48,6 +48,8 @@ def rest_routes(hub: Hub, guard: Middleware) -> list[Route]:
 
 
 class _Api:
+    """The routes' handlers."""
+
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
 

@@ -70,7 +70,7 @@ def _belongs_in_ledger(stored: StoredMessage, rules: Rules) -> bool:
 
 
 class StoreScrubber:
-    """A scrub rewrites the whole store, so deletions share one, and a slow one earns a pause."""
+    """The task that clears a store's files. Deletions share a scrub; a slow one earns a pause."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

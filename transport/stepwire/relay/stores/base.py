@@ -12,6 +12,8 @@ class StoreUnavailable(Exception):
 
 
 class Tip(NamedTuple):
+    """Where a channel's log ends."""
+
     head: int
     """The position of the last record, or 0."""
     settled: int
@@ -42,7 +44,7 @@ Listener = Callable[[int | None], None]
 
 
 class Store(Protocol):
-    """Every range leaves out both its ends. Every call may raise StoreUnavailable."""
+    """Channels' logs and messages. Ranges leave out both ends. Calls raise `StoreUnavailable`."""
 
     async def tip(self, channel: str) -> Tip: ...
 

@@ -138,6 +138,8 @@ def _keys(channel: str) -> list[str]:
 
 
 class RedisStore:
+    """A `Store` on a server that any number of relays share."""
+
     def __init__(self, redis: Redis) -> None:
         self._redis: Any = redis
         self._scripts = {each: redis.register_script(_PRELUDE + each) for each in _SCRIPTS}

@@ -26,7 +26,7 @@ _IS_SETTLED = "position <= (SELECT settled FROM channels WHERE name = channel)"
 
 
 class SqliteStore:
-    """It holds the file's lock while open, so no other relay can move a channel's head."""
+    """A `Store` that holds its file's lock, so that no other relay can move a channel's head."""
 
     def __init__(self, file: SqliteFile, floor: int, sync_each_commit: bool) -> None:
         self._file = file

@@ -54,7 +54,7 @@ _DROP_TRIGGERS = [f"DROP TRIGGER IF EXISTS copy_{kind}" for kind in ("insert", "
 
 
 class SqliteFile:
-    """Every failure after it has opened is a `StoreUnavailable`."""
+    """An open file. Every failure after it has opened is a `StoreUnavailable`."""
 
     def __init__(self, path: Path) -> None:
         self._thread = ThreadPoolExecutor(1, "relay-store")
