@@ -7,7 +7,7 @@ import pytest
 
 from stepwire import ClientSession, LedgerUnavailable, Refused
 from stepwire.channel.relay import RelayLink
-from stepwire.sessions.client.session import _user_parts
+from stepwire.fold.inputs import user_parts
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal.testing.model import ToolCall
 from tests.apps.journal import eventually
@@ -90,7 +90,7 @@ async def test_a_lost_turn_is_reported(start_stack, tmp_path):
     await stack.worker.start()
 
     # As sent by a stock client, which still shows the lost turn.
-    events = _user_parts("Next", parent=lost)
+    events = user_parts("Next", parent=lost)
     await client.wait(await client._ask(events))
 
     assert (await stack.client(client.name)).incomplete
