@@ -1,6 +1,7 @@
 """What the ledger promises, on SQLite and on PostgreSQL."""
 
 import asyncio
+import base64
 import shutil
 import sys
 from pathlib import Path
@@ -11,8 +12,8 @@ from alembic.migration import MigrationContext
 from sqlalchemy import select
 
 from stepwire import ConfigurationError
+from stepwire.encryption import Keyring
 from stepwire.ledger import Ledger, schema
-from stepwire.ledger.sqlite import PADDING
 from stepwire.wire.history import Entry
 from stepwire.wire.message import Message
 from stepwire.wire.references import File
@@ -103,18 +104,18 @@ async def test_an_erased_session_stays_erased_and_others_are_untouched(ledger):
     assert await ledger.files.get("kept", file.id) == file
 
 
-async def test_every_body_passes_through_the_seal(ledger, monkeypatch):
-    monkeypatch.setattr(ledger.database, "seal", lambda body, *_: b"sealed" + body[::-1])
-    monkeypatch.setattr(ledger.database, "unseal", lambda stored, *_: stored[6:][::-1])
+async def test_every_body_is_encrypted(ledger_url):
+    ledger = Ledger(ledger_url, Keyring(base64.b64encode(bytes(32)).decode()))
     file = await fill(ledger, "s")
 
     for table in (schema.segments, schema.files, schema.records):
         query = select(table.c.body)
         bodies = await ledger.database.run(lambda db, query=query: db.scalars(query).all())
-        assert {body[:6] for body in bodies} == {b"sealed"}
+        assert bodies and not any(b"secret" in body or b"text 1" in body for body in bodies)
     assert numbers(await ledger.turns.page("s")) == [*range(6)]
     assert await ledger.files.get("s", file.id) == file
     assert (await ledger.records.get("s", "kind", "key")).value == "secret"
+    await ledger.close()
 
 
 OPENER = """
@@ -139,10 +140,7 @@ async def test_processes_that_open_a_new_ledger_at_once_all_get_the_schema(ledge
     await asyncio.gather(*(opener.communicate(b"\n") for opener in openers))
 
     def differences(connection):
-        options = {
-            "version_table": schema.VERSION_TABLE,
-            "include_name": lambda name, *_: name != PADDING,
-        }
+        options = {"version_table": schema.VERSION_TABLE}
         return compare_metadata(
             MigrationContext.configure(connection, opts=options), schema.metadata
         )

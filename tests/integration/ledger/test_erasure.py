@@ -11,10 +11,11 @@ from contextlib import closing
 import pytest
 
 from stepwire import AgentSession, Invocation, LedgerUnavailable, Refused
-from stepwire.ledger import Ledger, schema, sqlite
+from stepwire.ledger import Ledger, database, schema
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.wire.references import File
 from stepwire_temporal.loop.inputs import post_once
+from tests.apps.journal import eventually
 from tests.integration.ledger.support import closing_ledger, expire, write_turns
 from tests.integration.ledger.test_contract import FORMATS, entries
 from tests.support import texts
@@ -83,6 +84,40 @@ async def test_rows_that_sqlite_has_moved_leave_no_copies(tmp_path):
                 assert found and not found & gone
 
 
+async def test_opening_a_ledger_leaves_it_as_it_is_and_a_row_costs_its_size(tmp_path):
+    path = shutil.copy(FORMATS / "ledger-1.db", tmp_path / "ledger.db")
+    before = stored(path)
+    async with closing_ledger(f"sqlite:///{path}") as ledger:
+        await ledger.check()
+    assert stored(path) == before
+
+    async with closing_ledger(f"sqlite:///{path}") as ledger:
+        await ledger.turns.append("s", "", entries(0, 900))
+    assert len(stored(path)) < len(before) + 900 * 300
+
+
+async def test_deletions_from_a_large_file_share_a_rewrite(start_stack, monkeypatch):
+    monkeypatch.setattr("stepwire.ledger.ledger._SMALL_FILE_MB", 0)
+    monkeypatch.setattr("stepwire.ledger.ledger._VACUUM_PAUSE_PER_MB", 10**6)
+    monkeypatch.setattr("stepwire.sessions.feeds.ownership._INTERVAL", 0.05)
+    stack = await start_stack()
+    path = stack.directory / "ledger.db"
+    server = FeedPool(stack.settings)
+    await server.open_ledger()
+    for name in ("first", "second"):
+        await server.ledger.files.put(name, File(b"aardvark " * 100_000, "text/plain"))
+
+    await server.delete_session("first")
+    size = path.stat().st_size
+    await server.delete_session("second")
+
+    assert 900_000 < size == path.stat().st_size < 1_800_000
+    assert b"aardvark" not in stored(path)
+    monkeypatch.setattr("stepwire.ledger.ledger._VACUUM_PAUSE_PER_MB", 0)
+    await eventually(lambda: path.stat().st_size < 900_000)
+    await server.close()
+
+
 async def test_what_an_older_version_stored_is_erased_as_well(tmp_path):
     path = shutil.copy(FORMATS / "ledger-1.db", tmp_path / "ledger.db")
     async with closing_ledger(f"sqlite:///{path}") as ledger:
@@ -103,7 +138,7 @@ async def test_a_deletion_fails_while_a_reader_keeps_the_text(start_stack, monke
         backup.execute("BEGIN")
         backup.execute("SELECT count(*) FROM stepwire_segments").fetchall()
         with monkeypatch.context() as patch, pytest.raises(LedgerUnavailable, match="Delete again"):
-            patch.setattr(sqlite, "_LOG_SECONDS", 0)
+            patch.setattr(database, "_CHECKPOINT_SECONDS", 0)
             await delete(stack.settings, "gone")
         backup.execute("COMMIT")
 
@@ -170,7 +205,10 @@ async def test_a_deletion_that_breaks_off_brings_nothing_back(start_stack, monke
 
 async def test_sub_agents_go_even_if_their_parents_turn_was_lost(start_stack):
     stack = await start_stack()
-    child, others = "stepwire:child:1f:chat", ["stepwire:child:1f:Chat", "stepwire:child:1f:a:chat"]
+    child, others = (
+        f"stepwire:child:{'1f' * 12}:chat",
+        [f"stepwire:child:{'1f' * 12}:Chat", f"stepwire:child:{'1f' * 12}:a:chat"],
+    )
     for name in (child, *others):
         await write_turns(stack.settings, name, 1)
 
@@ -182,7 +220,7 @@ async def test_sub_agents_go_even_if_their_parents_turn_was_lost(start_stack):
 
 async def test_a_refused_deletion_takes_no_sub_agent(start_stack):
     stack = await start_stack()
-    idle, busy = "stepwire:child:1f:chat", "stepwire:child:2f:chat"
+    idle, busy = f"stepwire:child:{'1f' * 12}:chat", f"stepwire:child:{'2f' * 12}:chat"
     cards = [{"type": "data-child", "data": {"session": name}} for name in (idle, busy)]
     await write_turns(stack.settings, "chat", 1, extra=cards)
     await write_turns(stack.settings, idle, 1)

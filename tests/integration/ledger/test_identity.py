@@ -26,7 +26,7 @@ from tests.support import texts
 
 APP = "tests.apps.agents:agent"
 MARKS = "stepwire:ledger:name:default"
-REFUSAL = "does not have the ledger .* Set STEPWIRE_LEDGER to theirs"
+REFUSAL = "have different ledgers. Give them all the same STEPWIRE_LEDGER"
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ async def test_a_process_in_another_folder_is_refused(start_stack, tmp_path, mon
     for add in (stack.add_worker, stack.add_gateway):
         with pytest.raises(StepwireError, match=f"Error: .*{REFUSAL}") as error:
             await add(env={"STEPWIRE_LEDGER": ""})
-        assert f"Theirs is {stack.settings.ledger} on " in str(error.value)
+        assert f"others use {stack.settings.ledger} on " in str(error.value)
         assert "Traceback" not in str(error.value)
     with pytest.raises(ConfigurationError, match=REFUSAL):
         async with AgentSession(client.name, settings=unset) as job:
@@ -86,7 +86,7 @@ async def test_a_process_in_another_folder_is_refused(start_stack, tmp_path, mon
 
     assert [answer.status_code for answer in answers] == [503] * 4
     assert not any("sqlite" in answer.text for answer in answers)
-    assert f"Theirs is {stack.settings.ledger} on " in caplog.text
+    assert f"others use {stack.settings.ledger} on " in caplog.text
     assert not [*tmp_path.glob("*.db")]
     assert texts(await stack.client(client.name)) == ["The secret", "OK."]
 
@@ -108,7 +108,7 @@ async def test_replacing_the_ledger_stops_those_with_the_old_one(start_stack, tm
         with suppress(httpx.TransportError):  # it may exit before it answers
             assert (await http.get(f"http://127.0.0.1:{port}/readyz")).status_code == 503
     assert await worker.wait() == 1
-    assert "Set STEPWIRE_LEDGER to theirs" in worker.log
+    assert REFUSAL in worker.log
 
 
 @pytest.mark.parametrize("hosted", [False, True], ids=["relay", "hosted"])
@@ -122,6 +122,34 @@ async def test_of_those_that_start_at_once_only_one_ledger_wins(start_stack, poo
     winners = [file for file, outcome in zip(files, outcomes, strict=True) if outcome is None]
     assert winners == [winners[0]] * 2
     assert sum(isinstance(outcome, ConfigurationError) for outcome in outcomes) == 4
+
+
+@pytest.mark.parametrize(
+    ("stray", "real"),
+    [
+        ("gateway", "worker"),
+        ("gateway", "gateway with turns"),
+        ("worker", "gateway with turns"),
+        ("gateway with turns", "worker with turns"),
+    ],
+)
+@pytest.mark.parametrize("first", ["stray", "real"])
+async def test_the_real_ledger_wins_whichever_starts_first(
+    start_stack, pool, tmp_path, stray, real, first
+):
+    """As after an upgrade, when each process has had a file of its own."""
+    stack = await start_stack()
+    processes = {"stray": stray, "real": real}
+    pools = {name: pool(stack, f"{name}.db") for name in processes}
+    for name in sorted(processes, key=lambda name: name != first):
+        if "turns" in processes[name]:
+            shutil.copy(FORMATS / "ledger-1.db", tmp_path / f"{name}.db")
+        with suppress(ConfigurationError):
+            await pools[name].open_ledger(is_worker="worker" in processes[name])
+
+    with pytest.raises(ConfigurationError, match=REFUSAL):
+        await pools["stray"].check()
+    await pools["real"].check()
 
 
 async def test_a_job_never_makes_do_with_a_new_ledger(start_stack, pool, tmp_path, monkeypatch):

@@ -6,8 +6,10 @@ import re
 import socket
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,13 +20,13 @@ from sqlalchemy.dialects import postgresql, sqlite
 from stepwire.encryption import Keyring
 from stepwire.errors import ConfigurationError, LedgerUnavailable
 from stepwire.ledger.schema import FORMAT, KEY_MARK, VERSION_TABLE, records
-from stepwire.ledger.sqlite import BUSY_SECONDS, empty_log, pad, prepare, unpadded_tables
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 DEFAULT_FILE = "stepwire-ledger.db"
 _TIMEOUT_SECONDS = 15
+_CHECKPOINT_SECONDS = 10
 _THREADS = 4
 _MIGRATION_LOCK = int.from_bytes(b"stpw")
 # By its words, since a failure to connect to PostgreSQL has no code.
@@ -36,7 +38,7 @@ _migrating = threading.Lock()  # Alembic keeps its context in a global
 
 
 class Database:
-    """`url` is the parsed address. Its text form hides the password."""
+    """The ledger's SQL database. `url` is its parsed address, whose text hides the password."""
 
     def __init__(self, url: str | None, keyring: Keyring | None = None) -> None:
         self._keyring = keyring or Keyring()
@@ -57,23 +59,28 @@ class Database:
         """Whether it is a file that the first use would create."""
         return self._file is not None and not (self._is_migrated or Path(self._file).exists())
 
-    def seal(self, body: bytes, session: str) -> bytes:
+    @property
+    def file_size(self) -> int:
+        """The bytes of its SQLite file. 0 on PostgreSQL, and while there is no file."""
+        return Path(self._file).stat().st_size if self._file and Path(self._file).exists() else 0
+
+    def encrypt(self, body: bytes, session: str) -> bytes:
         """What is stored for `body`. Every body passes through here, off the event loop."""
         return self._keyring.seal(body, session)
 
-    def unseal(self, stored: bytes, session: str) -> bytes:
-        """The inverse of `seal`."""
+    def decrypt(self, stored: bytes, session: str) -> bytes:
+        """The inverse of `encrypt`."""
         return self._keyring.unseal(stored, session)
 
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An INSERT that can say what to do on a conflict."""
         return (sqlite.insert if self._engine.name == "sqlite" else postgresql.insert)(table)
 
-    async def run(self, work: Callable[[Connection], T]) -> T:
+    async def run(self, work: Callable[[Connection], T], *, is_timed: bool = True) -> T:
         """Do `work` in one transaction. On SQLite, one that writes must write first."""
         loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS if is_timed else None):
                 return await loop.run_in_executor(self._threads, self._transact, work)
         except (TimeoutError, exc.TimeoutError):
             cause = f"no answer in {_TIMEOUT_SECONDS} s"
@@ -89,10 +96,13 @@ class Database:
             raise ConfigurationError(f"The ledger at {self._place} cannot be used: {cause}")
         raise LedgerUnavailable(f"The ledger at {self._place} is unavailable: {cause}")
 
-    async def purge(self) -> None:
-        """Take what was deleted out of SQLite's write-ahead log too."""
-        file = self._file or ""
-        if file and not await self.run(lambda _: empty_log(file)):
+    async def vacuum(self) -> None:
+        """Rewrite SQLite's file with only the rows that it has now. Writers wait meanwhile."""
+        await self.run(lambda connection: connection.exec_driver_sql("VACUUM"), is_timed=False)
+
+    async def checkpoint(self) -> None:
+        """Move SQLite's write-ahead log into its file, and cut the log to nothing."""
+        if not await self.run(lambda _: _checkpoint(self._file or ""), is_timed=False):
             raise LedgerUnavailable(
                 f"A long read of the ledger at {self._place}, such as a backup, keeps deleted "
                 "text in its write-ahead log. Delete again when that is over."
@@ -115,26 +125,17 @@ class Database:
     def _transact(self, work: Callable[[Connection], T]) -> T:
         if not self._is_migrated:
             self._migrate()
-            if self._file:
-                self._pad()
             self._check_key()
             self._is_migrated = True
         with self._engine.begin() as connection:
             return work(connection)
 
     def _check_key(self) -> None:
-        """Without this, a process that lacks the key would write plaintext among sealed records."""
+        """Without this, a process that lacks the key would write plaintext among encrypted rows."""
         session, kind, key = KEY_MARK
         mark = sql.select(records.c.body).filter_by(session=session, kind=kind, key=key)
         with self._engine.connect() as connection:
-            self.unseal(connection.scalar(mark) or b"", session)
-
-    def _pad(self) -> None:
-        with self._engine.begin() as connection:
-            if unpadded_tables(connection):
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-                for table in unpadded_tables(connection):
-                    pad(connection, table)
+            self.decrypt(connection.scalar(mark) or b"", session)
 
     def _migrate(self) -> None:
         with self._engine.connect() as connection:
@@ -190,13 +191,39 @@ def _parse(text: str) -> URL:
 def _create_engine(url: URL) -> Engine:
     options: dict[str, Any] = {"hide_parameters": True, "pool_size": _THREADS}
     if url.drivername == "sqlite":
-        engine = sql.create_engine(url, connect_args={"timeout": BUSY_SECONDS}, **options)
-        sql.event.listen(engine, "connect", prepare)
+        engine = sql.create_engine(url, connect_args={"timeout": _TIMEOUT_SECONDS}, **options)
+        sql.event.listen(engine, "connect", _prepare_sqlite)
         return engine
-    patience = {"connect_timeout": "5", "tcp_user_timeout": str(_TIMEOUT_SECONDS * 1000)}
+    timeouts = {"connect_timeout": "5", "tcp_user_timeout": str(_TIMEOUT_SECONDS * 1000)}
     try:
-        return sql.create_engine(url.set(query=patience | url.query), pool_pre_ping=True, **options)
+        return sql.create_engine(url.set(query=timeouts | url.query), pool_pre_ping=True, **options)
     except ImportError:
         raise ConfigurationError(
             "A PostgreSQL ledger needs its driver: pip install 'stepwire[postgres]'"
         ) from None
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    # When two processes switch a new file at once, SQLite fails one without waiting.
+    give_up_at = time.monotonic() + _TIMEOUT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA secure_delete = ON")
+
+
+def _checkpoint(path: str) -> bool:
+    """False if a reader holds the log for too long."""
+    give_up_at = time.monotonic() + _CHECKPOINT_SECONDS
+    # Writers wait for as long as a checkpoint does, so each try is short.
+    with closing(sqlite3.connect(path, timeout=0.1)) as connection:
+        while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+            if time.monotonic() > give_up_at:
+                return False
+            time.sleep(0.05)
+    return True

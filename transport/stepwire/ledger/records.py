@@ -8,7 +8,7 @@ import orjson
 from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, select, update
 
 from stepwire.ledger.database import Database
-from stepwire.ledger.schema import records
+from stepwire.ledger.schema import records, sessions
 from stepwire.wire.message import json_text
 
 
@@ -24,7 +24,7 @@ class Record(NamedTuple):
 
 
 class Records:
-    """Only the value is sealed, so keep content out of kinds, keys and owners."""
+    """The table of records. Only values are encrypted: keep content out of the other fields."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -131,6 +131,17 @@ class Records:
         query = query.order_by(records.c.created_at.desc(), records.c.session, records.c.key)
         return await self._read(query.limit(limit).offset(offset))
 
+    async def outdated(self, session: str) -> list[str]:
+        """The sessions that were saved or erased past a serial that a record of `session` notes.
+
+        Such a record has the other session's name as its kind, and the serial as its owner.
+        """
+        query = select(records.c.kind).join(sessions, sessions.c.session == records.c.kind)
+        query = query.where(
+            records.c.session == session, sessions.c.complete_through > records.c.owner
+        )
+        return await self._database.run(lambda db: list(db.scalars(query.distinct())))
+
     async def delete(self, session: str, kind: str, key: str | None = None) -> bool:
         """Delete one record, or all of a kind. Returns whether there was any."""
         statement = delete(records).where(*_matching(session, kind, key))
@@ -142,11 +153,11 @@ class Records:
     def _row(
         self, session: str, kind: str, key: str, value: Any, owner: str | None
     ) -> tuple[object, ...]:
-        body = self._database.seal(json_text(value).encode(), session)
+        body = self._database.encrypt(json_text(value).encode(), session)
         return session, kind, key, owner, time.time_ns() // 1000, body
 
     def _record(self, row: Any) -> Record:
-        value = orjson.loads(self._database.unseal(row.body, row.session))
+        value = orjson.loads(self._database.decrypt(row.body, row.session))
         return Record(row.session, row.kind, row.key, row.owner, row.created_at, value)
 
 

@@ -8,7 +8,7 @@ VERSION_TABLE = "stepwire_format"
 OWN_SESSION = "stepwire:ledger"
 """In place of a session, for the records that are about the ledger itself."""
 KEY_MARK = (OWN_SESSION, "key", "mark")
-"""The session, kind and key of a record that is sealed with the key in use."""
+"""The session, kind and key of a record that is encrypted with the key in use."""
 
 # Serials and keys sort by their bytes, whatever the database's locale.
 _Ordered = Text().with_variant(Text(collation="C"), "postgresql")

@@ -1,17 +1,23 @@
-"""Each session's settled messages, in segments that never span the start of a turn."""
+"""Each session's settled messages, and the files that they refer to.
 
-from collections.abc import Iterator, Sequence
+Messages are stored in segments, which never span the start of a turn.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import orjson
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from stepwire.ledger.database import Database
-from stepwire.ledger.schema import segments, sessions
+from stepwire.ledger.schema import files, segments, sessions
 from stepwire.wire.history import Entry, Page
 from stepwire.wire.message import Message
+from stepwire.wire.references import File
 
 
 class Turns:
+    """The table of segments, and how far each session is saved."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -49,7 +55,7 @@ class Turns:
             messages = [
                 Message.from_ably(raw)
                 for body in connection.scalars(bodies.order_by(segments.c.serial)).all()
-                for raw in orjson.loads(self._database.unseal(body, session))
+                for raw in orjson.loads(self._database.decrypt(body, session))
                 if not before or raw["serial"] < before
             ]
             older = select(segments.c.serial).where(*within, segments.c.serial < start).limit(1)
@@ -97,7 +103,7 @@ class Turns:
             "session": session,
             "serial": segment[0].message.serial,
             "opens_turn": segment[0].opens_turn,
-            "body": self._database.seal(body, session),
+            "body": self._database.encrypt(body, session),
         }
 
 
@@ -111,3 +117,51 @@ def _start_of_last(connection: Connection, within: list[ColumnElement[bool]], tu
     openings = select(segments.c.serial).where(*within, segments.c.opens_turn)
     newest_first = openings.order_by(segments.c.serial.desc())
     return connection.scalar(newest_first.offset(turns - 1).limit(1)) or ""
+
+
+class Files:
+    """Attachments and large values. Each is found only through the session that stored it."""
+
+    def __init__(self, database: Database, turns: Turns) -> None:
+        self._database = database
+        self._turns = turns
+
+    async def put(self, session: str, file: File, *, as_of: str = "") -> None:
+        """Store a file, unless the session was erased after the message with serial `as_of`."""
+
+        def write(connection: Connection) -> None:
+            if as_of and self._turns.was_erased(connection, session, as_of):
+                return
+            body = self._database.encrypt(file.media_type.encode() + b"\n" + file.content, session)
+            row = self._database.insert(files).values(session=session, id=file.id, body=body)
+            connection.execute(row.on_conflict_do_nothing())
+
+        await self._database.run(write)
+
+    async def get(self, session: str, file_id: str) -> File | None:
+        return await self._database.run(lambda connection: self._read(connection, session, file_id))
+
+    async def get_until(self, session: str, ids: Iterable[str], max_bytes: int) -> dict[str, File]:
+        """The files that exist, by id, in the order given and for as long as they fit."""
+
+        def read(connection: Connection) -> dict[str, File]:
+            found, room = {}, max_bytes
+            for file_id in ids:
+                if file := self._read(connection, session, file_id):
+                    if (room := room - len(file.content)) < 0:
+                        break
+                    found[file_id] = file
+            return found
+
+        return await self._database.run(read)
+
+    async def ids(self, session: str) -> list[str]:
+        query = select(files.c.id).where(files.c.session == session).order_by(files.c.id)
+        return await self._database.run(lambda connection: [*connection.scalars(query)])
+
+    def _read(self, connection: Connection, session: str, file_id: str) -> File | None:
+        query = select(files.c.body).where(files.c.session == session, files.c.id == file_id)
+        if (stored := connection.scalar(query)) is None:
+            return None
+        media_type, _, content = self._database.decrypt(stored, session).partition(b"\n")
+        return File(content, media_type.decode())

@@ -21,7 +21,7 @@ async def repeat_deletions(link: Link, ledger: Ledger) -> None:
     """Carry out the deletions that were announced since the ledger last did so."""
     async with aclosing(link.history(CHANNEL, page_size=1)) as newest_first:
         newest = await anext(newest_first, None)
-    if newest is None or newest.timestamp <= (done := await ledger.marks.deletions_through()):
+    if newest is None or newest.timestamp <= (done := await ledger.metadata.deletions_through()):
         return
     deletions: dict[str, str] = {}
     async with aclosing(link.history(CHANNEL)) as newest_first:
@@ -33,6 +33,6 @@ async def repeat_deletions(link: Link, ledger: Ledger) -> None:
                     if (message.name, message.client_id) == (_DELETION, AGENT_ID):
                         deletions[session] = max(through, deletions.get(session, ""))
     had_missed_any = await ledger.repeat_erasures(deletions)
-    await ledger.marks.note_deletions_through(newest.timestamp)
+    await ledger.metadata.note_deletions_through(newest.timestamp)
     if had_missed_any:
         await ledger.purge()

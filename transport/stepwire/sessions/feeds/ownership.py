@@ -26,8 +26,9 @@ _WAIT = 2.0
 _INTERVAL, _RETRY_INTERVAL = 30.0, 1.0
 # Hosted Ably keeps a message for a day or more, but for two minutes if it gives it no serial.
 _RENEWAL, _RENEWAL_WITHOUT_SERIAL = 6 * 3600, 45
-# A replacement's rank is the time at which it was made, so it beats both.
-_FIRST_RANK, _RENEWED_RANK = 0, 1
+# A mark's rank has a bit for each sign that its ledger is the real one. That of a replacement
+# also holds the time at which it was made, which beats them all.
+_HAS_TURNS, _OF_WORKER, _WAS_IN_USE = 4, 2, 1
 
 
 class WrongLedger(ConfigurationError):
@@ -51,14 +52,15 @@ class Ownership:
 
     def __init__(self, ledger: Ledger, name: str, link: Callable[[], Awaitable[Link]]) -> None:
         self.serves = False
-        """Whether this process runs turns. Only such a one marks its ledger as the one in use."""
+        """Whether this process serves turns. Only such a one marks its ledger as the one in use."""
+        self.is_worker = False
         self.is_confirmed = False
         self.refusal: WrongLedger | None = None
         self._refused = asyncio.Event()
         self._ledger = ledger
         self._channel = f"{CHANNEL_PREFIX}name:{name}"
         self._link = link
-        self._rank = _FIRST_RANK
+        self._rank = 0
         self._marks: list[_Mark] = []
         self._has_waited = False
         self._verifying = asyncio.Lock()
@@ -88,7 +90,7 @@ class Ownership:
             raise self.refusal.with_traceback(None)
 
     def watch(self) -> None:
-        """From now on, verify at intervals."""
+        """From now on, verify at intervals, and finish the deletions that wait for a vacuum."""
         self._watching = self._watching or asyncio.create_task(self._watch())
 
     @asynccontextmanager
@@ -112,11 +114,12 @@ class Ownership:
 
     async def replace(self) -> str | None:
         """Make ours the ledger in use. Returns where the one that it replaces is, if any."""
-        own_id = await self._ledger.marks.make_id()
+        own_id = await self._ledger.metadata.make_id()
         holder = await self._holder()
         replaced = holder if holder and holder.id != own_id else None
         if replaced or not holder:
-            await self._mark(own_id, max(int(time.time()), replaced.rank + 1 if replaced else 0))
+            rank = max(int(time.time()), replaced.rank + 1 if replaced else 0)
+            await self._mark(own_id, rank | _HAS_TURNS | _OF_WORKER | _WAS_IN_USE)
         await self.verify()
         await repeat_deletions(await self._link(), self._ledger)
         return replaced.place if replaced else None
@@ -130,15 +133,17 @@ class Ownership:
 
     async def _compare(self) -> None:
         holder = await self._holder()
-        own_id = await self._ledger.marks.id()
-        if self.serves and not self.refusal and self._is_due(holder, own_id):
-            own_id = await self._ledger.marks.make_id()
-            is_renewal = holder is not None and holder.id == own_id
-            rank = max(holder.rank, _RENEWED_RANK) if holder and is_renewal else self._rank
+        own_id = await self._ledger.metadata.id()
+        if (
+            self.serves
+            and not self.refusal
+            and (rank := await self._due(holder, own_id)) is not None
+        ):
+            own_id = await self._ledger.metadata.make_id()
             holder = await self._mark(own_id, rank)
         self.is_confirmed = holder is not None and holder.id == own_id
         if holder and self.is_confirmed:
-            self.refusal, self._rank = None, max(holder.rank, _RENEWED_RANK)
+            self.refusal, self._rank = None, holder.rank | _WAS_IN_USE
             self._refused.clear()
         elif holder:
             self.refusal = self._wrong_ledger(holder)
@@ -146,16 +151,16 @@ class Ownership:
         if self.refusal:  # it stands even if the channel has lost its marks since
             raise self.refusal.with_traceback(None)
 
-    def _is_due(self, holder: _Mark | None, own_id: str | None) -> bool:
-        if holder is None:
-            return True
-        if holder.id == own_id:
-            return max(
-                (mark for mark in self._marks if mark.id == own_id),
-                key=lambda mark: mark.message.timestamp,
-            ).is_aging
-        # The channel lost our mark while we ran, and a newcomer took it for free.
-        return self._rank > holder.rank
+    async def _due(self, holder: _Mark | None, own_id: str | None) -> int | None:
+        """The rank of the mark that this process should publish now, if any."""
+        rank = _OF_WORKER * self.is_worker + _HAS_TURNS * await self._ledger.metadata.has_turns()
+        if holder and holder.id == own_id:
+            newest = [mark for mark in self._marks if mark.id == own_id][-1]
+            rank |= holder.rank
+            return rank | _WAS_IN_USE if rank > holder.rank or newest.is_aging else None
+        # The channel may have lost our mark while we ran, and a newcomer taken its place.
+        rank = max(rank, self._rank)
+        return rank if holder is None or rank > holder.rank else None
 
     async def _holder(self) -> _Mark | None:
         link = await self._link()
@@ -194,16 +199,21 @@ class Ownership:
             is_known = self.is_confirmed or self.refusal or (self._has_waited and not self.serves)
             await asyncio.sleep(_INTERVAL if is_known else _RETRY_INTERVAL)
             await asyncio.wait([self._look()])
+            if self.is_confirmed and self.serves:
+                try:
+                    await self._ledger.vacuum_if_due()
+                except StepwireError as error:
+                    log.warning("Could not clear the ledger's file of deleted text yet. %s", error)
 
     def _wrong_ledger(self, holder: _Mark) -> WrongLedger:
         error = WrongLedger(
-            "This process does not have the ledger that the workers and gateways on its channel "
-            "service use. Set STEPWIRE_LEDGER to theirs."
+            "The processes on this channel service have different ledgers. "
+            "Give them all the same STEPWIRE_LEDGER."
         )
         error.add_note(
-            f"Theirs is {holder.place}, and this one is {self._ledger.database.description}. "
-            "To replace theirs, run `stepwire use-ledger`. "
-            "For a separate app, set STEPWIRE_LEDGER_NAME."
+            f"This one has {self._ledger.database.description}, and others use {holder.place}. "
+            "Keep the one that holds your conversations. If that is this one, run "
+            "`stepwire use-ledger` here. For a separate app, set STEPWIRE_LEDGER_NAME."
         )
         return error
 

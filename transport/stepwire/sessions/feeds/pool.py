@@ -114,7 +114,8 @@ class FeedPool:
         """Before work that would seem to succeed on any ledger: raise unless ours is in use."""
         await self.ownership.verify()
         is_in_doubt = self.ledger.database.is_default and not self.ownership.is_confirmed
-        if is_in_doubt and await self.ledger.marks.is_unused():
+        metadata = self.ledger.metadata
+        if is_in_doubt and not (await metadata.id() or await metadata.has_turns()):
             raise ConfigurationError(
                 "STEPWIRE_LEDGER is not set, and no ledger here has been used. "
                 "Set it to the workers' ledger."
@@ -122,12 +123,13 @@ class FeedPool:
         if not self.ownership.serves:
             await repeat_deletions(await self._link(), self.ledger)
 
-    async def open_ledger(self) -> None:
+    async def open_ledger(self, *, is_worker: bool = False) -> None:
         """As a server starts: check which ledger this is, migrate it, and check our keys.
 
         An outage does not stop a start.
         """
         self.ownership.serves = True
+        self.ownership.is_worker |= is_worker
         try:
             try:
                 await asyncio.wait_for(self._link(), _START_SECONDS)
