@@ -113,13 +113,13 @@ class Run:
     @property
     def work_steps(self) -> dict[str, list[Attempt]]:
         """`steps` without the notes, which have a label and no output."""
-        return {key: tries for key, tries in self.steps.items() if not _is_note(tries[0].start)}
+        return {key: tries for key, tries in self.steps.items() if not is_note(tries[0].start)}
 
     @property
     def notes(self) -> list[str]:
         """The labels of the notes, oldest first."""
         starts = (tries[0].start for tries in self.steps.values())
-        return [start.label or "" for start in starts if _is_note(start)]
+        return [start.label or "" for start in starts if is_note(start)]
 
     def call(self, call_id: str) -> Part | None:
         """A tool call, as it is shown now."""
@@ -160,5 +160,6 @@ class Run:
         return [tries[-1] for tries in self.steps.values() if tries[-1].status == "active"]
 
 
-def _is_note(start: StepStart) -> bool:
+def is_note(start: StepStart) -> bool:
+    """Whether a step only records a fact in its label, and is no work of the run's."""
     return start.rank is None and bool(_NOTE_ID.fullmatch(start.step_id))
