@@ -10,7 +10,6 @@ from temporalio import activity
 from stepwire.errors import RunCancelled
 from stepwire.fold.prompt import chat_messages
 from stepwire.fold.run import FINDINGS_STEP, STOP_STEP, Run
-from stepwire.sessions.agent.lifecycle import abandon_work
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
 from stepwire_temporal.loop import payloads
@@ -33,11 +32,11 @@ REQUEST = (
 async def publish_stop(request: StopRequest) -> None:
     """Publish the stop. That is what aborts the run's other steps, and its children."""
     async with current_run(after_stop=True) as run:
-        async with run.step(STOP_STEP, label="stop") as step:
+        async with run.step(step_id=STOP_STEP, label="stop") as step:
             reason = await reason_of(run.feed, request)
             step.write({"type": "data-stop", "data": {"reason": reason, "by": request.by}})
         await run.feed.until(lambda: not run.record.active_attempts, _ABORT_GRACE)
-        await abandon_work(run)
+        await run.abandon_work()
 
 
 async def write_findings(seconds: float, ask: Callable[[Step, str], Awaitable[object]]) -> str:
@@ -46,7 +45,7 @@ async def write_findings(seconds: float, ask: Callable[[Step, str], Awaitable[ob
     async with current_run(after_stop=True) as run:
         await run.refresh()
         await _gather_reports(run, deadline - seconds / 2 - time.time())
-        async with run.step(FINDINGS_STEP, label="findings") as step:
+        async with run.step(step_id=FINDINGS_STEP, label="findings") as step:
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.time()):
                     await ask(step, f"{REQUEST}{run.record.stop_reason}")
@@ -60,7 +59,7 @@ async def write_findings(seconds: float, ask: Callable[[Step, str], Awaitable[ob
 async def write_fallback_findings(_: None) -> str:
     """For when the closing step has failed, as it will if the model is what is down."""
     async with current_run(after_stop=True) as run:
-        async with run.step(FINDINGS_STEP, label="findings") as step:
+        async with run.step(step_id=FINDINGS_STEP, label="findings") as step:
             step.write(_without_model(run.record))
         return _result(run)
 
