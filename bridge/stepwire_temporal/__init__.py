@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from stepwire_temporal.agent.subagents import Budget, subagent
     from stepwire_temporal.agent.tools import ToolContext, tool
     from stepwire_temporal.agent.trimming import trim_prompt
-    from stepwire_temporal.app import App
+    from stepwire_temporal.app import App, Authorize
     from stepwire_temporal.gateway.app import Gateway
     from stepwire_temporal.loop.controls import Controls
     from stepwire_temporal.loop.payloads import Findings
@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from stepwire_temporal.loop.resources import Lease, Resource
     from stepwire_temporal.runs.activity import ActivityRun, current_run, open_step
     from stepwire_temporal.runs.context import step_id_for
+    from stepwire_temporal.runs.naming import AppSource
+    from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
     from stepwire_temporal.runs.plugin import StepwirePlugin
     from stepwire_temporal.runs.workflow import WorkflowRun, open_run
+    from stepwire_temporal.state import RunInput, StateView
 else:
     __getattr__ = lazy_names(
         __name__,
@@ -28,7 +31,10 @@ else:
             "loop.payloads": ["Findings"],
             "agent.tools": ["ToolContext", "tool"],
             "agent.trimming": ["trim_prompt"],
-            "app": ["App"],
+            "app": ["App", "Authorize"],
+            "runs.naming": ["AppSource"],
+            "runs.payloads": ["DEFAULT_TASK_QUEUE"],
+            "state": ["RunInput", "StateView"],
             "agent.subagents": ["Budget", "subagent"],
             "loop.controls": ["Controls"],
             "gateway.app": ["Gateway"],
@@ -42,9 +48,12 @@ else:
     )
 
 __all__ = [
+    "DEFAULT_TASK_QUEUE",
     "ActivityRun",
     "Agent",
     "App",
+    "AppSource",
+    "Authorize",
     "Budget",
     "Controls",
     "Findings",
@@ -52,6 +61,8 @@ __all__ = [
     "Lease",
     "Resident",
     "Resource",
+    "RunInput",
+    "StateView",
     "StepwirePlugin",
     "ToolContext",
     "ToolError",

@@ -1,9 +1,11 @@
-"""What the commands and the gateway run: a workflow that takes an `Invocation`, and its parts."""
+"""`App`: anything that can be served, and what it can do."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
+from importlib import metadata
 from typing import Any
 
 from temporalio.client import Client
@@ -11,48 +13,82 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
 
 from stepwire.errors import ConfigurationError
 from stepwire.options import Name, checked
-from stepwire_temporal.access import Authorize
-from stepwire_temporal.agent.agent import Agent
-from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of
-from stepwire_temporal.loop.workflow import AgentWorkflow
-from stepwire_temporal.models import warm_up
-from stepwire_temporal.runs.apps import AppInterceptor, name_of_workflow, names_of_workflows
+from stepwire_temporal.access import Authorize as Authorize
+from stepwire_temporal.runs.apps import AppInterceptor, app_of_workflow, apps_of_workflows, is_ours
 from stepwire_temporal.runs.apps import workflow_name as workflow_name
 from stepwire_temporal.runs.builds import default_build_id, deployment
 from stepwire_temporal.runs.client import with_plugin
-from stepwire_temporal.runs.naming import AppName, name_where_made
+from stepwire_temporal.runs.naming import AppIdentity, AppName, AppSource
 from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
 from stepwire_temporal.runs.plugin import StepwirePlugin
+from stepwire_temporal.runs.starter import WorkflowStarter
+from stepwire_temporal.state import StateView
 
+_ADAPTERS = "stepwire.adapters"
+"""The group of entry points. Each is named after the package whose objects it takes."""
 _CONCURRENT_ACTIVITIES = 1000  # they mostly wait on a model
 
 
 @checked
 @dataclass(frozen=True, kw_only=True)
 class App:
-    """Your own workflow. Its run method takes one `Invocation`.
+    """A workflow whose run method takes one `Invocation`, with all that serving it needs.
 
     Args:
         name: Tells its work from another app's. The default comes from where `workflow` is defined.
         activities: The activities that it calls.
         workflows: Any other workflows for the worker, such as its children.
+        other_task_queues: Those that some of its activities are routed to.
         authorize: Decides who may do what, at the gateway.
         prepare: Awaited before a worker takes its first task, to load what is slow.
+        controls: Whether the workflow takes steer and stop.
+        state: How the thread routes read its input and its state.
+        source: For an adapter: the user's object, after which the app is then named by default.
     """
 
     workflow: type
     name: AppName | None = None
-    activities: Sequence[Callable[..., Any]] = ()
-    workflows: Sequence[type] = ()
+    activities: Iterable[Callable[..., Any]] = ()
+    workflows: Iterable[type] = ()
     task_queue: Name = DEFAULT_TASK_QUEUE
+    other_task_queues: Sequence[str] = ()
     authorize: Authorize | None = None
     prepare: Callable[[], Awaitable[None]] | None = None
-    _default_name: Callable[[], str] = field(init=False, repr=False, compare=False)
+    controls: bool = False
+    state: StateView = field(default_factory=StateView, repr=False, compare=False)
+    source: AppSource | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if not workflow_name(self.workflow):
-            raise ConfigurationError(f"{self.workflow!r} is not a class with @workflow.defn.")
-        object.__setattr__(self, "_default_name", name_where_made(self))
+        object.__setattr__(self, "activities", list(self.activities))
+        object.__setattr__(self, "workflows", list(self.workflows))
+        for each in (self.workflow, *self.workflows):
+            # Of the others, Temporal's worker says which is no workflow; a dynamic one has no name.
+            if not isinstance(each, type) or (each is self.workflow and not self.workflow_type):
+                raise ConfigurationError(f"{each!r} is not a class with @workflow.defn.")
+        if not all(map(callable, self.activities)):
+            raise ConfigurationError("App: activities must be functions with @activity.defn.")
+        if self.source:
+            self.source.held_by(self)
+        elif is_ours(self.workflow):
+            object.__setattr__(self, "source", AppSource.capture(self, None))
+
+    @property
+    def workflow_type(self) -> str:
+        """The workflow's name in Temporal."""
+        return workflow_name(self.workflow)
+
+    @property
+    def identity(self) -> AppIdentity:
+        """Its name, and the fingerprint that backs a default one."""
+        if self.name:
+            return AppIdentity(self.name)
+        if self.source:
+            return self.source.identity
+        return app_of_workflow(self.workflow, self.activities)
+
+    def starter(self, temporal: Client) -> WorkflowStarter:
+        """What starts its workflows. Keep it, since it remembers who polls the queue."""
+        return WorkflowStarter(temporal, self.workflow_type, self.task_queue, self.identity)
 
     async def worker(self, client: Client, **options: Any) -> Worker:
         """A worker that is ready to run. It gets `StepwirePlugin` if `client` lacks that.
@@ -64,7 +100,7 @@ class App:
         ours = WorkerConfig(
             task_queue=self.task_queue,
             workflows=[self.workflow, *self.workflows],
-            activities=self.activities,
+            activities=[*self.activities],
             activity_executor=ThreadPoolExecutor(_CONCURRENT_ACTIVITIES),
             max_concurrent_activities=_CONCURRENT_ACTIVITIES,
             # A frozen worker's open polls still take tasks, and each one uses up an attempt.
@@ -79,39 +115,54 @@ class App:
             ours["deployment_config"] = deployment(self.task_queue, build_id)
         if not any(isinstance(plugin, StepwirePlugin) for plugin in options.get("plugins", ())):
             client = with_plugin(client)
-        options["interceptors"] = [AppInterceptor(names_of(self)), *options.get("interceptors", ())]
+        is_own = not (self.name or self.source)
+        others = apps_of_workflows(self.workflows, self.activities) if is_own else []
+        own = AppInterceptor([self.identity, *others])
+        options["interceptors"] = [own, *options.get("interceptors", ())]
         return Worker(client, **{**ours, **options})
 
 
-def names_of(app: Agent | App) -> list[str]:
-    """The app's name, and then those of any other apps whose workflows its worker runs too."""
-    if app.name or isinstance(app, Agent):
-        return [app.name or app._default_name()]
-    own = name_of_workflow(app.workflow) or app._default_name()
-    return [own, *names_of_workflows(app.workflows)]
+def names_of(app: App) -> list[str]:
+    return [app.identity.name]
 
 
-def is_graph(app: object) -> bool:
-    """Whether `app` is one of LangGraph's, told without importing it."""
-    return any(kind.__module__.startswith("langgraph.") for kind in type(app).__mro__)
+def adapter_for(value: object) -> Callable[[Any], App] | None:
+    """What makes an `App` of `value`, if anything does."""
+    if isinstance(value, App):
+        return lambda app: app
+    if hasattr(type(value), "to_app"):
+        return lambda agent: agent.to_app()
+    if type(value).__name__ == "Agent" and hasattr(value, "_default_name"):
+        from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of, other_task_queues
+        from stepwire_temporal.loop.workflow import AgentWorkflow
+        from stepwire_temporal.models import warm_up
+
+        return lambda app: App(
+            workflow=AgentWorkflow,
+            name=app.name or app._default_name(),
+            activities=activities_of(app),
+            workflows=WORKFLOWS,
+            task_queue=app.task_queue,
+            authorize=app.authorize,
+            prepare=warm_up,
+            controls=True,
+            other_task_queues=sorted(other_task_queues(app)),
+        )
+    adapters = _installed_adapters()
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    package = next((each for each in packages if each in adapters.names), None)
+    return adapters[package].load() if package else None
 
 
-def as_app(app: object) -> App:
-    """An `Agent`, or a compiled graph, is an `App` whose workflow is ours."""
-    if isinstance(app, App):
-        return app
-    if is_graph(app):
-        from stepwire_temporal.langgraph import durable
+def as_app(value: object) -> App:
+    """An `App`, an object with `to_app()`, or one that an installed adapter takes, as an `App`."""
+    if (adapter := adapter_for(value)) is None:
+        raise ConfigurationError(
+            f"Expected an Agent, an App or a graph, not {type(value).__name__}."
+        )
+    return adapter(value)
 
-        return durable(app)
-    if not isinstance(app, Agent):
-        raise ConfigurationError(f"Expected an Agent, an App or a graph, not {type(app).__name__}.")
-    return App(
-        workflow=AgentWorkflow,
-        name=names_of(app)[0],
-        activities=activities_of(app),
-        workflows=WORKFLOWS,
-        task_queue=app.task_queue,
-        authorize=app.authorize,
-        prepare=warm_up,
-    )
+
+@cache
+def _installed_adapters() -> metadata.EntryPoints:
+    return metadata.entry_points(group=_ADAPTERS)

@@ -124,7 +124,6 @@ def worker(
     """Run a Temporal worker for APP."""
     prepare()
     from stepwire.settings import Settings
-    from stepwire_temporal.app import names_of
     from stepwire_temporal.cli.loading import load_app
     from stepwire_temporal.cli.services import worker_service
     from stepwire_temporal.runs.builds import default_build_id, deployment
@@ -141,7 +140,7 @@ def worker(
         deployment_config=deployment(loaded.task_queue, build_id, versioned=versioned),
         **({"graceful_shutdown_timeout": drain} if drain else {}),
     )
-    own_name = names_of(loaded)[0]
+    own_name = loaded.identity.name
     line = f"Worker ready on task queue {loaded.task_queue}, build {build_id}, app {own_name}"
     run_until_stopped(announce(service, line))
 

@@ -21,7 +21,7 @@ from stepwire_temporal.devtools.temporal import (
 )
 
 if TYPE_CHECKING:
-    from stepwire_temporal import Agent, App
+    from stepwire_temporal import App
 
 _DEMO = "stepwire_temporal.demo.agent:agent"
 
@@ -54,11 +54,10 @@ def run_dev(
 
             settings |= cleanup.enter_context(demo_model()).env
         app = _load(spec or _DEMO, model, sandbox, settings)
-        if hasattr(app, "model"):
-            from stepwire_temporal.models.loading import preload
-
-            preload()
-        dev = _Dev(app, spec or _DEMO, scripted, key, data_dir, listener, relay_port, temporal)
+        model = model or (None if sandbox else _own_model(spec or _DEMO))
+        dev = _Dev(
+            app, spec or _DEMO, model, scripted, key, data_dir, listener, relay_port, temporal
+        )
         run_until_stopped(dev.serve(origins))
 
 
@@ -93,15 +92,20 @@ def _write_settings(path: Path, settings: Mapping[str, str]) -> None:
     )
 
 
-def _load(
-    spec: str, model: str | None, sandbox: Path | None, settings: Mapping[str, str]
-) -> "Agent | App":
+def _load(spec: str, model: str | None, sandbox: Path | None, settings: Mapping[str, str]) -> "App":
     from stepwire_temporal.cli.loading import load_app
 
     _use_only(settings)
     app = load_app(spec, model=model, sandbox=sandbox)
     _use_only(settings)  # the app may have loaded a .env file
     return app
+
+
+def _own_model(spec: str) -> str | None:
+    from stepwire_temporal.cli.loading import load
+
+    model = getattr(load(spec, example="app:agent"), "model", None)
+    return model if model is None or isinstance(model, str) else type(model).__name__
 
 
 def _use_only(settings: Mapping[str, str]) -> None:
@@ -112,8 +116,9 @@ def _use_only(settings: Mapping[str, str]) -> None:
 
 @dataclass
 class _Dev:
-    app: "Agent | App"
+    app: "App"
     spec: str
+    model: str | None
     scripted: bool
     key: str
     data_dir: Path
@@ -122,19 +127,18 @@ class _Dev:
     temporal: TemporalServer
 
     async def serve(self, other_origins: Sequence[str]) -> None:
-        from stepwire_temporal import Agent, Gateway
-        from stepwire_temporal.agent.assembly import other_task_queues
+        from stepwire_temporal import Gateway
         from stepwire_temporal.cli.custody import use_ledger
         from stepwire_temporal.cli.dev_web import local_app, local_origins
         from stepwire_temporal.cli.loading import name_of
         from stepwire_temporal.cli.relaying import relay_service
-        from stepwire_temporal.cli.services import web_service, worker_service
+        from stepwire_temporal.cli.services import prepared, web_service, worker_service
         from stepwire_temporal.demo import STARTERS
         from stepwire_temporal.page import page_app
 
         port = self.listener.getsockname()[1]
         origins = [*local_origins(port), *other_origins]
-        model = getattr(self.app, "model", "chosen by the workflow")
+        model = self.model or "chosen by the workflow"
         relay = relay_service(
             key=self.key,
             host=LOOPBACK,
@@ -151,13 +155,14 @@ class _Dev:
             temporal_ui=self.temporal.ui_url,
             starters=STARTERS if self.scripted else [],
         )
+        app = await prepared(self.app)  # while Temporal starts
         async with AsyncExitStack() as services:
             await services.enter_async_context(relay)
             await use_ledger()  # the relay is its own, so a new ledger here was meant
             await self.temporal.start()
-            await services.enter_async_context(worker_service(self.app))
-            for queue in other_task_queues(self.app) if isinstance(self.app, Agent) else ():
-                await services.enter_async_context(worker_service(self.app, task_queue=queue))
+            await services.enter_async_context(worker_service(app))
+            for queue in app.other_task_queues:
+                await services.enter_async_context(worker_service(app, task_queue=queue))
             web = web_service(local_app(gateway, page, origins), self.listener)
             await services.enter_async_context(web)
             print(

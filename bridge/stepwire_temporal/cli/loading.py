@@ -9,9 +9,8 @@ from types import ModuleType
 
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
-from stepwire_temporal.app import as_app, is_graph, names_of
+from stepwire_temporal.app import adapter_for, as_app
 from stepwire_temporal.locating import locate, split_spec
-from stepwire_temporal.runs.naming import name_in_spec, name_where_held
 
 
 def load_app(
@@ -22,21 +21,20 @@ def load_app(
     model: str | None = None,
     authorize: str | None = None,
     sandbox: Path | None = None,
-) -> Agent | App:
-    """The Agent or App that `spec` names, with the command line's overrides."""
-    app = load(spec, example="app:agent") if sandbox is None else _confine(spec, sandbox, authorize)
-    if is_graph(app):
-        app = replace(as_app(app), name=name_where_held(app) or name_in_spec(spec))
-    if not isinstance(app, Agent | App):
-        raise ConfigurationError(f"{spec} is a {type(app).__name__}, not an Agent or an App.")
+) -> App:
+    """The app that `spec` names, with the command line's overrides."""
+    found = _confine(spec, sandbox, authorize) if sandbox else load(spec, example="app:agent")
+    if adapter_for(found) is None:
+        raise ConfigurationError(f"{spec} is a {type(found).__name__}, not an Agent or an App.")
+    app = as_app(found)
+    if app.source and app is not found:
+        app.source.found_at(spec)
+    if model is not None:
+        if not isinstance(found, Agent):
+            raise ConfigurationError(f"--model needs an Agent, and {spec} is an App.")
+        app = replace(as_app(replace(found, model=model)), name=app.name, source=app.source)
     if name is not None:
         app = replace(app, name=name)
-    elif len(names := names_of(app)) == 1:  # the copies made below would be named after this place
-        app = replace(app, name=names[0])
-    if model is not None:
-        if not isinstance(app, Agent):
-            raise ConfigurationError(f"--model needs an Agent, and {spec} is an App.")
-        app = replace(app, model=model)
     if task_queue is not None:
         app = replace(app, task_queue=task_queue)
     if authorize is not None:
@@ -70,7 +68,7 @@ def load(spec: str, *, example: str) -> object:
     for name in attribute.split("."):
         if not hasattr(found, name):
             members = getattr(found, "__dict__", {})
-            apps = [k for k, v in members.items() if isinstance(v, Agent | App) or is_graph(v)]
+            apps = [k for k, v in members.items() if adapter_for(v)]
             hint = f" It has: {', '.join(apps)}." if apps else ""
             raise ConfigurationError(f"{location} has no attribute {attribute!r}.{hint}")
         found = getattr(found, name)

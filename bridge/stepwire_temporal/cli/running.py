@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
@@ -17,6 +18,7 @@ from stepwire.errors import ConfigurationError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _EXIT_SECONDS = 15
+_THREADS = 1000
 _OBJECTS_PER_COLLECTION = 10_000
 
 
@@ -42,6 +44,7 @@ def set_up_logging() -> None:
     # Ours only: libraries' debug logs hold tokens and prompts.
     for name in ("stepwire", "stepwire_temporal"):
         logging.getLogger(name).setLevel(level)
+    logging.getLogger("ably").propagate = False  # it logs each refusal as an error; we raise those
 
 
 def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
@@ -50,6 +53,8 @@ def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(server)
+        # A graph's sync nodes run there, and with the default few, runs would wait for one another.
+        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
 
         def drain() -> None:
             task.cancel()

@@ -1,7 +1,9 @@
 """The worker and the gateway. Each is a context that is ready on entry, and drains on exit."""
 
 import asyncio
+import gc
 import socket
+import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -9,6 +11,7 @@ from contextlib import (
     contextmanager,
     nullcontext,
 )
+from dataclasses import replace
 from typing import Any
 
 import uvicorn
@@ -16,8 +19,7 @@ from starlette.types import ASGIApp
 
 from stepwire.errors import StepwireError
 from stepwire.sessions.feeds.pool import FeedPool
-from stepwire_temporal import Agent, App, Gateway
-from stepwire_temporal.app import as_app
+from stepwire_temporal import App, Gateway
 from stepwire_temporal.gateway.monitoring import monitoring_app
 from stepwire_temporal.runs.client import check_temporal, connect
 from stepwire_temporal.runs.plugin import app_interceptor, pool_of
@@ -27,13 +29,27 @@ _DRAIN_SECONDS = 10
 _QUEUE_CHECK_SECONDS = 3
 
 
+async def prepared(app: App) -> App:
+    """Load what the app needs, and keep that out of later collections, which stall every stream."""
+    # litellm's types set this off.
+    warnings.filterwarnings("ignore", "Items? .* using the `ReadOnly` qualifier", UserWarning)
+    if app.prepare:
+        gc.disable()  # imports are quicker without
+        try:
+            await app.prepare()
+        finally:
+            gc.freeze()
+            gc.enable()
+    return replace(app, prepare=None)
+
+
 @asynccontextmanager
 async def worker_service(
-    app: Agent | App, monitoring: socket.socket | None = None, **options: Any
+    app: App, monitoring: socket.socket | None = None, **options: Any
 ) -> AsyncIterator[None]:
     await _check_ledger()
     client = await connect()
-    worker = await as_app(app).worker(client, **options)
+    worker = await (await prepared(app)).worker(client, **options)
     is_ready = False
 
     async def check() -> None:

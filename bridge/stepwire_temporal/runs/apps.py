@@ -1,42 +1,50 @@
 """Keeping a worker to its own app's work.
 
-A workflow carries its app's name in its memo, and passes it on to its children and, in a header, to
-its activities. Work with no name, such as a workflow that was started by hand, is any worker's.
+A workflow carries its app's identity in its memo, and passes it on to its children and, in a header,
+to its activities. Work with none, such as a workflow that was started by hand, is any worker's.
 """
 
 import asyncio
+import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_type_hints
 
 from temporalio import activity, worker, workflow
 from temporalio.api.common.v1 import Payload
-from temporalio.client import Client, WorkflowExecutionDescription
+from temporalio.client import Client, ScheduleActionStartWorkflow, WorkflowExecutionDescription
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError, RPCStatusCode
 
 from stepwire.errors import ConfigurationError
-from stepwire_temporal.runs.naming import OUR_PACKAGES, name_in_module
+from stepwire_temporal.runs.naming import OUR_PACKAGES, AppIdentity, WorkflowSource
 
 log = logging.getLogger(__name__)
 
 APP_KEY = "stepwire.app"
-"""The key of the name, in a memo and in a header."""
+"""The key of the name in a memo, and of the whole identity in a header."""
+FINGERPRINT_KEY = "stepwire.app.fingerprint"
 
-current_app: ContextVar[str | None] = ContextVar(APP_KEY, default=None)
+current_app: ContextVar[AppIdentity | None] = ContextVar(APP_KEY, default=None)
 """In an activity: the app that it works for."""
 
-_NAMES = "__stepwire_apps"
+_OWN_APP = "__stepwire_app"
 
 
-def memo_for(app: str | None) -> dict[str, str] | None:
-    return {APP_KEY: app} if app else None
+def memo_for(app: AppIdentity | None) -> dict[str, str] | None:
+    if app is None:
+        return None
+    return {APP_KEY: app.name, FINGERPRINT_KEY: app.to_text().partition("\n")[2]}
 
 
-async def app_of(described: WorkflowExecutionDescription) -> str | None:
-    name: str | None = await described.memo_value(APP_KEY, None)
-    return name
+async def app_of(described: WorkflowExecutionDescription) -> AppIdentity | None:
+    return _in_memo(*[await described.memo_value(key, "") for key in (APP_KEY, FINGERPRINT_KEY)])
+
+
+def _in_memo(name: str, fingerprint: str) -> AppIdentity | None:
+    return AppIdentity.from_text(f"{name}\n{fingerprint}") if name else None
 
 
 async def find_workflow(
@@ -52,82 +60,112 @@ async def find_workflow(
 
 
 def workflow_name(workflow_class: type) -> str:
-    definition = workflow._Definition.from_class(workflow_class)
-    return (definition.name or "") if definition else ""
+    """The workflow's type in Temporal. Empty for a class with no `@workflow.defn`."""
+    return _definition(workflow_class)[0]
 
 
-def name_of_workflow(workflow_class: type) -> str | None:
-    """An app with a workflow of its own is named after that, which every worker of it knows."""
-    if workflow_class.__module__.partition(".")[0] in OUR_PACKAGES:
-        return None
-    return name_in_module(workflow_class.__module__, workflow_name(workflow_class))
+def _definition(workflow_class: type) -> tuple[str, Callable[..., Any] | None]:
+    """A schedule's action is the one public thing that tells a run method's workflow type."""
+    for method in filter(inspect.isfunction, vars(workflow_class).values()):
+        with suppress(ValueError):
+            return ScheduleActionStartWorkflow(method, id="-", task_queue="-").workflow, method
+    return "", None
 
 
-def names_of_workflows(classes: Sequence[type]) -> list[str]:
-    """The names of all the apps that a gateway could make of these workflows."""
-    return list(filter(None, map(name_of_workflow, filter(_may_take_invocation, classes))))
+def is_ours(workflow_class: type) -> bool:
+    return workflow_class.__module__.partition(".")[0] in OUR_PACKAGES
+
+
+def app_of_workflow(workflow_class: type, activities: Iterable[object]) -> AppIdentity:
+    """The default identity of an app with a workflow of its own."""
+    return WorkflowSource(workflow_class, workflow_name(workflow_class), activities).identity
+
+
+def apps_of_workflows(classes: Iterable[type], activities: Iterable[object]) -> list[AppIdentity]:
+    """All the apps that a gateway could make of these workflows."""
+    own = (each for each in classes if not is_ours(each) and _may_take_invocation(each))
+    return [app_of_workflow(each, activities) for each in own]
 
 
 def _may_take_invocation(workflow_class: type) -> bool:
     """Two apps may share other workflows, such as one that sends mail."""
-    definition = workflow._Definition.from_class(workflow_class)
-    types = definition.arg_types if definition else []
-    if not types:
-        return types is None  # it has no annotations
-    fields = getattr(types[0], "__dataclass_fields__", None)
-    return "input_event_id" in fields if fields else types[0] not in (str, int)
+    run = _definition(workflow_class)[1]
+    parameters = list(inspect.signature(run).parameters)[1:] if run else []
+    if not parameters:
+        return False
+    kind = get_type_hints(run).get(parameters[0])
+    fields = getattr(kind, "__dataclass_fields__", None)
+    return "input_event_id" in fields if fields else kind not in (str, int)
+
+
+def other_app(theirs: AppIdentity, ours: AppIdentity) -> str:
+    """What to say of two apps that meet on a task queue."""
+    if theirs.name == ours.name:
+        return (
+            f"another app that is also called {theirs.name!r}, but has other tools or "
+            "instructions. Give each app a name and a queue of its own, with name= and "
+            "task_queue=, or --name and --task-queue. If they are one app, set "
+            f"name={theirs.name!r} or --name."
+        )
+    return (
+        f"the app {theirs.name!r}, and this is {ours.name!r}. Give this app a queue of its own, "
+        "with task_queue= or --task-queue. If it is the same app, moved or renamed, set "
+        f"name={theirs.name!r} or --name."
+    )
 
 
 class AppInterceptor(worker.Interceptor):
     """Names the work that a worker starts, and hands back any that has another app's name.
 
     Args:
-        names: The worker's app. A gateway may start any of a worker's own workflows, so an app
+        apps: The worker's app. A gateway may start any of a worker's own workflows, so an app
             that was given no name has one for each. With none, the worker takes all work.
     """
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = tuple(dict.fromkeys(names))
+    def __init__(self, apps: Sequence[AppIdentity]) -> None:
+        self.apps = tuple(dict.fromkeys(apps))
         self.admitted = asyncio.Event()
         """Set once the worker has found that no other app has its task queue."""
 
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor
     ) -> worker.ActivityInboundInterceptor:
-        return _ActivityInbound(next, self.names)
+        return _ActivityInbound(next, self)
 
     def workflow_interceptor_class(
         self, input: worker.WorkflowInterceptorClassInput
     ) -> type[worker.WorkflowInboundInterceptor]:
-        input.unsafe_extern_functions[_NAMES] = lambda: self.names
+        input.unsafe_extern_functions[_OWN_APP] = self.own_app
         return _WorkflowInbound
 
-
-def _own(app: str | None, names: Sequence[str], task_queue: str) -> str | None:
-    """The name under which a worker does work that is marked `app`. Raises if it may not."""
-    if app and names and app not in names:
-        raise ConfigurationError(
-            f"This is work of the app {app!r}, so this worker of {names[0]!r} leaves it on the "
-            f"task queue {task_queue!r}. Give each app a task_queue of its own. If they are one "
-            f"app that was moved or renamed, set name={app!r}."
-        )
-    return app or (names[0] if len(names) == 1 else None)
+    def own_app(self, marked: AppIdentity | None, task_queue: str) -> AppIdentity | None:
+        """The identity under which the worker does work with this mark. Raises if it may not."""
+        if marked is None:
+            return self.apps[0].without_samples() if len(self.apps) == 1 else None
+        own = next((app for app in self.apps or [marked] if app.matches(marked)), None)
+        if own is None:
+            raise ConfigurationError(
+                f"This worker leaves a task on the queue {task_queue!r}. It is work of "
+                + other_app(marked, self.apps[0])
+            )
+        return own.without_samples()
 
 
 class _WorkflowInbound(worker.WorkflowInboundInterceptor):
     def init(self, outbound: worker.WorkflowOutboundInterceptor) -> None:
         # An error here fails the task, never the workflow, and before any of the workflow's code.
-        marked, names = workflow.memo_value(APP_KEY, None), workflow.extern_functions()[_NAMES]()
-        app = _own(marked, names, outbound.info().task_queue)
+        marked = _in_memo(*(workflow.memo_value(key, "") for key in (APP_KEY, FINGERPRINT_KEY)))
+        app = workflow.extern_functions()[_OWN_APP](marked, outbound.info().task_queue)
         super().init(_WorkflowOutbound(outbound, app) if app else outbound)
 
 
 class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
-    def __init__(self, next: worker.WorkflowOutboundInterceptor, app: str) -> None:
+    def __init__(self, next: worker.WorkflowOutboundInterceptor, app: AppIdentity) -> None:
         super().__init__(next)
-        self._app = app
+        self._memo = memo_for(app) or {}
         # Not through the payload converter, which is the user's.
-        self._header = {APP_KEY: Payload(metadata={"encoding": b"binary/plain"}, data=app.encode())}
+        payload = Payload(metadata={"encoding": b"binary/plain"}, data=app.to_text().encode())
+        self._header = {APP_KEY: payload}
 
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
         if _stays_in_app(input.activity, input.task_queue):
@@ -144,12 +182,12 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
         self, input: worker.StartChildWorkflowInput
     ) -> workflow.ChildWorkflowHandle[Any, Any]:
         if _stays_in_app(input.workflow, input.task_queue):
-            input.memo = {**(input.memo or {}), APP_KEY: self._app}
+            input.memo = {**(input.memo or {}), **self._memo}
         return await super().start_child_workflow(input)
 
     def continue_as_new(self, input: worker.ContinueAsNewInput) -> NoReturn:
         if input.memo:  # with none, the next run gets this one's
-            input.memo = {**input.memo, APP_KEY: self._app}
+            input.memo = {**input.memo, **self._memo}
         super().continue_as_new(input)
 
 
@@ -159,15 +197,15 @@ def _stays_in_app(kind: str, task_queue: str | None) -> bool:
 
 
 class _ActivityInbound(worker.ActivityInboundInterceptor):
-    def __init__(self, next: worker.ActivityInboundInterceptor, names: Sequence[str]) -> None:
+    def __init__(self, next: worker.ActivityInboundInterceptor, owner: AppInterceptor) -> None:
         super().__init__(next)
-        self._names = names
+        self._owner = owner
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
         header = input.headers.get(APP_KEY)
-        marked = header.data.decode() if header else None
+        marked = AppIdentity.from_text(header.data.decode()) if header else None
         try:
-            current_app.set(_own(marked, self._names, activity.info().task_queue))
+            current_app.set(self._owner.own_app(marked, activity.info().task_queue))
         except ConfigurationError as error:
             log.error("%s", error)
             raise ApplicationError("Only another app's worker took this step.") from None

@@ -148,7 +148,7 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
             self._id_uses[input.activity_id] += 1
             if (uses := self._id_uses[input.activity_id]) > 1:
                 slot = f"{input.activity_id}~{uses}"
-        origin = RunHeader(run._ref if run else None, current_generation(), slot)
+        origin = RunHeader(run.ref if run else None, current_generation(), slot)
         if origin != RunHeader():
             input.headers = {**input.headers, HEADER: origin.to_payload()}
         handle = start(input)

@@ -1,21 +1,27 @@
-"""An app's default name, such as `support/app:agent`: its project, its file and its variable.
+"""Which app is this? Its default name, such as `support/app:agent`, and its fingerprint.
 
-The name comes from the file on disk, not from `__name__`, so it is the same however the file is
-loaded. Where two readings are possible, the one that keeps apps apart wins: one app with two names
-is refused with a message, but two apps with one name would answer each other's users.
+The name has the app's project, file and variable. It comes from the file on disk, not from
+`__name__`, so it is the same however the file is loaded. The fingerprint settles what names cannot:
+that two names are one app, or that one name such as `app:agent` is two.
+
+Where two readings are possible, the one that keeps apps apart wins: one app with two names is
+refused with a message, but two apps with one name would answer each other's users.
 """
 
+import hashlib
 import inspect
 import re
 import sys
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
+from statistics import fmean
 from types import FrameType, ModuleType, SimpleNamespace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field
 
@@ -29,38 +35,179 @@ AppName = Annotated[
 OUR_PACKAGES = ("stepwire", "stepwire_temporal")
 
 _INSTALLED = {"site-packages", "dist-packages"}
-# Folders that any app may be in.
-_COMMON = re.compile(
-    r"agents?|apps?|backend|code|home|lib|local|opt|releases|src|srv|tmp|usr|var|workspace|www|\d+"
+_RELEASE_PARENTS = {"releases", "deploys", "builds", "versions"}
+# Folders that only hold an app, and are no part of its name.
+_CONTAINER = re.compile(
+    r"app|code|home|lib|local|opt|src|srv|tmp|users|usr|var|workspace|www|current|previous|latest|"
+    + "|".join(_RELEASE_PARENTS)
 )
-# The parts of a folder's name that change from one release to the next.
+# Names that tell an app from its neighbours, but that any project may have.
+_GENERIC = re.compile(r"agents?|apps?|api|backend|bot|root|server|service|task|worker|\d+")
+# The end of a folder's name, if that changes from one release to the next.
 _RELEASE = re.compile(
-    r"""(?<![^\W_]) (
-        [0-9a-f]{8} (-[0-9a-f]{4}){3} -[0-9a-f]{12}                 # a UUID
-        | (?=[a-f]*\d) [0-9a-f]{7,}                                 # a commit
-        | (\d{4}-\d\d-\d\d | \d{6}) [\dtz_.:-]*                     # a date or a time
-        | (v\d+ | v?\d+(\.\d+)+) (-?(a|b|rc)\d+)?                   # a version
-        | (release|build|deploy|version|rev) (s | [-_.]?\d+ | [-_.][a-z])? | r\d+
-        | blue | green | old | new | current | previous | next | latest
-    ) (?![^\W_])""",
+    r"""( (^|[\W_]) (
+        [0-9a-f]{8} (-[0-9a-f]{4}){3} -[0-9a-f]{12}                     # a UUID
+        | (?=\d*[a-f]) (?=[a-f]*\d) [0-9a-f]{7,}                        # a commit
+        | 20\d\d -? [01]\d -? [0-3]\d [\dtz_.:-]*                       # a date or a time
+        | (v\d+ | v?\d+(\.\d+)+) (-?(a|b|rc)\d+)?                       # a version
+        | (release|build|deploy|version|rev) [-_.]?\d+ | r\d+ | blue | green
+    ) )+ $""",
     re.VERBOSE,
 )
+_SAMPLE_SIZE = 16
+_STOP_WORDS = re.compile(
+    r"an?|and|are|as|be|do|for|if|in|is|it|not|of|on|or|that|the|to|with|your?"
+    r"|agent|answer|assistant|helpful|users?"
+)
 
 
-def name_where_made(app: object) -> Callable[[], str]:
-    """Call this while `app` is being made. Its result gives the name, once a variable holds it."""
-    frame = _defining_frame()
-    scope, function = frame.f_globals, frame.f_code.co_name
+class Fingerprint(NamedTuple):
+    """Hashes of what an app is made of. A given name has none, so all of these are empty."""
 
-    def name() -> str:
-        variable = _variable_in(scope, app) if function == "<module>" else function
-        return _name_in_file(scope.get("__file__"), variable)
+    project: str = ""
+    digest: str = ""
+    """Of all that decides its answers, and of its project."""
+    functions: str = ""
+    """A sample of the names of its tools, nodes or activities."""
+    words: str = ""
+    """A sample of the words of its instructions."""
 
-    return name
+    def resembles(self, other: "Fingerprint") -> bool | None:
+        """Whether one could be a later release of the other. None if there is nothing to go by."""
+        functions = _shared_part(self.functions, other.functions)
+        shares = [s for s in (functions, _shared_part(self.words, other.words)) if s is not None]
+        return functions != 0 and fmean(shares) >= 0.5 if shares else None
 
 
-def name_where_held(graph: object) -> str | None:
-    """The name of something that we did not see made, by the first module to have it."""
+@dataclass(frozen=True)
+class AppIdentity:
+    """What a worker is known by, and what its work is marked with."""
+
+    name: str
+    fingerprint: Fingerprint = field(default=Fingerprint(), compare=False)
+
+    def matches(self, other: "AppIdentity") -> bool:
+        """Whether one's workers may do the other's work."""
+        ours, theirs = self.fingerprint, other.fingerprint
+        if self.name != other.name:
+            return bool(ours.digest) and ours.digest == theirs.digest
+        return bool(ours.project) or ours.resembles(theirs) is not False
+
+    def succeeds(self, other: "AppIdentity") -> bool:
+        """Whether this may be `other` after both a move and an edit."""
+        ours, theirs = self.fingerprint, other.fingerprint
+        return ours.project == theirs.project and ours.resembles(theirs) is True
+
+    def without_samples(self) -> "AppIdentity":
+        """For work that outlasts many releases, by whose end nothing may be alike."""
+        return AppIdentity(self.name, self.fingerprint._replace(functions="", words=""))
+
+    def to_text(self) -> str:
+        return "\n".join((self.name, *self.fingerprint)).rstrip()
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        name, *hashes = text.split("\n")
+        return cls(name, Fingerprint(*hashes[: len(Fingerprint._fields)]))
+
+
+class AppSource:
+    """What an app was made from, which gives it a default name and a fingerprint.
+
+    Args:
+        value: The user's agent or graph, or else its `module:attribute`, which is not imported.
+            The app is named after the first module to have it in a variable.
+        instructions: Its system prompt.
+        functions: Its tools, or else its nodes, by name.
+        settings: Whatever else decides its answers, such as the model's name.
+    """
+
+    _made_of: tuple[str, dict[str, object], object] | None = None
+
+    def __init__(
+        self,
+        value: object,
+        *,
+        instructions: str = "",
+        functions: Mapping[str, object] | None = None,
+        settings: object = None,
+    ) -> None:
+        self._made_of = (instructions, dict(functions or {}), settings)
+        self._values = [value]
+        self._place = self._find(value)
+        if self._place is None:
+            frame = _defining_frame()
+            self._scope, self._function = frame.f_globals, frame.f_code.co_name
+
+    @classmethod
+    def capture(cls, value: object, original: "AppSource | None", **made_of: Any) -> "AppSource":
+        """For a constructor to call. A copy that answers as its original does is the same app."""
+        source = _NewSource(value, **made_of)
+        return original if original and original._made_of == source._made_of else source
+
+    def held_by(self, app: object) -> None:
+        """If no variable holds the value, one that holds `app` names it."""
+        if self._made_of and len(self._values) == 1:
+            self._values.append(app)
+
+    def found_at(self, spec: str) -> None:
+        """Tell where it was loaded from, in case no module has it in a variable."""
+        self._place = self._place or _place_of_spec(spec)
+
+    @cached_property
+    def identity(self) -> AppIdentity:
+        """Read it only once the app's module has been run as far as the app's variable."""
+        assert self._made_of is not None
+        instructions, functions, settings = self._made_of
+        file, variable = self._place or self._place_where_made()
+        path = Path(file).resolve() if file else None
+        project, is_telling, module = _locate_in_project(path) if path else ("", False, "main")
+        values = [_describe(each) for each in (settings, *functions.values())]
+        # What cannot be compared between processes is the same if the code that made it is.
+        made_by = (_file_hash(path), variable) if None in values else None
+        words = set(re.findall(r"\w+", instructions.lower()))
+        fingerprint = Fingerprint(
+            _hash(project, 8) if is_telling else "",
+            _hash((project, instructions, list(functions), values, made_by), 16),
+            _sample(functions),
+            _sample(word for word in words if not _STOP_WORDS.fullmatch(word)),
+        )
+        return AppIdentity(f"{module}:{variable}" if variable else module, fingerprint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"identity": self.identity, "_place": (None, None)}
+
+    def _find(self, value: object) -> "_Place | None":
+        return _place_of_spec(value) if isinstance(value, str) else _place_where_held(value)
+
+    def _place_where_made(self) -> "_Place":
+        file = self._scope.get("__file__")
+        if self._function != "<module>":
+            return file, self._function
+        return file, next(filter(None, (_variable_in(self._scope, v) for v in self._values)), None)
+
+
+class _NewSource(AppSource):
+    def _find(self, value: object) -> None:
+        return None  # no module has it yet
+
+    def found_at(self, spec: str) -> None:
+        pass  # where it was made is known
+
+
+class WorkflowSource(AppSource):
+    """A workflow of the user's own, which every worker and gateway of its app knows."""
+
+    def __init__(self, workflow: type, name: str, activities: Iterable[object]) -> None:
+        self._made_of = ("", {getattr(each, "__name__", ""): None for each in activities}, workflow)
+        self._place = getattr(sys.modules.get(workflow.__module__), "__file__", None), name
+
+
+_Place = tuple[str | Path | None, str | None]
+"""A file, and a variable or a function in it."""
+
+
+def _place_where_held(value: object) -> _Place | None:
     # A module moves to the end of `sys.modules` when its import ends, so it follows those that it
     # imported from. That leaves out the modules that are still running.
     running = [frame.f_globals for frame in _frames() if frame.f_code.co_name == "<module>"]
@@ -72,29 +219,18 @@ def name_where_held(graph: object) -> str | None:
     ]
     finished = [scope for scope in scopes if not any(scope is other for other in running)]
     for scope in [*finished, *running]:
-        for variable, value in list(scope.items()):
-            if value is graph:
-                return _name_in_file(scope.get("__file__"), variable)
+        for variable, held in list(scope.items()):
+            if held is value:
+                return scope.get("__file__"), variable
     return None
 
 
-def name_in_spec(spec: str) -> str:
-    """The name of what `module:attribute` leads to, told without importing it."""
+def _place_of_spec(spec: str) -> _Place:
     location, attribute = split_spec(spec, example="app:agent")
     roots, module, _ = locate(location)
     paths = (root.joinpath(*module.split(".")) for root in [*roots, *map(Path, sys.path)])
     files = (file for path in paths for file in (path / "__init__.py", path.with_suffix(".py")))
-    file = next(filter(Path.is_file, files), None)
-    return _name_in_file(file, attribute) if file else f"{module}:{attribute}"
-
-
-def name_in_module(module: str, variable: str) -> str:
-    return _name_in_file(getattr(sys.modules.get(module), "__file__", None), variable)
-
-
-def _name_in_file(file: str | Path | None, variable: str | None) -> str:
-    place = _place(Path(file).resolve()) if file else "main"
-    return f"{place}:{variable}" if variable else place
+    return next(filter(Path.is_file, files), f"{module}.py"), attribute
 
 
 def _frames() -> Iterator[FrameType]:
@@ -143,34 +279,92 @@ def _variable_in(scope: Mapping[str, Any], app: object) -> str | None:
 
 
 @cache
-def _place(file: Path) -> str:
-    """The file's path from the top of its package, after the name of what that is in."""
+def _locate_in_project(file: Path) -> tuple[str, bool, str]:
+    """The file's project, whether that tells it from others, and the path that begins with it."""
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     installed = next((folder for folder in file.parents if folder.name in _INSTALLED), None)
     parts = file.relative_to(installed or root).with_suffix("").parts
     if installed:
-        project = _words(metadata.packages_distributions().get(parts[0], [""])[0])
+        project = _spelled(metadata.packages_distributions().get(parts[0], [""])[0])
+        is_telling = _is_telling(project)
     else:
-        names = (_project_name(folder) or _folder_name(folder) for folder in (root, *root.parents))
-        project = next(filter(None, names), "")
-    prefix = [project] if project and project != _words(parts[0]) else []
-    return "/".join([*prefix, *(part for part in parts if part != "__init__")])
+        project, is_telling = _project_of(root)
+    prefix = [project] if project and project != _spelled(parts[0]) else []
+    return project, is_telling, "/".join([*prefix, *(p for p in parts if p != "__init__")])
 
 
-def _project_name(folder: Path) -> str:
+def _project_of(root: Path) -> tuple[str, bool]:
+    """The path to `root` from the nearest telling name, and whether there is one."""
+    names: list[str] = []
+    for folder in (root, *root.parents):
+        if _is_telling(declared := _declared_name(folder)):
+            return "/".join([declared, *names]), True
+        name = _spelled(_RELEASE.sub("", folder.name.lower()))
+        is_release = folder.parent.name in _RELEASE_PARENTS and re.search(r"\d|^.$", folder.name)
+        if name and not is_release and not _CONTAINER.fullmatch(name):
+            names.insert(0, name)
+            if _is_telling(name) and folder.parent.name.lower() not in ("home", "users"):
+                return "/".join(names), True
+    return "/".join(names), False
+
+
+def _declared_name(folder: Path) -> str:
     with suppress(OSError, ValueError, KeyError):
         text = (folder / "pyproject.toml").read_text(encoding="utf-8-sig")
-        return _words(tomllib.loads(text)["project"]["name"])
+        return _spelled(tomllib.loads(text)["project"]["name"])
     return ""
 
 
-def _folder_name(folder: Path) -> str:
-    if folder.parent.name == "releases" and re.search(r"\d|^.$", folder.name):
-        return ""
-    return _words(_RELEASE.sub("", folder.name.lower()))
+def _spelled(name: str) -> str:
+    return "-".join(re.findall(r"[^\W_]+", name.lower()))
 
 
-def _words(name: str) -> str:
-    """`name` in one spelling, or nothing if it could be any app's."""
-    words = re.findall(r"[^\W_]+", name.lower())
-    return "" if all(map(_COMMON.fullmatch, words)) else "-".join(words)
+def _is_telling(name: str) -> bool:
+    words = name.split("-") if name else []
+    return not all(_GENERIC.fullmatch(word) or _CONTAINER.fullmatch(word) for word in words)
+
+
+def _describe(value: object) -> str | None:
+    """A text that only an equal value has, in any process. None if there is no such text."""
+    if inspect.isfunction(value):
+        with suppress(ValueError):  # a variable that it closes over has no value yet
+            held = [*(cell.cell_contents for cell in value.__closure__ or ()), value.__defaults__]
+            code = _file_hash(Path(value.__code__.co_filename)), value.__code__.co_firstlineno
+            return _describe((code, held, value.__kwdefaults__))
+    return None if "<" in (text := repr(value)) else text
+
+
+def _file_hash(file: Path | None) -> str:
+    with suppress(OSError):
+        return _hash(file and file.read_bytes(), 16)
+    return str(file)
+
+
+def _hash(value: object, length: int) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:length]
+
+
+def _sample(items: Iterable[str]) -> str:
+    """The lowest hashes of `items`, so that two sets keep the same ones of those they share."""
+    return " ".join(sorted({_hash(item, 5) for item in items})[:_SAMPLE_SIZE])
+
+
+def _shared_part(*samples: str) -> float | None:
+    """How much of the smaller of two sets is in the other, as far as their samples show."""
+    hashes = [sample.split() for sample in samples]
+    limit = min((each[-1] for each in hashes if len(each) == _SAMPLE_SIZE), default="g")
+    first, second = ({item for item in each if item <= limit} for each in hashes)
+    return len(first & second) / min(len(first), len(second)) if first and second else None
+
+
+def name_where_made(app: object) -> Any:
+    source = AppSource.capture(app, None)
+    return lambda: source.identity.name
+
+
+def name_where_held(graph: object) -> str | None:
+    return AppSource(graph).identity.name if _place_where_held(graph) else None
+
+
+def name_in_spec(spec: str) -> str:
+    return AppSource(spec).identity.name

@@ -18,12 +18,12 @@ from stepwire.errors import StepwireError
 from stepwire.options import checked
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
-from stepwire_temporal.runs.apps import AppInterceptor, names_of_workflows
+from stepwire_temporal.runs.apps import AppInterceptor, apps_of_workflows
 from stepwire_temporal.runs.codec import encrypting
 from stepwire_temporal.runs.guard import RunGuardWorkflow
 from stepwire_temporal.runs.interceptors import RunInterceptor
 from stepwire_temporal.runs.lifecycle import ACTIVITIES
-from stepwire_temporal.runs.naming import OUR_PACKAGES, AppName
+from stepwire_temporal.runs.naming import OUR_PACKAGES, AppIdentity, AppName
 from stepwire_temporal.runs.queues import holding_queue, identity_with
 
 log = logging.getLogger(__name__)
@@ -58,13 +58,14 @@ class StepwirePlugin(SimplePlugin):
         self._running_workers = 0
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        activities = config.get("activities", ())
         config = super().configure_worker(config)
         if (app := app_interceptor(config)) is None:  # the worker is not from `App.worker`
-            defaults = names_of_workflows(config.get("workflows", ()))
-            app = AppInterceptor([self._app_name] if self._app_name else defaults)
+            defaults = apps_of_workflows(config.get("workflows", ()), activities)
+            app = AppInterceptor([AppIdentity(self._app_name)] if self._app_name else defaults)
             config["interceptors"] = [app, *config.get("interceptors", ())]
         identity = config.get("identity") or config["client"].identity
-        config["identity"] = identity_with(identity, app.names)
+        config["identity"] = identity_with(identity, app.apps)
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
@@ -72,12 +73,11 @@ class StepwirePlugin(SimplePlugin):
             try:
                 await running.enter_async_context(self._shared_pool(worker))
                 if app := app_interceptor(worker.config(active_config=True)):
-                    queue = holding_queue(worker.client, worker.task_queue, app.names)
+                    queue = holding_queue(worker.client, worker.task_queue, app.apps)
                     await running.enter_async_context(queue)
                     app.admitted.set()
             except BaseException:
-                # Temporal's `shutdown`, and so `async with worker`, would wait for this for ever.
-                worker._shutdown_complete_event.set()
+                await _end_without_polling(worker, next)
                 raise
             await next(worker)
 
@@ -107,6 +107,18 @@ def pool_of(client: Client) -> FeedPool | None:
     """The pool that the client's workers share, while any of them runs."""
     plugins = client.config()["plugins"]
     return next((p._pool for p in plugins if isinstance(p, StepwirePlugin)), None)
+
+
+async def _end_without_polling(worker: Worker, run: Callable[[Worker], Awaitable[None]]) -> None:
+    """`shutdown`, and so `async with worker`, waits for ever on a worker that was never run.
+
+    So run it, and cancel that during its first step, in which it checks its namespace.
+    """
+    running = asyncio.ensure_future(run(worker))
+    while not (worker.is_running or running.done()):
+        await asyncio.sleep(0)
+    running.cancel()
+    await asyncio.gather(running, return_exceptions=True)
 
 
 async def _connect_early(pool: FeedPool) -> None:

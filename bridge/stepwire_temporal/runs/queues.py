@@ -11,7 +11,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.taskqueue.v1 import PollerInfo, TaskQueue
 from temporalio.api.workflowservice.v1 import (
     DeleteWorkflowExecutionRequest,
     DescribeTaskQueueRequest,
@@ -21,7 +21,8 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from stepwire.errors import ConfigurationError
-from stepwire_temporal.runs.apps import current_app
+from stepwire_temporal.runs.apps import current_app, other_app
+from stepwire_temporal.runs.naming import AppIdentity
 
 log = logging.getLogger(__name__)
 
@@ -37,42 +38,54 @@ class QueueTaken(ConfigurationError):
     """Another app's workers poll the task queue."""
 
 
-def identity_with(identity: str, names: Sequence[str]) -> str:
-    marked = identity + _MARK + json.dumps(names, ensure_ascii=False)
-    return marked if names and len(marked.encode()) <= _MAX_IDENTITY_BYTES else identity
+def identity_with(identity: str, apps: Sequence[AppIdentity]) -> str:
+    """A worker's identity in Temporal, with as much of its apps' as fits."""
+    forms = (
+        [app.to_text() for app in apps],
+        [app.without_samples().to_text() for app in apps],
+        [app.name for app in apps],
+    )
+    marked = (identity + _MARK + json.dumps(form, ensure_ascii=False) for form in forms if form)
+    return next((text for text in marked if len(text.encode()) <= _MAX_IDENTITY_BYTES), identity)
+
+
+async def polling_as(
+    temporal: Client, task_queue: str, apps: Sequence[AppIdentity]
+) -> AppIdentity | None:
+    """The identity under which one of `apps` polls the queue. Raises if only another app does."""
+    polling = await _apps_on(temporal, task_queue)
+    ours = [poller for poller in polling if any(map(poller.matches, apps))]
+    if polling and not ours:
+        raise QueueTaken(
+            f"The task queue {task_queue!r} belongs to {other_app(polling[0], apps[0])} "
+            "A queue is free 5 minutes after its last worker has stopped."
+        )
+    return next((poller for poller in ours if poller in apps), ours[0] if ours else None)
 
 
 async def check_queue(temporal: Client, task_queue: str, names: Sequence[str]) -> bool:
-    """Raise if only another app polls the queue. Returns whether the app with these names does."""
-    polling = await _apps_on(temporal, task_queue)
-    if polling and set(polling).isdisjoint(names):
-        raise QueueTaken(
-            f"The task queue {task_queue!r} belongs to the app {polling[0]!r}, and this is "
-            f"{names[0]!r}. Give this app a queue of its own, with task_queue= or --task-queue. "
-            f"If it is the same app, moved or renamed, set name={polling[0]!r} or --name. "
-            "A queue is free 5 minutes after its last worker has stopped."
-        )
-    return bool(polling)
+    return bool(await polling_as(temporal, task_queue, list(map(AppIdentity, names))))
 
 
-async def app_on(temporal: Client, task_queue: str) -> str | None:
+async def app_on(temporal: Client, task_queue: str) -> AppIdentity | None:
     """The app that work for a queue is meant for, if that can be told."""
     if current_app.get() and activity.in_activity() and activity.info().task_queue == task_queue:
         return current_app.get()
     with suppress(RPCError):
-        if len(polling := await _apps_on(temporal, task_queue)) == 1:
-            return polling[0]
+        polling = await _apps_on(temporal, task_queue)
+        if polling and all(map(polling[0].matches, polling)):
+            return polling[0].without_samples()
     return None
 
 
 @asynccontextmanager
 async def holding_queue(
-    temporal: Client, task_queue: str, names: Sequence[str]
+    temporal: Client, task_queue: str, apps: Sequence[AppIdentity]
 ) -> AsyncIterator[None]:
     """For a worker to run in. Raises `QueueTaken`, before it has polled, if it is a second app."""
     lock = None
     try:
-        while names and not await check_queue(temporal, task_queue, names) and lock is None:
+        while apps and not await polling_as(temporal, task_queue, apps) and lock is None:
             # Two apps that start together would each find the queue free, so they look in turn.
             if (lock := await _try_lock(temporal, task_queue)) is None:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -90,8 +103,9 @@ async def holding_queue(
             await _unlock(temporal, lock)
 
 
-async def _apps_on(temporal: Client, task_queue: str) -> list[str]:
-    names: list[str] = []
+async def _apps_on(temporal: Client, task_queue: str) -> list[AppIdentity]:
+    """The apps of the queue's pollers, those that polled last first."""
+    pollers: list[PollerInfo] = []
     for kind in (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY):
         request = DescribeTaskQueueRequest(
             namespace=temporal.namespace,
@@ -99,10 +113,12 @@ async def _apps_on(temporal: Client, task_queue: str) -> list[str]:
             task_queue_type=kind,
         )
         queue = await temporal.workflow_service.describe_task_queue(request, timeout=_RPC_TIMEOUT)
-        for poller in queue.pollers:
-            with suppress(ValueError):  # not one of ours
-                names += json.loads(poller.identity.partition(_MARK)[2])
-    return list(dict.fromkeys(names))
+        pollers += queue.pollers
+    marks: list[str] = []
+    for poller in sorted(pollers, key=lambda each: -each.last_access_time.ToNanoseconds()):
+        with suppress(ValueError):  # not one of ours
+            marks += json.loads(poller.identity.partition(_MARK)[2])
+    return list(map(AppIdentity.from_text, dict.fromkeys(marks)))
 
 
 async def _try_lock(temporal: Client, task_queue: str) -> WorkflowHandle[Any, Any] | None:

@@ -1,27 +1,49 @@
 """Starting the workflow that an input calls for."""
 
-from dataclasses import dataclass, field
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from temporalio.client import Client
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
 
 from stepwire.sessions.agent.invocation import Invocation, Plan
-from stepwire_temporal.runs.apps import app_of, current_app, find_workflow, memo_for
+from stepwire_temporal.runs.apps import app_of, current_app, find_workflow, memo_for, other_app
+from stepwire_temporal.runs.naming import AppIdentity
+from stepwire_temporal.runs.queues import QueueTaken, polling_as
 
 RPC_TIMEOUT = timedelta(seconds=5)
 _WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)  # how long a dead worker can hold a workflow up
+_QUEUE_CHECK_SECONDS = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class WorkflowStarter:
     """Starts an app's workflows. Their ids come from the log, so two callers never disagree."""
 
     temporal: Client
     workflow: str
     task_queue: str
-    app: str | None = field(default_factory=current_app.get)
+    app: AppIdentity | None = field(default_factory=current_app.get)
+    _poller: AppIdentity | None = field(default=None, init=False)
+    _trusted_until: float = field(default=0.0, init=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.app, str):
+            self.app = AppIdentity(self.app)
+
+    async def check_queue(self) -> None:
+        """Raise `QueueTaken` if only another app's workers poll. They would not do our work."""
+        if self.app is None or time.monotonic() < self._trusted_until:
+            return
+        with suppress(RPCError):
+            self._poller = await polling_as(self.temporal, self.task_queue, [self.app])
+            if self._poller is None:
+                return  # the queue has no worker yet, and the first may be anyone's
+        self._trusted_until = time.monotonic() + _QUEUE_CHECK_SECONDS
 
     async def launch(self, session_name: str, planned: Plan) -> bool:
         """Start the workflow for an input. False if that was done before."""
@@ -34,7 +56,8 @@ class WorkflowStarter:
                 Invocation(session_name, planned.trigger.event_id),
                 id=planned.invocation_id,
                 task_queue=owner.task_queue,
-                memo=memo_for(owner.app),
+                # Where the app has two names, its workers' next release will know only their own.
+                memo=memo_for(owner._poller or owner.app),
                 task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 rpc_timeout=RPC_TIMEOUT,
@@ -46,6 +69,14 @@ class WorkflowStarter:
     async def _owner_of(self, planned: Plan) -> "WorkflowStarter":
         """A suspended run carries on in the app that began it, whichever app hears its answer."""
         first = await find_workflow(self.temporal, planned.run_id, rpc_timeout=RPC_TIMEOUT)
-        if first is None or (app := await app_of(first)) in (None, self.app):
+        app = first and await app_of(first)
+        if first is None or app is None or (self.app and self.app.matches(app)):
             return self
-        return WorkflowStarter(self.temporal, first.workflow_type, first.task_queue, app)
+        if self.app and first.task_queue == self.task_queue:
+            # A queue has one app, so nothing would ever run it under its old name.
+            if first.workflow_type == self.workflow and self.app.succeeds(app):
+                return self
+            raise QueueTaken(f"Run {planned.run_id} belongs to {other_app(app, self.app)}")
+        owner = replace(self, workflow=first.workflow_type, task_queue=first.task_queue, app=app)
+        await owner.check_queue()
+        return owner

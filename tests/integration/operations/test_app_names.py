@@ -9,7 +9,7 @@ import pytest
 
 from stepwire import ConfigurationError
 from stepwire_temporal import Agent
-from stepwire_temporal.app import as_app, names_of
+from stepwire_temporal.app import as_app
 from stepwire_temporal.cli.loading import load_app
 from stepwire_temporal.sandbox import sandboxed_graph
 
@@ -80,7 +80,7 @@ def loaded(process_in):
 
 
 def name(app):
-    return names_of(as_app(app))[0]
+    return as_app(app).identity.name
 
 
 @pytest.mark.parametrize("source", [AGENT, GRAPH, DURABLE, WORKFLOW], ids=range(4))

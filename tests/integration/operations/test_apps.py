@@ -257,4 +257,4 @@ async def test_the_plugin_in_a_worker_of_ones_own(start_stack, name):
 
     assert texts(client) == ["Hi", "Hello."]
     continued = await temporal.get_workflow_handle(started["invocationId"]).describe()
-    assert (await app_of(continued)).endswith(name or "/test_apps:Chat")
+    assert (await app_of(continued)).name.endswith(name or "/test_apps:Chat")
