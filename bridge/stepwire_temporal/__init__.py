@@ -19,36 +19,37 @@ if TYPE_CHECKING:
     from stepwire_temporal.runs.activity import ActivityRun, current_run, open_step
     from stepwire_temporal.runs.context import step_id_for
     from stepwire_temporal.runs.naming import AppSource
-    from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
+    from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE, ActivityPolicy, Overlap
     from stepwire_temporal.runs.plugin import StepwirePlugin
-    from stepwire_temporal.runs.workflow import WorkflowRun, open_run
+    from stepwire_temporal.runs.workflow import WorkflowRun, open_run, uninterrupted
     from stepwire_temporal.state import RunInput, StateView
 else:
     __getattr__ = lazy_names(
         __name__,
         {
             "agent.agent": ["Agent"],
-            "loop.payloads": ["Findings"],
+            "agent.subagents": ["Budget", "subagent"],
             "agent.tools": ["ToolContext", "tool"],
             "agent.trimming": ["trim_prompt"],
             "app": ["App", "Authorize"],
-            "runs.naming": ["AppSource"],
-            "runs.payloads": ["DEFAULT_TASK_QUEUE"],
-            "state": ["RunInput", "StateView"],
-            "agent.subagents": ["Budget", "subagent"],
-            "loop.controls": ["Controls"],
             "gateway.app": ["Gateway"],
+            "loop.controls": ["Controls"],
+            "loop.payloads": ["Findings"],
             "loop.resident": ["Resident"],
             "loop.resources": ["Lease", "Resource"],
-            "runs.context": ["step_id_for"],
-            "runs.plugin": ["StepwirePlugin"],
-            "runs.workflow": ["WorkflowRun", "open_run"],
             "runs.activity": ["ActivityRun", "current_run", "open_step"],
+            "runs.context": ["step_id_for"],
+            "runs.naming": ["AppSource"],
+            "runs.payloads": ["ActivityPolicy", "DEFAULT_TASK_QUEUE", "Overlap"],
+            "runs.plugin": ["StepwirePlugin"],
+            "runs.workflow": ["WorkflowRun", "open_run", "uninterrupted"],
+            "state": ["RunInput", "StateView"],
         },
     )
 
 __all__ = [
     "DEFAULT_TASK_QUEUE",
+    "ActivityPolicy",
     "ActivityRun",
     "Agent",
     "App",
@@ -59,6 +60,7 @@ __all__ = [
     "Findings",
     "Gateway",
     "Lease",
+    "Overlap",
     "Resident",
     "Resource",
     "RunInput",
@@ -74,4 +76,5 @@ __all__ = [
     "subagent",
     "tool",
     "trim_prompt",
+    "uninterrupted",
 ]

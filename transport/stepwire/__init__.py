@@ -18,34 +18,40 @@ from stepwire.failures import report_failure
 from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
+    from stepwire.failures import RemoteError
     from stepwire.fold.conversation import Update
     from stepwire.fold.run import Run
+    from stepwire.options import Duration, checked
     from stepwire.sessions.agent.abort import AbortSignal
     from stepwire.sessions.agent.invocation import Invocation
     from stepwire.sessions.agent.run import AgentRun
     from stepwire.sessions.agent.session import AgentSession
     from stepwire.sessions.agent.step import Outcome, Step, ToolCall
+    from stepwire.sessions.agent.view import FencedState, SavedState, SessionView, StepPart, Turn
     from stepwire.sessions.client.session import ClientSession
     from stepwire.settings import Settings
     from stepwire.wire.chunks import Chunk
     from stepwire.wire.identity import Caller
-    from stepwire.wire.ui import UIMessage
+    from stepwire.wire.ui import Part, UIMessage
 else:
     __getattr__ = lazy_names(
         __name__,
         {
+            "failures": ["RemoteError"],
             "fold.conversation": ["Update"],
             "fold.run": ["Run"],
+            "options": ["Duration", "checked"],
             "sessions.agent.abort": ["AbortSignal"],
-            "sessions.agent.session": ["AgentSession"],
-            "sessions.client.session": ["ClientSession"],
             "sessions.agent.invocation": ["Invocation"],
             "sessions.agent.run": ["AgentRun"],
+            "sessions.agent.session": ["AgentSession"],
             "sessions.agent.step": ["Outcome", "Step", "ToolCall"],
+            "sessions.agent.view": ["FencedState", "SavedState", "SessionView", "StepPart", "Turn"],
+            "sessions.client.session": ["ClientSession"],
             "settings": ["Settings"],
             "wire.chunks": ["Chunk"],
             "wire.identity": ["Caller"],
-            "wire.ui": ["UIMessage"],
+            "wire.ui": ["Part", "UIMessage"],
         },
     )
 
@@ -58,21 +64,30 @@ __all__ = [
     "Chunk",
     "ClientSession",
     "ConfigurationError",
+    "Duration",
+    "FencedState",
     "GatewayError",
     "InvalidInput",
     "Invocation",
     "LedgerUnavailable",
     "Outcome",
+    "Part",
     "Refused",
+    "RemoteError",
     "Run",
     "RunCancelled",
     "RunClosed",
+    "SavedState",
+    "SessionView",
     "Settings",
     "Step",
+    "StepPart",
     "StepwireError",
     "ToolCall",
     "ToolError",
+    "Turn",
     "UIMessage",
     "Update",
+    "checked",
     "report_failure",
 ]

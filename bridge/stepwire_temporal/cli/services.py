@@ -47,7 +47,7 @@ async def prepared(app: App) -> App:
 async def worker_service(
     app: App, monitoring: socket.socket | None = None, **options: Any
 ) -> AsyncIterator[None]:
-    await _check_ledger()
+    await _check_ledger(is_worker=True)
     client = await connect()
     worker = await (await prepared(app)).worker(client, **options)
     is_ready = False
@@ -72,7 +72,7 @@ async def worker_service(
 async def gateway_service(
     gateway: Gateway, listener: socket.socket, monitoring: socket.socket | None
 ) -> AsyncIterator[None]:
-    await _check_ledger()
+    await _check_ledger(is_worker=False)
     await _check_queue(gateway)
     draining = False
 
@@ -94,11 +94,11 @@ def _monitored(
     return web_service(monitoring_app(check), listener) if listener else nullcontext()
 
 
-async def _check_ledger() -> None:
+async def _check_ledger(*, is_worker: bool) -> None:
     """Another ledger, a wrong key or a newer format should stop a process before it takes work."""
     pool = FeedPool()
     try:
-        await pool.open_ledger()
+        await pool.open_ledger(is_worker=is_worker)
     finally:
         await pool.close()
 

@@ -1,7 +1,7 @@
 """Keeping a worker to its own app's work.
 
-A workflow carries its app's identity in its memo, and passes it on to its children and, in a header,
-to its activities. Work with none, such as a workflow that was started by hand, is any worker's.
+A workflow carries its app's identity in its memo, and passes it on to its children and, in a
+header, to its activities. Work with none, such as a workflow started by hand, is any worker's.
 """
 
 import asyncio

@@ -87,7 +87,7 @@ class StepwirePlugin(SimplePlugin):
         self._running_workers += 1
         connecting = asyncio.create_task(_connect_early(pool))
         try:
-            await pool.open_ledger()
+            await pool.open_ledger(is_worker=True)
             async with pool.ownership.enforced(worker.shutdown):
                 yield
         finally:

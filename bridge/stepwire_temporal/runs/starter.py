@@ -69,7 +69,7 @@ class WorkflowStarter:
     async def _owner_of(self, planned: Plan) -> "WorkflowStarter":
         """A suspended run carries on in the app that began it, whichever app hears its answer."""
         first = await find_workflow(self.temporal, planned.run_id, rpc_timeout=RPC_TIMEOUT)
-        app = first and await app_of(first)
+        app = await app_of(first) if first else None
         if first is None or app is None or (self.app and self.app.matches(app)):
             return self
         if self.app and first.task_queue == self.task_queue:
