@@ -1,4 +1,4 @@
-"""Encryption at rest: AES-256-GCM over whole records, each naming the key that sealed it."""
+"""Encryption at rest: AES-256-GCM over whole records, each of which names its key."""
 
 import base64
 import hashlib
@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from stepwire.errors import ConfigurationError
 from stepwire.settings import Settings
 
-# A sealed record is the mark, a key id, a nonce and the ciphertext. No JSON, text or msgpack
-# starts with this byte. The last one is the format's version.
+# An encrypted record is the mark, a key id, a nonce and the ciphertext. No JSON, text or
+# msgpack starts with this byte. The last one is the format's version.
 _MARK = b"\xc1stepwire\x01"
 _KEY_BYTES, _ID_BYTES, _NONCE_BYTES = 32, 4, 12
 _NO_KEY = bytes(_ID_BYTES)
@@ -19,7 +19,7 @@ _VARIABLE = "STEPWIRE_ENCRYPTION_KEYS"
 
 
 class Keyring:
-    """The first key seals, and all of them unseal. With none, records stay as they are.
+    """Encryption keys. The first encrypts, and all decrypt. With none, records stay as they are.
 
     A key's id is a digest of it, so a wrong key can never pass for the right one.
     """

@@ -191,7 +191,7 @@ async def test_a_save_between_attaching_and_reading_the_ledger_is_no_loss(stack,
         return await read_page(session)
 
     monkeypatch.setattr(pool.ledger.turns, "page", page_after_the_suspension)
-    monkeypatch.setattr("stepwire.sessions.feeds.recall._LEDGER_WAIT", 60)
+    monkeypatch.setattr("stepwire.sessions.feeds.history._LEDGER_WAIT", 60)
     try:
         async with pool.feed(client.name):
             await client.approve(calls(client)[0]["toolCallId"])

@@ -36,7 +36,7 @@ def fold(messages, **options):
 
 async def until_saved(stack, client):
     """Viewers see a run's end a moment before the ledger has it."""
-    serial = client._feed._mirror.last_serial
+    serial = client._feed._buffer.last_serial
     query = "SELECT complete_through >= ? FROM stepwire_sessions WHERE session = ?"
     with closing(sqlite3.connect(stack.directory / "ledger.db")) as database:
         await eventually(

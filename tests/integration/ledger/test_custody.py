@@ -58,7 +58,7 @@ async def test_a_deleted_session_never_comes_back(start_stack, hosted):
 
 async def test_the_commands_take_a_session_and_its_sub_agents(start_stack):
     stack = await start_stack()
-    child, stranger = "stepwire:child:1f:parent", "stepwire:child:1f:other"
+    child, stranger = f"stepwire:child:{'1f' * 12}:parent", f"stepwire:child:{'1f' * 12}:other"
     for name in (child, stranger):
         await write_turns(stack.settings, name, 1)
     cards = [{"type": "data-child", "data": {"session": name}} for name in (child, stranger)]

@@ -99,7 +99,7 @@ async def test_opening_a_ledger_leaves_it_as_it_is_and_a_row_costs_its_size(tmp_
 async def test_deletions_from_a_large_file_share_a_rewrite(start_stack, monkeypatch):
     monkeypatch.setattr("stepwire.ledger.ledger._SMALL_FILE_MB", 0)
     monkeypatch.setattr("stepwire.ledger.ledger._VACUUM_PAUSE_PER_MB", 10**6)
-    monkeypatch.setattr("stepwire.sessions.feeds.ownership._INTERVAL", 0.05)
+    monkeypatch.setattr("stepwire.sessions.feeds.ledger_check._INTERVAL", 0.05)
     stack = await start_stack()
     path = stack.directory / "ledger.db"
     server = FeedPool(stack.settings)

@@ -12,7 +12,7 @@ from stepwire import AgentSession, ClientSession, ConfigurationError, InvalidInp
 from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import caller_token
 from stepwire.errors import Refused
-from stepwire.sessions.feeds import ownership
+from stepwire.sessions.feeds import ledger_check
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.wire.identity import Caller
 from stepwire.wire.message import Message
@@ -204,7 +204,7 @@ async def test_a_running_process_keeps_its_mark(start_stack, pool, monkeypatch):
     assert len(await marks(stack)) == 1
 
     with monkeypatch.context() as patch:
-        patch.setattr(ownership, "_RENEWAL", -1)
+        patch.setattr(ledger_check, "_RENEWAL", -1)
         await running.check()
     assert len(await marks(stack)) == 2
 

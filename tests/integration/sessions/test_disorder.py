@@ -10,13 +10,12 @@ from stepwire.channel.link import Attachment
 from stepwire.sessions.agent.invocation import find_input
 from stepwire.sessions.feeds import feed as feeds
 from stepwire.sessions.feeds.feed import Feed
-from stepwire.sessions.feeds.saved_feed import SavedFeed
-from stepwire.sessions.feeds.saver import Saver
+from stepwire.sessions.feeds.saved_feed import SavedFeed, Saver
 from stepwire.wire.history import ERASURE
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import Message
 from tests.integration.ledger.support import closing_ledger, fold
-from tests.integration.ledger.test_mirror import picture
+from tests.integration.ledger.test_buffer import picture
 from tests.support import texts
 from tests.unit.fold.channel import Channel, history
 from tests.unit.fold.folds import TypeScriptFold
@@ -76,6 +75,7 @@ def begun():
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(feeds, "CROSSING_TIME", 0)
+    monkeypatch.setattr("stepwire.sessions.feeds.saved_feed.CROSSING_TIME", 0)
 
 
 async def test_any_order_of_delivery_folds_as_history_does():
@@ -104,7 +104,7 @@ async def test_a_reconnection_finds_what_was_overtaken_before_it():
         region.lost.set()
         await feed.sync()
         assert picture(feed.conversation) == in_serial_order(live), seed
-        assert not feed._mirror.has_gap
+        assert not feed._buffer.has_gap
 
 
 async def test_the_ledger_gets_what_was_still_on_its_way_when_it_was_saved(tmp_path):

@@ -19,6 +19,8 @@ ChatMessage = dict[str, Any]
 Files = Callable[[str], File | str]
 """Gives the file with an id, or else says why not."""
 
+_CALL_FIELDS = "litellm"
+"""The stored key, in a tool call's `providerMetadata`, of what its provider wants back."""
 _CARRY_ON = "[A note from the system: your reply was cut off here. Carry on with it.]"
 
 
@@ -183,7 +185,7 @@ def _tool_call(slot: Slot, files: Files) -> dict[str, Any]:
     arguments = value if isinstance(value, dict) else {}
     function = {"name": tool_name(slot.part), "arguments": header_text(arguments)}
     call: dict[str, Any] = {"id": slot.part["toolCallId"], "type": "function", "function": function}
-    if fields := _provider_data(slot, "litellm"):
+    if fields := _provider_data(slot, _CALL_FIELDS):
         call["provider_specific_fields"] = fields
     return call
 

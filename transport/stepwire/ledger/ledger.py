@@ -143,7 +143,8 @@ class Metadata:
         if self._database.is_absent:
             return None
         query = select(schema.records.c.owner).filter_by(session=schema.OWN_SESSION, kind=kind)
-        return await self._database.run(lambda connection: connection.scalar(query))
+        text: str | None = await self._database.run(lambda connection: connection.scalar(query))
+        return text
 
     async def put(self, kind: str, text: str) -> None:
         row = (schema.OWN_SESSION, kind, "", text, time.time_ns() // 1000, b"null")

@@ -75,13 +75,14 @@ def check_session_name(name: str, *, allow_reserved: bool = False) -> str:
     return name
 
 
+CHILD_PREFIX = "stepwire:child:"
 # The name ends with the session whose readers may read the child.
-_CHILD_SESSION = re.compile(r"stepwire:child:([0-9a-f]{24}):(.+)")
+_CHILD_SESSION = re.compile(CHILD_PREFIX + r"([0-9a-f]{24}):(.+)")
 
 
 def child_session(parent_session: str, run_id: str, call_id: str) -> str:
     digest = sha256("\n".join((parent_session, run_id, call_id)).encode()).hexdigest()
-    return f"stepwire:child:{digest[:24]}:{root_session(parent_session)}"
+    return f"{CHILD_PREFIX}{digest[:24]}:{root_session(parent_session)}"
 
 
 def root_session(session_name: str) -> str:

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
+from itertools import islice
 from typing import Any
 
 import httpx
@@ -13,19 +14,21 @@ import httpx
 from stepwire.channel.tls import tls_context
 from stepwire.channel.tokens import Token
 from stepwire.errors import GatewayError, LedgerUnavailable, Refused
+from stepwire.sessions.feeds.feed import backoff
 from stepwire.wire.history import MAX_PAGE_TURNS, Page
 from stepwire.wire.message import well_formed
 from stepwire.wire.references import File
 
-_RETRY_PAUSES = (0.1, 0.3, 0.6, 1.0, 2.0, 4.0)
+_RETRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 6, 0.125, 4.0
 _MAX_WAIT_SECONDS = 30
 """The most that one request waits in all for `Retry-After`. Past it, the caller is told."""
 
 
 class GatewayClient:
-    """Every request but a steer is safe to repeat."""
+    """The gateway's routes for one session. Every request but a steer is safe to repeat."""
 
     def __init__(self, url: str, session_name: str, headers: Mapping[str, str] | None) -> None:
+        self.capabilities = {"steer": True, "stop": True}
         self._url = url.strip()
         # httpx would refuse a token that ends with a newline, and quote it in its error.
         self._headers = {name: value.strip() for name, value in (headers or {}).items()}
@@ -36,13 +39,15 @@ class GatewayClient:
         """By path, the failed reads that are not to be sent again before a time."""
 
     async def token(self) -> Token:
-        return Token.from_json(await self._request("GET", "api/token", params=self._query))
+        grant = await self._request("GET", "api/token", params=self._query)
+        self.capabilities = self.capabilities | grant.get("capabilities", {})
+        return Token.from_json(grant)
 
     async def invoke(self, event_id: str) -> str:
         """Ask the agent to act on a published event. Returns the id of its run."""
         body = {"inputEventId": event_id, "sessionName": self._session_name}
         waited = 0.0
-        for pause in _RETRY_PAUSES:
+        for pause in islice(backoff(_FIRST_PAUSE, _LONGEST_PAUSE), _RETRIES):
             try:
                 return (await self._request("POST", "api/chat", json=body))["runId"] or ""
             except GatewayError as error:

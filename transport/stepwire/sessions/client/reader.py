@@ -8,17 +8,19 @@ from typing import Any, Self, TypeVar
 
 import orjson
 
+from stepwire import ledger
 from stepwire.channel.connection import Connection
-from stepwire.channel.tokens import Token, caller_token
+from stepwire.channel.tokens import Token, agent_token, caller_token
+from stepwire.encryption import Keyring
 from stepwire.errors import InvalidInput
 from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.run import Run
 from stepwire.fold.tree import NotTaken
 from stepwire.options import checked
-from stepwire.sessions.client.direct import DirectLedger
 from stepwire.sessions.client.gateway import GatewayClient
 from stepwire.sessions.feeds.feed import Feed
 from stepwire.settings import Settings
+from stepwire.wire.history import Page
 from stepwire.wire.identity import Caller, check_session_name
 from stepwire.wire.references import file_id, referenced_id
 from stepwire.wire.ui import UIMessage
@@ -29,6 +31,8 @@ _SUBSCRIBER = Caller("subscriber", rights=["read"])
 
 
 class Reader:
+    """A session's conversation, kept up to date, from a gateway or else with the key."""
+
     @partial(checked, label="ClientSession")
     def __init__(
         self,
@@ -84,6 +88,11 @@ class Reader:
     def connected(self) -> bool:
         """False while the session is reconnecting, when what it shows may be behind."""
         return self._feed.live
+
+    @property
+    def capabilities(self) -> dict[str, bool]:
+        """Whether the app takes `steer` and `stop`, as its gateway has said."""
+        return self._gateway.capabilities if self._gateway else {"steer": False, "stop": False}
 
     @property
     def incomplete(self) -> bool:
@@ -180,3 +189,54 @@ class Reader:
         if self._gateway is None:
             raise InvalidInput("This session only watches. Give it a gateway to do more.")
         return self._gateway
+
+
+class DirectLedger:
+    """A subscriber's way to the ledger. With none set, no database library is imported."""
+
+    def __init__(self, settings: Settings | None, session_name: str) -> None:
+        self._settings = settings
+        self._ledger: ledger.Ledger | None = None
+        self._session_name = session_name
+        self._is_verified = False
+
+    async def history(self) -> Page:
+        opened = await self._open()
+        return await opened.turns.page(self._session_name) if opened else Page()
+
+    async def download(self, file_id: str) -> bytes:
+        if (opened := await self._open()) is None:
+            raise InvalidInput("Reading a file needs a gateway, or STEPWIRE_LEDGER.")
+        if (file := await opened.files.get(self._session_name, file_id)) is None:
+            raise InvalidInput("This session has no such file.")
+        return file.content
+
+    async def close(self) -> None:
+        """A later read opens the ledger again."""
+        opened, self._ledger, self._is_verified = self._ledger, None, False
+        if opened:
+            await opened.close()
+
+    async def _open(self) -> "ledger.Ledger | None":
+        if not ((settings := self._settings) and settings.ledger):
+            return None
+        if (opened := self._ledger) is None:
+            opened = self._ledger = ledger.Ledger(settings.ledger, Keyring.from_settings(settings))
+        if not self._is_verified:
+            await _verify(opened, settings)
+            self._is_verified = True
+        return opened
+
+
+async def _verify(opened: "ledger.Ledger", settings: Settings) -> None:
+    """On a connection of its own, since a subscriber's token opens only its session."""
+    from stepwire.sessions.feeds.ledger_check import LedgerCheck  # imports the database library
+
+    async def token() -> Token:
+        return agent_token(settings.require_channel())
+
+    connection = Connection(token)
+    try:
+        await LedgerCheck(opened, settings.ledger_name, connection.link).verify()
+    finally:
+        await connection.close()

@@ -15,15 +15,19 @@ from stepwire.wire.events import (
     Regenerate,
     UserPart,
 )
+from stepwire.wire.identity import may
 from stepwire.wire.message import json_text, well_formed
 from stepwire.wire.references import File, file_for
 from stepwire.wire.ui import Part
 
+_REFUSALS = (401, 403, 429)
+
 
 class ClientSession(Reader):
-    """With a `gateway` URL it can do all that the gateway lets its caller do.
+    """A client's side of a session.
 
-    Without one it only watches, using the key and the ledger in `settings` or the environment.
+    With a `gateway` URL it can do all that the gateway lets its caller do. Without one it only
+    watches, using the key and the ledger in `settings` or the environment.
     """
 
     _last_input_id: str | None = None
@@ -119,8 +123,16 @@ class ClientSession(Reader):
     async def _answer(self, call_id: str, decision: Decision, value: Any) -> str:
         gateway = self._require_gateway()
         answer = inputs.answer(self._conversation, call_id, decision, value)
+        # A published approval stands, so `authorize` has its say first: our token may be old.
+        if decision == "approved" and not may((await gateway.token()).client_id, "approve"):
+            raise Refused("This caller may not answer this tool call.")
         await self._publish(answer)
-        return await gateway.invoke(answer.event_id)
+        try:
+            return await gateway.invoke(answer.event_id)
+        except GatewayError as error:
+            if error.status not in _REFUSALS:
+                raise
+        return answer.run_id  # the answer counted, and the gateway's watch resumes the run
 
     async def _ask(self, events: Sequence[UserPart] | Sequence[Regenerate]) -> str:
         gateway, input_id = self._require_gateway(), events[0].message_id

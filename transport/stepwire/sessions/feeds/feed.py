@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
@@ -23,17 +24,16 @@ from stepwire.fold.conversation import Conversation, Update
 from stepwire.sessions.feeds import losses
 from stepwire.sessions.feeds.buffer import FoldBuffer, Version
 from stepwire.sessions.feeds.history import (
-    Archive,
+    LedgerReader,
     LoadedHistory,
     has_orphans,
-    no_archive,
+    load_history,
+    no_ledger,
     read_tail,
     read_unordered_tail,
-    recall,
 )
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer, Event, RunEnd, RunResume, RunStart, StepStart
-from stepwire.wire.history import Entry
 from stepwire.wire.message import Message, checked_size
 
 T = TypeVar("T")
@@ -44,27 +44,43 @@ PATIENCE = 20.0
 CROSSING_TIME = 0.5
 """Seconds that we allow for a message to reach us from another of hosted Ably's regions."""
 _DELIVERY_LAG = 0.1
-_FIRST_RETRY, _LAST_RETRY = 0.05, 1.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _MESSAGES_PER_SLICE = 100
+
+
+def backoff(first: float, longest: float) -> Iterator[float]:
+    """Pauses in seconds that double, with jitter so that processes do not retry in step."""
+    while True:
+        yield first * random.uniform(0.75, 1.25)
+        first = min(first * 2, longest)
 
 
 @dataclass(kw_only=True, slots=True)
 class Reloaded(Event):
-    """Not from the channel: the fold began again, after a deletion, a gap or a late message."""
+    """A local event: the fold began again, after a deletion, a gap or a late message."""
 
 
 class Feed:
-    """Reads come from `conversation`. A publish returns once the fold has judged it."""
+    """A session's live `conversation`, and the way to publish to it.
 
-    def __init__(self, connection: Connection, name: str, archive: Archive = no_archive) -> None:
+    A publish returns once the fold has judged it.
+    """
+
+    _shows_part = True
+    """Whether, while the ledger is out, it makes do with what may be only a part of the session."""
+
+    def __init__(
+        self, connection: Connection, name: str, read_ledger: LedgerReader = no_ledger
+    ) -> None:
         self.name = name
         self.enforces_rules = True
         """Whether the server enforces the rules and one order: the relay, but not hosted Ably."""
         self._connection = connection
-        self._archive = archive
-        self._mirror = self._new_mirror()
-        self._is_doubted = False
+        self._read_ledger = read_ledger
+        self._buffer = self._new_buffer()
+        self._lacks_ledger = False
         """Whether the fold has yet to be checked against the ledger."""
+        self._channel_keeps_all = False
         self._link: Link | None = None
         self._syncing = asyncio.Lock()
         self._listeners: list[Callable[[Update | None], None]] = []
@@ -73,13 +89,13 @@ class Feed:
 
     @property
     def conversation(self) -> Conversation:
-        return self._mirror.conversation
+        return self._buffer.conversation
 
     @property
     def incomplete(self) -> bool:
         """Whether a part of the conversation is lost, or may be in a ledger that is out."""
-        may_have_expired = self._is_doubted and not self._mirror.first_serial
-        if may_have_expired or self._mirror.has_gap:
+        has_start = self._channel_keeps_all and self._buffer.first_serial
+        if self._buffer.has_gap or (self._lacks_ledger and not has_start):
             return True
         return has_orphans(self.conversation) or losses.has_lost_run(self.conversation)
 
@@ -106,8 +122,8 @@ class Feed:
                 await self._consult_ledger()
                 await (await self.sync()).lost.wait()
             except StepwireError as error:
-                log.warning("Session %s is out of touch: %s", self.name, error)
-                await asyncio.sleep(_LAST_RETRY)
+                log.warning("Session %s is disconnected: %s", self.name, error)
+                await asyncio.sleep(_LONGEST_PAUSE)
 
     async def detach(self) -> None:
         link, self._link = self._link, None
@@ -117,13 +133,13 @@ class Feed:
 
     async def reload(self) -> None:
         """Read the ledger and the channel afresh."""
-        self._link, self._is_doubted = None, True
+        self._link, self._lacks_ledger = None, True
         await self.sync()
 
     async def _consult_ledger(self) -> None:
         """Make up for having read the session without the ledger. Raises while that is out."""
-        if self._is_doubted:
-            await self._archive()
+        if self._lacks_ledger:
+            await self._read_ledger()
             await self.reload()
 
     async def _catch_up(self, link: Link) -> None:
@@ -136,57 +152,64 @@ class Feed:
                 held.append(message)
 
         attachment = await link.attach(self.name, deliver)
-        self.enforces_rules = attachment.guarded
+        self.enforces_rules, self._channel_keeps_all = attachment.guarded, attachment.keeps_all
         read = read_tail if self.enforces_rules else read_unordered_tail
         read_back_to = partial(read, link, self.name, attachment.position)
-        newest, settled = self._mirror.newest, self.conversation.settled_serial
-        known = "" if self._is_doubted else min(settled, newest.serial or settled)
+        newest, settled = self._buffer.newest, self.conversation.settled_serial
+        known = "" if self._lacks_ledger else min(settled, newest.serial or settled)
         tail = await read_back_to(known) if known else None
         # Hosted Ably loses nothing, but one region's history may lag what another has delivered.
         if tail and tail.reaches and not (self.enforces_rules and tail.has_lost(newest)):
             missed = tail.messages
         else:
             missed = []
-            past = await recall(self._archive, read_back_to, self._mirror.first_serial)
-            await self._take_past(past)
-            await self._mend_cut(link, past)
+            history = await load_history(
+                self._read_ledger,
+                read_back_to,
+                self._buffer.first_serial,
+                needs_ledger=not (self._shows_part or attachment.keeps_all),
+            )
+            await self._fold_history(history)
+            await self._end_runs_cut_short(link, history)
         backlog, held = [*missed, *(held or ())], None
         self._apply_all(backlog)
 
-    async def _take_past(self, past: LoadedHistory) -> None:
-        """Fold the past from its start if need be, or else the part that is new."""
-        before, has_lost = self.conversation, past.has_lost(self._mirror.newest)
-        if not has_lost and past.continues(self._mirror):
-            self._is_doubted = past.saved is None
+    async def _fold_history(self, history: LoadedHistory) -> None:
+        """Fold the history from its start if need be, or else the part that is new."""
+        before, has_lost = self.conversation, history.has_lost(self._buffer.newest)
+        if not has_lost and history.continues(self._buffer):
+            self._lacks_ledger = history.saved is None
             known = before.settled_serial if self.enforces_rules else ""
-            self._apply_all([message for message in past.messages if message.serial >= known])
+            self._apply_all([message for message in history.messages if message.serial >= known])
             return
         # Listeners must never see a session that they know with only a part of its past.
-        is_first, mirror = not self._mirror.first_serial, self._new_mirror(past.saved_through)
+        is_first, buffer = not self._buffer.first_serial, self._new_buffer(history.saved_through)
         if not self.enforces_rules:
-            mirror.expect_disorder()
+            buffer.expect_disorder()
         if is_first:
-            self._mirror, self._is_doubted = mirror, True
-        for count, message in enumerate(past.messages, 1):
-            (self._apply if is_first else mirror.apply)(message)
+            self._buffer, self._lacks_ledger = buffer, True
+        for count, message in enumerate(history.messages, 1):
+            (self._apply if is_first else buffer.apply)(message)
             if not count % _MESSAGES_PER_SLICE:
                 await asyncio.sleep(0)  # other sessions are streaming
-        self._mirror, self._is_doubted = mirror, past.saved is None
-        mirror.close_through(past.saved_through)
-        mirror.has_gap = has_lost or past.is_broken(mirror.conversation)
-        if self.incomplete and past.saved:
+        self._buffer, self._lacks_ledger = buffer, history.saved is None
+        buffer.close_through(history.saved_through)
+        buffer.has_gap = has_lost or history.is_broken(buffer.conversation)
+        if self.incomplete and history.saved:
             log.warning("Session %s has a gap: a part is in neither ledger nor channel.", self.name)
         if has_lost:
-            self._end_lost(losses.lost_runs(self.name, before, mirror.conversation), [])
+            self._end_lost(losses.lost_runs(self.name, before, buffer.conversation), [])
         if not is_first:
             self._notify(Update(Reloaded()))
 
-    async def _mend_cut(self, link: Link, past: LoadedHistory) -> None:
+    async def _end_runs_cut_short(self, link: Link, history: LoadedHistory) -> None:
         """The relay judges by what it has, so it must hear of the endings that it has lost."""
-        if not (self.enforces_rules and past.saved and (runs := past.cut_short(self.conversation))):
+        if not (
+            self.enforces_rules and history.saved and (runs := history.cut_short(self.conversation))
+        ):
             return
         # The ledger is also ahead if it was written to between the attachment and its reading.
-        serial = past.saved.messages[-1].serial
+        serial = history.saved.messages[-1].serial
         if (await read_tail(link, self.name, None, serial)).has_lost(Version(serial)):
             starts = [losses.start_of(run, run.id) for run in runs if not run.end]
             self._end_lost(starts, [run.end for run in runs if run.end])
@@ -195,13 +218,13 @@ class Feed:
         """End the runs that the channel has lost a part of. A viewer can only in its own fold."""
         losses.end_in_fold(self.conversation, starts)
 
-    def _new_mirror(self, saved_through: str = "") -> FoldBuffer:
+    def _new_buffer(self, saved_through: str = "") -> FoldBuffer:
         return FoldBuffer(keeps_unsaved=False)
 
     def _apply(self, message: Message) -> None:
-        conversation, was_stale = self.conversation, self._mirror.is_stale
-        _, update = self._mirror.apply(message)
-        if self._mirror.is_stale and not was_stale:
+        conversation, was_stale = self.conversation, self._buffer.is_stale
+        _, update = self._buffer.apply(message)
+        if self._buffer.is_stale and not was_stale:
             asyncio.get_running_loop().call_soon(self._refold)  # once for all that came together
         self._notify(update if self.conversation is conversation else Update(Reloaded()))
 
@@ -211,22 +234,13 @@ class Feed:
         self._refold()
 
     def _refold(self) -> None:
-        if self._mirror.is_stale:
-            for update in [*self._mirror.refold(), Update(Reloaded())]:
+        if self._buffer.is_stale:
+            for update in [*self._buffer.refold(), Update(Reloaded())]:
                 self._notify(update)
 
     async def _read_again(self, link: Link, back_to: str) -> None:
         """Take from history whatever is still on its way here from another region."""
         self._apply_all((await read_unordered_tail(link, self.name, None, back_to)).messages)
-
-    async def _settled(self) -> list[Entry]:
-        """What can be saved. The ledger only grows, so nothing earlier may be yet to come."""
-        if self.enforces_rules or not self._mirror.backlog:
-            return self._mirror.settled()
-        through = self.conversation.state.last_serial
-        await asyncio.sleep(CROSSING_TIME)
-        await self._read_again(await self._connection.link(), self._mirror.saved_through)
-        return [entry for entry in self._mirror.settled() if entry.message.serial <= through]
 
     def _notify(self, update: Update | None) -> None:
         if update and isinstance(update.event, Answer):
@@ -269,7 +283,7 @@ class Feed:
 
     async def reach(self, serial: str) -> None:
         """Wait until the fold has the message `serial`, and all that was delivered before it."""
-        if not await self.until(lambda: self._mirror.has_folded(serial), PATIENCE):
+        if not await self.until(lambda: self._buffer.has_folded(serial), PATIENCE):
             raise ChannelUnavailable(f"Session {self.name} has stopped delivering.")
 
     async def refresh(self) -> None:
@@ -300,21 +314,6 @@ class Feed:
             while (pause := self._answered_at + CROSSING_TIME - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
 
-    async def end_if_lost(self, run_id: str, invocation_id: str) -> None:
-        """For a workflow that opened a run, and may be the only one left to know that it did."""
-
-        def is_known() -> bool:
-            run = self.conversation.runs_by_id.get(run_id)
-            return bool(run and any(o.invocation_id == invocation_id for o in run.openings))
-
-        if not is_known():
-            await self.refresh()
-        is_deleted = self.conversation.state.last_serial and not self._mirror.first_serial
-        if not (is_known() or is_deleted):
-            await losses.end_on_channel(
-                self, [RunStart(run_id=run_id, invocation_id=invocation_id)]
-            )
-
     async def send(self, messages: Sequence[Message]) -> list[str]:
         """Publish new messages exactly once, and return their serials."""
         batch_id = uuid4().hex
@@ -336,7 +335,7 @@ class Feed:
         await self.reach(serials[-1])
         if not self.enforces_rules and isinstance(events[0], RunStart | RunResume | StepStart):
             await self.refresh()  # work begins on the strength of these, and an echo may overtake
-        for serial, reason in self._mirror.refusals:
+        for serial, reason in self._buffer.refusals:
             if serial in serials:
                 raise Refused(reason)
         return serials
@@ -344,14 +343,13 @@ class Feed:
     async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat `attempt` through an outage, for up to `PATIENCE` seconds."""
         clock = asyncio.get_running_loop().time
-        give_up_at, pause = clock() + PATIENCE, _FIRST_RETRY
+        give_up_at, pauses = clock() + PATIENCE, backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
         while True:
             try:
                 return await attempt()
             except (ChannelUnavailable, LedgerUnavailable, GatewayError) as error:
                 # A client needs a token from its gateway to reconnect.
                 is_final = isinstance(error, GatewayError) and (error.status or 500) < 500
-                if is_final or clock() + pause > give_up_at:
+                if is_final or clock() + (pause := next(pauses)) > give_up_at:
                     raise
             await asyncio.sleep(pause)
-            pause = min(pause * 2, _LAST_RETRY)

@@ -1,4 +1,4 @@
-"""Reading a session's past: from the ledger as far as that goes, and the rest from the channel."""
+"""Reading a session's history: from the ledger as far as it goes, and then from the channel."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from stepwire.wire.message import Message
 
 log = logging.getLogger(__name__)
 
-Archive = Callable[[], Awaitable[Page]]
+LedgerReader = Callable[[], Awaitable[Page]]
 """Gives all that the ledger holds of one session, directly or through a gateway."""
 
 _LEDGER_WAIT = 2.0
@@ -44,7 +44,7 @@ class Tail(NamedTuple):
 
 
 class LoadedHistory(NamedTuple):
-    """`saved` is None if the ledger is out, and the channel seems to hold everything."""
+    """What the ledger and the channel gave of a session. `saved` is None if the ledger is out."""
 
     saved: Page | None
     tail: Tail
@@ -59,14 +59,14 @@ class LoadedHistory(NamedTuple):
         unsaved = [message for message in self.tail.messages if message.serial > through]
         return [*(self.saved.messages if self.saved else ()), *unsaved]
 
-    def continues(self, mirror: FoldBuffer) -> bool:
-        """Whether it holds all that `mirror` has folded, and nothing from before that."""
+    def continues(self, buffer: FoldBuffer) -> bool:
+        """Whether it holds all that `buffer` has folded, and nothing from before that."""
         serials = {message.serial for message in self.messages}
         oldest_saved = self.saved.messages[0].serial if self.saved and self.saved.messages else ""
         return (
-            {mirror.first_serial, mirror.last_serial} <= serials
-            and oldest_saved in ("", mirror.first_serial)
-            and (self.saved is None or self.saved_through >= mirror.saved_through)
+            {buffer.first_serial, buffer.last_serial} <= serials
+            and oldest_saved in ("", buffer.first_serial)
+            and (self.saved is None or self.saved_through >= buffer.saved_through)
         )
 
     def has_lost(self, seen: Version) -> bool:
@@ -131,21 +131,28 @@ async def read_unordered_tail(link: Link, name: str, until: str | None, back_to:
     return Tail(messages[max(erasures, default=0) :], reaches=reached_at is not None)
 
 
-async def no_archive() -> Page:
+async def no_ledger() -> Page:
     return Page()
 
 
-async def recall(
-    archive: Archive, read_back_to: Callable[[str], Awaitable[Tail]], first_serial: str
+async def load_history(
+    read_ledger: LedgerReader,
+    read_back_to: Callable[[str], Awaitable[Tail]],
+    first_serial: str,
+    *,
+    needs_ledger: bool,
 ) -> LoadedHistory:
-    """Do without a ledger that is slow or out, but only if the channel begins at the beginning.
+    """Read a session. Do without a ledger that is slow or out if the channel seems to have it all.
 
-    `first_serial` is that of the oldest message that the reader already knows of, if any.
+    Args:
+        first_serial: That of the oldest message that the reader already knows of, if any.
+        needs_ledger: Whether to insist on it, since an expired session looks like a new one.
     """
-    saved = asyncio.ensure_future(archive())
+    saved = asyncio.ensure_future(read_ledger())
     try:
         await asyncio.wait([saved], timeout=_LEDGER_WAIT)
-        if not saved.done() or isinstance(saved.exception(), LedgerUnavailable):
+        is_out = not saved.done() or isinstance(saved.exception(), LedgerUnavailable)
+        if is_out and not needs_ledger:
             tail = await read_back_to("")
             has_first = not first_serial or any(m.serial == first_serial for m in tail.messages)
             if has_first and _follows_on(tail.messages, Conversation()):

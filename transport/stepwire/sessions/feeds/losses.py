@@ -1,11 +1,7 @@
 """Ending the runs whose messages a channel has lost, as when its store goes back in time."""
 
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from stepwire.errors import Refused
 from stepwire.fold.conversation import Conversation
 from stepwire.fold.parts import INTERRUPTED
 from stepwire.fold.rules import COUNT
@@ -13,9 +9,6 @@ from stepwire.fold.run import Run
 from stepwire.wire.codec import encode
 from stepwire.wire.events import AgentEvent, Input, Output, Regenerate, RunEnd, RunStart, UserPart
 from stepwire.wire.identity import AGENT_ID, derive_id
-
-if TYPE_CHECKING:
-    from stepwire.sessions.feeds.feed import Feed
 
 LOST_CODE = "90003"
 """The error code of such an ending: Ably's, for messages that cannot be recovered."""
@@ -80,29 +73,18 @@ def end_in_fold(conversation: Conversation, starts: list[RunStart]) -> None:
                 conversation.apply(encode(replace(event, serial=serial, sender=AGENT_ID)))
 
 
-async def end_on_channel(
-    feed: "Feed", starts: Sequence[RunStart], missed_ends: Sequence[RunEnd] = ()
-) -> None:
-    """For the agent: end the runs for every viewer. Safe to repeat.
+def repeat_of(end: RunEnd) -> RunEnd:
+    """An ending that only the ledger has, to publish again.
 
-    `missed_ends` are in the ledger alone. Their repeats change no fold that has read the ledger,
-    and tell the others that they should.
+    It changes no fold that has read the ledger, and tells the others that they should.
     """
-    for end in missed_ends:
-        with suppress(Refused):
-            await feed.publish(
-                RunEnd(
-                    run_id=end.run_id,
-                    parent=end.parent,
-                    reason=end.reason,
-                    error_code=LOST_CODE,
-                    error_message=end.error_message,
-                )
-            )
-    for start in starts:
-        for batch in _closing(feed.conversation, start):
-            with suppress(Refused):  # another process was first
-                await feed.publish(*batch)
+    return RunEnd(
+        run_id=end.run_id,
+        parent=end.parent,
+        reason=end.reason,
+        error_code=LOST_CODE,
+        error_message=end.error_message,
+    )
 
 
 def _end(start: RunStart) -> RunEnd:
@@ -115,7 +97,8 @@ def _end(start: RunStart) -> RunEnd:
     )
 
 
-def _closing(conversation: Conversation, start: RunStart) -> list[list[AgentEvent]]:
+def closing_batches(conversation: Conversation, start: RunStart) -> list[list[AgentEvent]]:
+    """For the agent: what to publish to end a lost run for every viewer."""
     run_id, end = start.run_id, _end(start)
     if run_id in conversation.state.ended:
         return []

@@ -1,6 +1,7 @@
-"""The agent's connection and folds, shared among all that one process is doing."""
+"""What one process shares among all its sessions: settings, connections, feeds and the ledger."""
 
 import asyncio
+import base64
 import logging
 from collections import deque
 from collections.abc import AsyncIterator
@@ -13,15 +14,26 @@ from stepwire.channel.connection import Connection
 from stepwire.channel.link import Link
 from stepwire.channel.tokens import Token, agent_token
 from stepwire.encryption import Keyring
-from stepwire.errors import ChannelUnavailable, ConfigurationError, InvalidInput, LedgerUnavailable
+from stepwire.errors import (
+    ChannelUnavailable,
+    ConfigurationError,
+    InvalidInput,
+    LedgerUnavailable,
+    Refused,
+)
 from stepwire.ledger import Ledger
-from stepwire.sessions.feeds import custody
-from stepwire.sessions.feeds.deletions import repeat_deletions
-from stepwire.sessions.feeds.ownership import CHANNEL_PREFIX, Ownership
-from stepwire.sessions.feeds.saved_feed import SavedFeed
-from stepwire.sessions.feeds.saver import Saver
+from stepwire.sessions.feeds.ledger_check import (
+    CHANNEL_PREFIX,
+    LedgerCheck,
+    announce_deletion,
+    repeat_deletions,
+)
+from stepwire.sessions.feeds.saved_feed import SavedFeed, Saver
 from stepwire.settings import Settings
-from stepwire.wire.identity import check_session_name
+from stepwire.wire.events import Output
+from stepwire.wire.history import ERASURE
+from stepwire.wire.identity import CHILD_PREFIX, check_session_name, root_session
+from stepwire.wire.message import Message
 
 log = logging.getLogger(__name__)
 
@@ -29,26 +41,33 @@ _MAX_IDLE_FEEDS = 100  # hosted Ably allows 200 channels on a connection
 _HOSTED_CONNECTIONS = 10  # and 50 messages a second, which two busy runs fill
 _START_SECONDS = 5
 
+EXPORT_FORMAT = 1
+
 
 @dataclass
-class _Held:
+class _InUse:
+    """A feed, the task that keeps it in sync, and how many are using it."""
+
     feed: SavedFeed
     following: asyncio.Task[None]
-    holders: int = 0
+    users: int = 0
 
 
 class FeedPool:
-    """An idle feed stays attached for a while, so that a session's next step reads no history."""
+    """A process's settings, ledger and channel connections, and the feeds that share them.
+
+    An idle feed stays attached for a while, so that a session's next step reads no history.
+    """
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
         self.access = self.settings.require_channel()
         self.ledger = Ledger(self.settings.ledger, Keyring.from_settings(self.settings))
-        self.ownership = Ownership(self.ledger, self.settings.ledger_name, self._link)
+        self.ownership = LedgerCheck(self.ledger, self.settings.ledger_name, self._link)
         self._saver = Saver()
         self._connections = deque(Connection(self._token) for _ in range(_HOSTED_CONNECTIONS))
         self._is_hosted = self.access.relay_url is None
-        self._held: dict[str, _Held] = {}
+        self._in_use: dict[str, _InUse] = {}
         self._idle: dict[str, SavedFeed] = {}
 
     async def _token(self) -> Token:
@@ -61,36 +80,37 @@ class FeedPool:
     async def feed(self, session_name: str) -> AsyncIterator[SavedFeed]:
         """Hold a session's feed, in sync."""
         await self.ownership.require()
-        if (held := self._held.get(session_name)) is None:
+        if (used := self._in_use.get(session_name)) is None:
             check_session_name(session_name, allow_reserved=True)
             if f"{session_name}:".startswith(CHANNEL_PREFIX):
                 raise InvalidInput(f"The name {session_name!r} is reserved.")
             feed = self._idle.pop(session_name, None) or SavedFeed(
                 self._next_connection(), session_name, self.ledger, self._saver
             )
-            held = self._held[session_name] = _Held(feed, asyncio.create_task(feed.follow()))
-        held.holders += 1
+            used = self._in_use[session_name] = _InUse(feed, asyncio.create_task(feed.follow()))
+        used.users += 1
         try:
             await self._evict()
-            await held.feed.with_retries(held.feed.sync)
+            await used.feed.with_retries(used.feed.sync)
             await self.ownership.require()  # in case the channel was out a moment ago
-            self._is_hosted = not held.feed.enforces_rules
-            yield held.feed
+            self._is_hosted = not used.feed.enforces_rules
+            yield used.feed
         finally:
-            held.holders -= 1
-            if not held.holders:
-                held.following.cancel()
-                del self._held[session_name]
-                self._idle[session_name] = held.feed
+            used.users -= 1
+            if not used.users:
+                used.following.cancel()
+                del self._in_use[session_name]
+                self._idle[session_name] = used.feed
 
     async def export_session(self, session_name: str) -> dict[str, Any]:
+        """A session and its sub-agents', as one JSON value."""
         await self.verify_ledger()
         return await self._export(session_name)
 
     async def _export(self, session_name: str) -> dict[str, Any]:
         async with self.feed(session_name) as feed:
-            exported = await custody.export_session(feed)
-            children = [await self._export(name) for name in custody.child_sessions(feed)]
+            exported = await _export_one(feed)
+            children = [await self._export(name) for name in _child_sessions(feed)]
             return exported | {"children": children}
 
     async def delete_session(self, session_name: str) -> None:
@@ -99,23 +119,23 @@ class FeedPool:
         family = [session_name]
         for name in family:
             async with self.feed(name) as feed:
-                await custody.check_deletable(feed)
-                found = custody.child_sessions(feed)
+                await _check_deletable(feed)
+                found = _child_sessions(feed)
                 if name == session_name:
-                    found += await custody.saved_descendants(feed)
+                    found += await _saved_descendants(feed)
             family += (each for each in dict.fromkeys(found) if each not in family)
         for name in reversed(family):  # a parent is the way to its children, so it goes last
             async with self.feed(name) as feed:
-                await custody.check_deletable(feed)
-                await custody.delete_session(feed)
+                await _check_deletable(feed)
+                await _delete_one(feed)
         await self.ledger.purge()
 
     async def verify_ledger(self) -> None:
         """Before work that would seem to succeed on any ledger: raise unless ours is in use."""
         await self.ownership.verify()
-        is_in_doubt = self.ledger.database.is_default and not self.ownership.is_confirmed
+        may_be_stray = self.ledger.database.is_default and not self.ownership.is_confirmed
         metadata = self.ledger.metadata
-        if is_in_doubt and not (await metadata.id() or await metadata.has_turns()):
+        if may_be_stray and not (await metadata.id() or await metadata.has_turns()):
             raise ConfigurationError(
                 "STEPWIRE_LEDGER is not set, and no ledger here has been used. "
                 "Set it to the workers' ledger."
@@ -158,8 +178,8 @@ class FeedPool:
 
     async def close(self) -> None:
         await self.ownership.close()
-        for held in self._held.values():
-            held.following.cancel()
+        for used in self._in_use.values():
+            used.following.cancel()
         self._saver.close()
         await asyncio.gather(*(connection.close() for connection in self._connections))
         await self.ledger.close()
@@ -167,3 +187,70 @@ class FeedPool:
 
 ambient_pool: ContextVar[FeedPool | None] = ContextVar("stepwire_pool", default=None)
 """The pool that an `AgentSession` joins, where a host such as a Temporal worker provides one."""
+
+
+async def _export_one(feed: SavedFeed) -> dict[str, Any]:
+    """The visible messages, the events of every branch, and each file, as one JSON value."""
+    await feed.refresh()
+    await feed.write_settled()
+    ledger, files = feed.ledger, {}
+    messages = feed.conversation.messages
+    saved = await ledger.turns.page(feed.name)
+    for file_id in await ledger.files.ids(feed.name):
+        if file := await ledger.files.get(feed.name, file_id):
+            content = base64.b64encode(file.content).decode()
+            files[file.url] = {"mediaType": file.media_type, "base64": content}
+    return {
+        "format": EXPORT_FORMAT,
+        "session": feed.name,
+        "incomplete": feed.incomplete,
+        "messages": messages,
+        "events": [message.to_ably() for message in saved.messages],
+        "files": files,
+    }
+
+
+async def _check_deletable(feed: SavedFeed) -> None:
+    await feed.refresh()
+    if any(not run.suspension for run in feed.conversation.state.runs.values()):
+        raise Refused("A run is in progress. Stop it before deleting the session.")
+
+
+async def _delete_one(feed: SavedFeed) -> None:
+    """Erase a session from the ledger, the relay and every fold. Safe to repeat."""
+    # The turns go first: if this breaks off, none that viewers saw go may be left to come back.
+    await feed.ledger.erase_turns(feed.name, through=feed.conversation.state.last_serial)
+    # Folds drop all that came before this, and the ledger takes none of it in again.
+    (serial,) = await feed.send([Message(name=ERASURE, data="")])
+
+    async def announce() -> None:
+        await announce_deletion(await feed.sync(), feed.name, serial)
+
+    async def erase_channel() -> None:
+        await (await feed.sync()).erase(feed.name)
+
+    await feed.with_retries(announce)
+    await feed.reach(serial)
+    await feed.ledger.erase(feed.name, through=serial)
+    if feed.enforces_rules:  # hosted Ably has no way to erase a channel
+        await feed.with_retries(erase_channel)
+
+
+async def _saved_descendants(feed: SavedFeed) -> list[str]:
+    """The sub-agents' sessions in the ledger, among them any whose parent's turn was lost."""
+    names = await feed.ledger.turns.sessions_named(CHILD_PREFIX, f":{feed.name}")
+    return [name for name in names if root_session(name) == feed.name]
+
+
+def _child_sessions(feed: SavedFeed) -> list[str]:
+    """The sessions of the sub-agents that this session's runs started, on any branch."""
+    outputs = (
+        entry.data
+        for run in feed.conversation.runs_by_id.values()
+        for entry in run.transcript.entries
+        if isinstance(entry, Output) and entry.kind == "data-child"
+    )
+    names = (str(data.get("session")) for data in outputs if isinstance(data, dict))
+    root = root_session(feed.name)
+    family = (name for name in dict.fromkeys(names) if root_session(name) == root)
+    return [name for name in family if name not in (root, feed.name)]

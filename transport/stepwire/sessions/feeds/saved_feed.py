@@ -1,43 +1,110 @@
 """The agent's feed, which also keeps its session in the ledger."""
 
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from stepwire.channel.connection import Connection
-from stepwire.errors import LedgerUnavailable
+from stepwire.errors import LedgerUnavailable, Refused, StepwireError
 from stepwire.fold.conversation import Update
 from stepwire.ledger import Ledger
 from stepwire.sessions.feeds import losses
 from stepwire.sessions.feeds.buffer import FoldBuffer
-from stepwire.sessions.feeds.feed import Feed
-from stepwire.sessions.feeds.saver import Saver
+from stepwire.sessions.feeds.feed import CROSSING_TIME, Feed, backoff
 from stepwire.wire.events import Closing, RunEnd, RunStart
-from stepwire.wire.history import SAVED
+from stepwire.wire.history import SAVED, Entry
 from stepwire.wire.message import Message
 from stepwire.wire.references import File
+
+log = logging.getLogger(__name__)
+
+Write = Callable[[], Awaitable[None]]
+
+_WAIT, _REPORT_WAIT = 5.0, 1.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 
 _MAX_BACKLOG = 100
 """Past this many messages, the end of any step saves: a cold worker reads little of a long run."""
 
 
+class Saver:
+    """Writes to the ledger in the background. It repeats each until that works."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failing: set[object] = set()
+
+    def start(self, session: str, write: Write, *, quiet: bool = False) -> asyncio.Future[bool]:
+        """Gives whether the first try worked. `write` must be safe to repeat."""
+        first_try: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._repeat(session, write, first_try, quiet))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return first_try
+
+    async def save(self, session: str, write: Write) -> bool:
+        """Whether `write` has worked by now. If not, it goes on in the background."""
+        first_try = self.start(session, write)
+        await asyncio.wait([first_try], timeout=_WAIT)
+        return first_try.done() and first_try.result()
+
+    async def report(self, session: str, write: Write) -> None:
+        """Like `save`, for a write whose delay loses nothing."""
+        await asyncio.wait([self.start(session, write, quiet=True)], timeout=_REPORT_WAIT)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _repeat(
+        self, session: str, write: Write, first_try: asyncio.Future[bool], quiet: bool
+    ) -> None:
+        try:
+            await write()
+        except StepwireError as error:
+            if not quiet:
+                message = "Could not save session %s yet, and will keep trying. %s"
+                log.error(message, session, error, extra={"session": session})
+            first_try.set_result(False)
+        else:
+            first_try.set_result(True)
+            return
+        if write in self._failing:
+            return
+        self._failing.add(write)
+        for pause in backoff(_FIRST_PAUSE, _LONGEST_PAUSE):
+            await asyncio.sleep(pause)
+            with suppress(StepwireError):
+                await write()
+                break
+        self._failing.remove(write)
+
+
 class SavedFeed(Feed):
+    """A feed that copies what has settled to the ledger, and ends the runs that were lost."""
+
+    _shows_part = False  # a model would answer without the rest
+
     def __init__(self, connection: Connection, name: str, ledger: Ledger, saver: Saver) -> None:
         super().__init__(connection, name, partial(ledger.turns.page, name))
         self.ledger = ledger
         self._saver = saver
         self._next_save_at = _MAX_BACKLOG
-        self._is_retired = False
+        self._is_detached = False
         self._reported = ""
 
     async def save(self) -> bool:
         """Copy what has settled to the ledger. False if that has to wait for an outage to end."""
-        if self._mirror.backlog:
+        if self._buffer.backlog:
             return await self._saver.save(self.name, self.write_settled)
         await self._report_saved()  # whoever saved it may have died before it could
         return True
 
     async def keep(self, file: File) -> None:
         """Store a file, or else go on trying in the background."""
-        write = partial(self.ledger.files.put, self.name, file, as_of=self._mirror.last_serial)
+        write = partial(self.ledger.files.put, self.name, file, as_of=self._buffer.last_serial)
         await self._saver.save(self.name, write)
 
     async def write_settled(self) -> None:
@@ -45,28 +112,50 @@ class SavedFeed(Feed):
         await self._consult_ledger()
         if not await self._append():
             await self.reload()  # the ledger has gone back in time, as after a restore
-            if not (await self._append() or self._is_retired):
+            if not (await self._append() or self._is_detached):
                 raise LedgerUnavailable(f"The ledger keeps losing session {self.name}.")
         await self._report_saved()
 
+    async def end_if_lost(self, run_id: str, invocation_id: str) -> None:
+        """For a workflow that opened a run, and may be the only one left to know that it did."""
+
+        def is_known() -> bool:
+            run = self.conversation.runs_by_id.get(run_id)
+            return bool(run and any(o.invocation_id == invocation_id for o in run.openings))
+
+        if not is_known():
+            await self.refresh()
+        is_deleted = self.conversation.state.last_serial and not self._buffer.first_serial
+        if not (is_known() or is_deleted):
+            await self._publish_endings([RunStart(run_id=run_id, invocation_id=invocation_id)])
+
     async def detach(self) -> None:
-        self._is_retired = True
+        self._is_detached = True
         await super().detach()
 
     async def reload(self) -> None:
         # A save may outlast the feed, and attaching then would take the channel from its successor.
-        if not self._is_retired:
+        if not self._is_detached:
             await super().reload()
 
     async def _append(self) -> bool:
         entries = await self._settled()  # on hosted Ably this waits for late messages
-        mirror = self._mirror
+        buffer = self._buffer
         if entries:
-            if not await self.ledger.turns.append(self.name, mirror.saved_through, entries):
+            if not await self.ledger.turns.append(self.name, buffer.saved_through, entries):
                 return False
-            mirror.mark_saved(entries[-1].message.serial)
-        self._next_save_at = mirror.backlog + _MAX_BACKLOG
+            buffer.mark_saved(entries[-1].message.serial)
+        self._next_save_at = buffer.backlog + _MAX_BACKLOG
         return True
+
+    async def _settled(self) -> list[Entry]:
+        """What can be saved. The ledger only grows, so nothing earlier may be yet to come."""
+        if self.enforces_rules or not self._buffer.backlog:
+            return self._buffer.settled()
+        through = self.conversation.state.last_serial
+        await asyncio.sleep(CROSSING_TIME)
+        await self._read_again(await self._connection.link(), self._buffer.saved_through)
+        return [entry for entry in self._buffer.settled() if entry.message.serial <= through]
 
     async def _report_saved(self) -> None:
         """Tell the relay how far the ledger goes: its retention removes nothing past that."""
@@ -81,24 +170,36 @@ class SavedFeed(Feed):
     @property
     def _saved_through(self) -> str:
         """With no backlog, all that follows the ledger's last message did not count."""
-        if self._mirror.backlog or self._is_doubted:
-            return self._mirror.saved_through
+        if self._buffer.backlog or self._lacks_ledger:
+            return self._buffer.saved_through
         return self.conversation.state.last_serial
 
     def _end_lost(self, starts: list[RunStart], missed_ends: list[RunEnd]) -> None:
         async def write() -> None:
-            if not self._is_retired:
-                await losses.end_on_channel(self, starts, missed_ends)
+            if not self._is_detached:
+                await self._publish_endings(starts, missed_ends)
                 await self.write_settled()
 
         self._saver.start(self.name, write)
 
-    def _new_mirror(self, saved_through: str = "") -> FoldBuffer:
+    async def _publish_endings(
+        self, starts: Sequence[RunStart], missed_ends: Sequence[RunEnd] = ()
+    ) -> None:
+        """Safe to repeat, and for several processes to do at once."""
+        for end in missed_ends:
+            with suppress(Refused):
+                await self.publish(losses.repeat_of(end))
+        for start in starts:
+            for batch in losses.closing_batches(self.conversation, start):
+                with suppress(Refused):
+                    await self.publish(*batch)
+
+    def _new_buffer(self, saved_through: str = "") -> FoldBuffer:
         return FoldBuffer(keeps_unsaved=True, saved_through=saved_through)
 
     def _notify(self, update: Update | None) -> None:
         super()._notify(update)
-        backlog = self._mirror.backlog
+        backlog = self._buffer.backlog
         if backlog >= self._next_save_at and update and isinstance(update.event, Closing):
             self._next_save_at = backlog + _MAX_BACKLOG
             self._saver.start(self.name, self.write_settled)

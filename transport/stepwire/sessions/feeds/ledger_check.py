@@ -1,7 +1,8 @@
-"""Making sure that all the processes of a deployment have one ledger.
+"""Making sure that all the processes of a deployment have one ledger, with every deletion made.
 
-The channel service is the one thing that they are sure to share, so a channel there holds marks
-that name the ledger in use. No client's token opens that channel.
+The channel service is the one thing that they are sure to share. So one channel there holds marks
+that name the ledger in use, and another lists deletions, for a ledger that missed some, as a backup
+has. No client's token opens either.
 """
 
 import asyncio
@@ -14,7 +15,6 @@ from typing import NamedTuple
 from stepwire.channel.link import Link
 from stepwire.errors import ChannelUnavailable, ConfigurationError, Refused, StepwireError
 from stepwire.ledger import Ledger
-from stepwire.sessions.feeds.deletions import repeat_deletions
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import Message
 
@@ -30,12 +30,18 @@ _RENEWAL, _RENEWAL_WITHOUT_SERIAL = 6 * 3600, 45
 # also holds the time at which it was made, which beats them all.
 _HAS_TURNS, _OF_WORKER, _WAS_IN_USE = 4, 2, 1
 
+_DELETIONS = "stepwire:ledger:deletions"
+_DELETION = "stepwire-deleted"
+_OVERLAP_MS = 60_000  # servers' clocks differ, so a message may be stamped before an earlier one
+
 
 class WrongLedger(ConfigurationError):
-    """Where the two ledgers are is in a note, since a gateway's callers may see the message."""
+    """Another ledger is in use. A note says where, since callers may see the message."""
 
 
 class _Mark(NamedTuple):
+    """A process's statement of which ledger it has."""
+
     id: str
     place: str
     rank: int
@@ -47,8 +53,11 @@ class _Mark(NamedTuple):
         return age > (_RENEWAL if self.message.serial else _RENEWAL_WITHOUT_SERIAL)
 
 
-class Ownership:
-    """The mark of the highest rank holds and, among equals, the first."""
+class LedgerCheck:
+    """Compares a process's ledger with the one that the marks name.
+
+    The mark of the highest rank wins and, among equals, the first.
+    """
 
     def __init__(self, ledger: Ledger, name: str, link: Callable[[], Awaitable[Link]]) -> None:
         self.serves = False
@@ -64,7 +73,7 @@ class Ownership:
         self._marks: list[_Mark] = []
         self._has_waited = False
         self._verifying = asyncio.Lock()
-        self._looking: asyncio.Task[StepwireError | None] | None = None
+        self._checking: asyncio.Task[StepwireError | None] | None = None
         self._watching: asyncio.Task[None] | None = None
 
     async def verify(self) -> None:
@@ -83,8 +92,8 @@ class Ownership:
         """Raise if another ledger is known to be in use. An outage delays this little, and once."""
         self.watch()
         if afresh or not (self._has_waited or self.is_confirmed):
-            await asyncio.wait([looking := self._look()], timeout=_WAIT)
-            failure = looking.result() if looking.done() and not looking.cancelled() else None
+            await asyncio.wait([checking := self._start_check()], timeout=_WAIT)
+            failure = checking.result() if checking.done() and not checking.cancelled() else None
             self._has_waited = not isinstance(failure, ChannelUnavailable)
         if self.refusal:
             raise self.refusal.with_traceback(None)
@@ -115,9 +124,9 @@ class Ownership:
     async def replace(self) -> str | None:
         """Make ours the ledger in use. Returns where the one that it replaces is, if any."""
         own_id = await self._ledger.metadata.make_id()
-        holder = await self._holder()
-        replaced = holder if holder and holder.id != own_id else None
-        if replaced or not holder:
+        winner = await self._winner()
+        replaced = winner if winner and winner.id != own_id else None
+        if replaced or not winner:
             rank = max(int(time.time()), replaced.rank + 1 if replaced else 0)
             await self._mark(own_id, rank | _HAS_TURNS | _OF_WORKER | _WAS_IN_USE)
         await self.verify()
@@ -126,43 +135,45 @@ class Ownership:
 
     async def close(self) -> None:
         if self._watching and self.serves and not (self.is_confirmed or self.refusal):
-            await asyncio.wait([self._look()], timeout=_WAIT)  # a short program leaves its mark too
-        for task in (self._watching, self._looking):
+            await asyncio.wait(
+                [self._start_check()], timeout=_WAIT
+            )  # a short program leaves its mark too
+        for task in (self._watching, self._checking):
             if task:
                 task.cancel()
 
     async def _compare(self) -> None:
-        holder = await self._holder()
+        winner = await self._winner()
         own_id = await self._ledger.metadata.id()
         if (
             self.serves
             and not self.refusal
-            and (rank := await self._due(holder, own_id)) is not None
+            and (rank := await self._due(winner, own_id)) is not None
         ):
             own_id = await self._ledger.metadata.make_id()
-            holder = await self._mark(own_id, rank)
-        self.is_confirmed = holder is not None and holder.id == own_id
-        if holder and self.is_confirmed:
-            self.refusal, self._rank = None, holder.rank | _WAS_IN_USE
+            winner = await self._mark(own_id, rank)
+        self.is_confirmed = winner is not None and winner.id == own_id
+        if winner and self.is_confirmed:
+            self.refusal, self._rank = None, winner.rank | _WAS_IN_USE
             self._refused.clear()
-        elif holder:
-            self.refusal = self._wrong_ledger(holder)
+        elif winner:
+            self.refusal = self._wrong_ledger(winner)
             self._refused.set()
         if self.refusal:  # it stands even if the channel has lost its marks since
             raise self.refusal.with_traceback(None)
 
-    async def _due(self, holder: _Mark | None, own_id: str | None) -> int | None:
+    async def _due(self, winner: _Mark | None, own_id: str | None) -> int | None:
         """The rank of the mark that this process should publish now, if any."""
         rank = _OF_WORKER * self.is_worker + _HAS_TURNS * await self._ledger.metadata.has_turns()
-        if holder and holder.id == own_id:
+        if winner and winner.id == own_id:
             newest = [mark for mark in self._marks if mark.id == own_id][-1]
-            rank |= holder.rank
-            return rank | _WAS_IN_USE if rank > holder.rank or newest.is_aging else None
+            rank |= winner.rank
+            return rank | _WAS_IN_USE if rank > winner.rank or newest.is_aging else None
         # The channel may have lost our mark while we ran, and a newcomer taken its place.
         rank = max(rank, self._rank)
-        return rank if holder is None or rank > holder.rank else None
+        return rank if winner is None or rank > winner.rank else None
 
-    async def _holder(self) -> _Mark | None:
+    async def _winner(self) -> _Mark | None:
         link = await self._link()
         if self._marks:
             async with aclosing(link.history(self._channel, page_size=1)) as newest_first:
@@ -174,13 +185,13 @@ class Ownership:
         return max(self._marks, key=lambda mark: mark.rank, default=None)
 
     async def _mark(self, ledger_id: str, rank: int) -> _Mark | None:
-        """Publish a mark, and give the one that holds after it."""
+        """Publish a mark, and give the one that wins after it."""
         data = {"id": ledger_id, "place": self._ledger.database.description, "rank": rank}
         await (await self._link()).publish(self._channel, [Message(name=_MARK, data=data)])
-        return await self._holder()
+        return await self._winner()
 
-    def _look(self) -> asyncio.Task[StepwireError | None]:
-        async def look() -> StepwireError | None:
+    def _start_check(self) -> asyncio.Task[StepwireError | None]:
+        async def check() -> StepwireError | None:
             was_refused = self.refusal
             try:
                 await self.verify()
@@ -190,28 +201,28 @@ class Ownership:
                 return error
             return None
 
-        if self._looking is None or self._looking.done():
-            self._looking = asyncio.create_task(look())
-        return self._looking
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.create_task(check())
+        return self._checking
 
     async def _watch(self) -> None:
         while True:
             is_known = self.is_confirmed or self.refusal or (self._has_waited and not self.serves)
             await asyncio.sleep(_INTERVAL if is_known else _RETRY_INTERVAL)
-            await asyncio.wait([self._look()])
+            await asyncio.wait([self._start_check()])
             if self.is_confirmed and self.serves:
                 try:
                     await self._ledger.vacuum_if_due()
                 except StepwireError as error:
                     log.warning("Could not clear the ledger's file of deleted text yet. %s", error)
 
-    def _wrong_ledger(self, holder: _Mark) -> WrongLedger:
+    def _wrong_ledger(self, winner: _Mark) -> WrongLedger:
         error = WrongLedger(
             "The processes on this channel service have different ledgers. "
             "Give them all the same STEPWIRE_LEDGER."
         )
         error.add_note(
-            f"This one has {self._ledger.database.description}, and others use {holder.place}. "
+            f"This one has {self._ledger.database.description}, and others use {winner.place}. "
             "Keep the one that holds your conversations. If that is this one, run "
             "`stepwire use-ledger` here. For a separate app, set STEPWIRE_LEDGER_NAME."
         )
@@ -224,3 +235,29 @@ def _read(message: Message) -> _Mark | None:
             if (message.name, message.client_id) == (_MARK, AGENT_ID):
                 return _Mark(ledger_id, place, rank, message)
     return None
+
+
+async def announce_deletion(link: Link, session: str, through: str) -> None:
+    data = {"session": session, "through": through}
+    await link.publish(_DELETIONS, [Message(name=_DELETION, data=data)])
+
+
+async def repeat_deletions(link: Link, ledger: Ledger) -> None:
+    """Carry out the deletions that were announced since the ledger last did so."""
+    async with aclosing(link.history(_DELETIONS, page_size=1)) as newest_first:
+        newest = await anext(newest_first, None)
+    if newest is None or newest.timestamp <= (done := await ledger.metadata.deletions_through()):
+        return
+    deletions: dict[str, str] = {}
+    async with aclosing(link.history(_DELETIONS)) as newest_first:
+        async for message in newest_first:
+            if message.timestamp < done - _OVERLAP_MS:
+                break
+            match message.data:
+                case {"session": str(session), "through": str(through)}:
+                    if (message.name, message.client_id) == (_DELETION, AGENT_ID):
+                        deletions[session] = max(through, deletions.get(session, ""))
+    had_missed_any = await ledger.repeat_erasures(deletions)
+    await ledger.metadata.note_deletions_through(newest.timestamp)
+    if had_missed_any:
+        await ledger.purge()

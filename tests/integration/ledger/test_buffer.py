@@ -22,16 +22,16 @@ def test_saving_at_any_moment_changes_nothing():
         live = RandomChannel(seed).live
         stored = [Message.from_ably(raw) for raw in history(live)]
         expected = picture(fold(map(Message.from_ably, live)))
-        mirror, saved = FoldBuffer(keeps_unsaved=True), []
+        buffer, saved = FoldBuffer(keeps_unsaved=True), []
         for moment, raw in enumerate(live):
-            mirror.apply(Message.from_ably(raw))
-            if not (entries := mirror.settled()):
+            buffer.apply(Message.from_ably(raw))
+            if not (entries := buffer.settled()):
                 continue
             saved += [
                 Message.from_ably(orjson.loads(orjson.dumps(entry.message.to_ably())))
                 for entry in entries
             ]
-            mirror.mark_saved(saved[-1].serial)
+            buffer.mark_saved(saved[-1].serial)
             if moment % 4 == 0:
                 tail = [message for message in stored if message.serial > saved[-1].serial]
                 assert picture(fold([*saved, *tail])) == expected, (seed, moment)
