@@ -5,7 +5,7 @@
 
 import { Conversation } from "./fold/conversation.ts";
 import { notTakenIn, runsOf } from "./fold/tree.ts";
-import { Log } from "./session/log.ts";
+import { FoldBuffer } from "./session/buffer.ts";
 import { View } from "./session/view.ts";
 import type { Snapshot } from "./types.ts";
 import type { AblyMessage } from "./wire/foreign.ts";
@@ -15,7 +15,7 @@ import { fromAbly } from "./wire/message.ts";
 export function summarize(deliveries: AblyMessage[], agent: string | null): object {
   const conversation = new Conversation();
   conversation.agentId = agent ?? undefined;
-  const verdicts = deliveries.map((raw) => conversation.fold(fromAbly(raw)).verdict);
+  const verdicts = deliveries.map((raw) => conversation.apply(fromAbly(raw)).verdict);
   const path = conversation.tree.path();
   const drafts = [...path.values()].flat();
   return {
@@ -37,24 +37,29 @@ export function summarize(deliveries: AblyMessage[], agent: string | null): obje
 
 /** A viewer that has loaded one page of history. */
 export class Viewer {
-  readonly #log = new Log();
+  readonly #buffer = new FoldBuffer();
   readonly #view = new View(
-    { log: this.#log, connection: "live", caller: undefined },
+    {
+      buffer: this.#buffer,
+      connection: "live",
+      caller: undefined,
+      capabilities: { steer: true, stop: true },
+    },
     { events: [], awaitingRun: [] },
   );
 
   constructor(page: AblyMessage[] = [], hasOlder = false) {
-    this.#log.prepend({ messages: page.map(fromAbly), hasOlder, beginsWhole: false });
+    this.#buffer.prepend({ messages: page.map(fromAbly), hasOlder, beginsWhole: false });
   }
 
   /** Folds what it has afresh, and says whether any of that stands alone. */
   repaint(): boolean {
     this.#view.note();
-    return this.#log.refold();
+    return this.#buffer.refold();
   }
 
   receive(raw: AblyMessage): void {
-    this.#view.note(this.#log.fold(fromAbly(raw)));
+    this.#view.note(this.#buffer.apply(fromAbly(raw)));
   }
 
   get snapshot(): Snapshot {

@@ -136,6 +136,8 @@ export interface Snapshot {
   readonly incomplete: boolean;
   /** Who the gateway takes this client for. Absent until it has said. */
   readonly caller?: { readonly id: string; readonly rights: readonly Right[] };
+  /** Whether the app takes `steer` and `stopRun`. It always takes `cancel`. */
+  readonly capabilities: { readonly steer: boolean; readonly stop: boolean };
 }
 
 /** One conversation. Every promise rejects with a `StepwireError`. */

@@ -75,7 +75,8 @@ export function Chat({ name, config, snapshot }: ChatProps) {
         <Composer
           name={name}
           canStop={busy || runs.some((run) => run.status === "suspended")}
-          canSteer={runs.some((run) => run.status === "active" && !run.cancelRequested)}
+          isReplying={runs.some((run) => run.status === "active" && !run.cancelRequested)}
+          takesSteers={snapshot.capabilities.steer}
           onSend={scrolling.follow}
         />
         <p class="footnote">

@@ -27,11 +27,13 @@ export function focusComposer(): void {
 interface ComposerProps {
   name: string;
   canStop: boolean;
-  canSteer: boolean;
+  isReplying: boolean;
+  takesSteers: boolean;
   onSend: () => void;
 }
 
-export function Composer({ name, canStop, canSteer, onSend }: ComposerProps) {
+export function Composer({ name, canStop, isReplying, takesSteers, onSend }: ComposerProps) {
+  const canSteer = isReplying && takesSteers;
   const session = useCurrentSession();
   const action = useAction();
   const picker = useRef<HTMLInputElement>(null);
@@ -164,11 +166,11 @@ export function Composer({ name, canStop, canSteer, onSend }: ComposerProps) {
             key="send"
             type="button"
             class="button primary"
-            title={canSteer ? "Answer this after the reply in progress (Enter)" : "Send (Enter)"}
+            title={isReplying ? "Answer this after the reply in progress (Enter)" : "Send (Enter)"}
             disabled={isBlank}
             onClick={() => submit("send")}
           >
-            <Icon name="send" /> {canSteer ? "Queue" : "Send"}
+            <Icon name="send" /> {isReplying ? "Queue" : "Send"}
           </button>
         </div>
       </div>

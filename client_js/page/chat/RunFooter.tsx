@@ -26,7 +26,8 @@ export const RunFooter = memo(function RunFooter({ run, queued, busy, isLatest }
   const action = useAction();
   const ended = run.status !== "active" && run.status !== "suspended";
   const [isAsking, setAsking] = useState(false);
-  const canSumUp = !ended && !queued && !run.cancelRequested && !isSummingUp(run);
+  const takesStops = session.snapshot.capabilities.stop;
+  const canSumUp = takesStops && !ended && !queued && !run.cancelRequested && !isSummingUp(run);
 
   const canRetry = isLatest && (run.status === "error" || run.status === "cancelled");
 

@@ -3,7 +3,6 @@
 import { decode } from "../wire/decode.ts";
 import {
   type Answer,
-  type Cancel,
   type Event,
   isTransient,
   type Opening,
@@ -12,15 +11,15 @@ import {
   type StepStart,
   type UserPart,
 } from "../wire/events.ts";
-import { AGENT_ID } from "../wire/identity.ts";
 import { asText, type ChannelMessage } from "../wire/message.ts";
 import { COUNT, IGNORE, judge, type Verdict } from "./rules.ts";
 import { type Call, Run } from "./run.ts";
+import { State } from "./state.ts";
 import type { Draft } from "./transcript.ts";
 import { Tree } from "./tree.ts";
 
 /** What one delivery did. It has no verdict if its version was already known. */
-export interface Outcome {
+export interface Update {
   event?: Event;
   verdict?: Verdict;
   /** The run that changed. */
@@ -30,60 +29,12 @@ export interface Outcome {
 }
 
 /** Everything that one channel has said. */
-export class Conversation {
-  /** The client id that is trusted as the agent. */
-  agentId?: string = AGENT_ID;
-  lastSerial = "";
+export class Conversation extends State {
   readonly tree = new Tree();
-  /** A run that has forked is here under each of its ids. */
-  readonly runs = new Map<string | undefined, Run>();
-  readonly openRuns = new Map<string, Run>();
-  /** The streams that may still grow, by serial. */
-  readonly streams = new Map<string, Output>();
-  readonly messageIds = new Set<string>();
-  /** The run that answers each input, by the input's message id. */
-  readonly served = new Map<string | undefined, string>();
-  /** The sender of each input that has no run and was not withdrawn, by its message id. */
-  readonly waiting = new Map<string | undefined, string | undefined>();
-  /** The message ids of the inputs that were taken back. */
-  readonly withdrawn = new Set<string | undefined>();
-  /** The runs that another has carried on from. */
-  readonly retried = new Set<string | undefined>();
-  /** The run that each fork continues, by the fork's message id. */
-  readonly forks = new Map<string | undefined, string>();
-  /** Run ids and input ids that were cancelled before their run started. */
-  readonly earlyCancels = new Set<string | undefined>();
-  /** The user's message that more parts may join: its parts arrive back to back. */
-  openMessage?: UserPart;
   /** The verdicts on clients' events, by event id. */
   readonly received = new Map<string, Verdict>();
 
-  /** Nothing that was applied before this serial can change any more. */
-  get settledSerial(): string {
-    const [oldestOpen = this.lastSerial] = this.streams.keys();
-    return oldestOpen;
-  }
-
-  /** The run that `answer` is for. A stock client knows a fork by its message id at first. */
-  answeredRun({ runId }: Answer): string {
-    return this.forks.get(runId) ?? runId;
-  }
-
-  /** The run that `cancel` is for, or "" if that cannot be told yet. */
-  cancelledRun({ runId, inputId }: Cancel): string {
-    const name = runId ?? inputId;
-    return this.served.get(name) ?? this.forks.get(name) ?? runId ?? "";
-  }
-
-  /** Whether a cancel or a later message has closed the calls that `run` had pending. */
-  hasStoppedWaiting(run: Run): boolean {
-    const isOvertaken = [...this.openRuns.values()].some(
-      ({ first }) => run.suspension && first.serial > run.first.serial,
-    );
-    return isOvertaken || run.cancelRequested;
-  }
-
-  fold(message: ChannelMessage): Outcome {
+  apply(message: ChannelMessage): Update {
     const stream = this.streams.get(message.serial);
     if (stream && message.version <= stream.version) return {};
     const event = decode(message);
@@ -169,7 +120,7 @@ export class Conversation {
     return this.#add(run, output);
   }
 
-  #grow(stream: Output, change: Output): Outcome {
+  #grow(stream: Output, change: Output): Update {
     const run = this.#run(stream.runId);
     stream.data = (change.action === "append" ? asText(stream.data) : "") + asText(change.data);
     stream.status = change.status ?? "cancelled";

@@ -20,8 +20,8 @@ import {
 } from "../wire/events.ts";
 import { callerId, may } from "../wire/identity.ts";
 import { isText } from "../wire/message.ts";
-import type { Conversation } from "./conversation.ts";
 import { isPending, isResult, type Run } from "./run.ts";
+import type { State } from "./state.ts";
 
 export const COUNT = "count";
 export const IGNORE = "ignore";
@@ -35,7 +35,7 @@ export type Verdict = typeof COUNT | typeof IGNORE | typeof REFUSE;
  * An event about a run that `state` has never met is ignored rather than refused: the run's start
  * may have expired here while other readers still know it.
  */
-export function judge(state: Conversation, event: Event): Verdict {
+export function judge(state: State, event: Event): Verdict {
   if (event.serial && event.serial <= state.lastSerial) {
     return event.action === "create" ? IGNORE : judgeChange(state, event);
   }
@@ -62,7 +62,7 @@ export function judge(state: Conversation, event: Event): Verdict {
 }
 
 /** Only the agent changes a message, only while it is an open stream, and only with text. */
-function judgeChange(state: Conversation, event: Event): Verdict {
+function judgeChange(state: State, event: Event): Verdict {
   if (state.streams.has(event.serial)) {
     const fromAgent = (event.sender ?? state.agentId) === state.agentId;
     return fromAgent && event.type === "output" && isText(event.data ?? "") ? COUNT : REFUSE;
@@ -71,7 +71,7 @@ function judgeChange(state: Conversation, event: Event): Verdict {
   return isOfUnknownRun || event.type === "malformed" ? IGNORE : REFUSE;
 }
 
-function judgeCancel(state: Conversation, cancel: Cancel): Verdict {
+function judgeCancel(state: State, cancel: Cancel): Verdict {
   if (!may(cancel.sender, "cancel")) return REFUSE;
   const runId = state.cancelledRun(cancel);
   const run = state.openRuns.get(runId);
@@ -79,20 +79,20 @@ function judgeCancel(state: Conversation, cancel: Cancel): Verdict {
   return !state.runs.has(runId) && (runId || cancel.inputId) ? COUNT : IGNORE;
 }
 
-function judgeWithdrawal(state: Conversation, { inputId, sender }: Withdrawal): Verdict {
+function judgeWithdrawal(state: State, { inputId, sender }: Withdrawal): Verdict {
   if (!state.waiting.has(inputId)) return IGNORE;
   const isOwn = callerId(sender) === callerId(state.waiting.get(inputId));
   return sender === state.agentId || (isOwn && may(sender, "send")) ? COUNT : REFUSE;
 }
 
-function judgeInput(state: Conversation, event: UserPart | Regenerate): Verdict {
+function judgeInput(state: State, event: UserPart | Regenerate): Verdict {
   const isIdTaken = state.messageIds.has(event.messageId) && !joins(state.openMessage, event);
   if (isIdTaken || !may(event.sender, "send")) return REFUSE;
   if (event.type === "regenerate") return judgeRegenerate(state, event);
   return event.runId && !state.runs.has(event.runId) ? IGNORE : COUNT;
 }
 
-function judgeRegenerate(state: Conversation, { parent, retries: runId }: Regenerate): Verdict {
+function judgeRegenerate(state: State, { parent, retries: runId }: Regenerate): Verdict {
   if (state.withdrawn.has(parent) && state.served.has(parent)) return REFUSE;
   if (!runId) return COUNT;
   const run = state.runs.get(runId);
@@ -114,7 +114,7 @@ function joins(previous: UserPart | undefined, event: UserPart | Regenerate): bo
   );
 }
 
-function judgeAnswer(state: Conversation, answer: Answer): Verdict {
+function judgeAnswer(state: State, answer: Answer): Verdict {
   const { messageId, sender, decision } = answer;
   const isApproval = decision === "approved" || decision === "denied";
   const runId = state.answeredRun(answer);
@@ -136,7 +136,7 @@ function judgeAnswer(state: Conversation, answer: Answer): Verdict {
   return !isExpired && isAwaited && isWellNamed ? COUNT : REFUSE;
 }
 
-function judgeStart(state: Conversation, { runId, inputId }: Opening): Verdict {
+function judgeStart(state: State, { runId, inputId }: Opening): Verdict {
   const isSuspended = (id: string) => state.openRuns.get(id)?.suspension;
   if (state.runs.has(runId)) return isSuspended(runId) ? REFUSE : IGNORE;
   const trunkId = state.forks.get(inputId);

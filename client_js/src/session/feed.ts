@@ -1,7 +1,7 @@
-/** Keeps a log up to date with its channel, through every kind of interruption. */
+/** One channel, folded and kept up to date through every loss of its connection. */
 
 import { invalid, StepwireError } from "../errors.ts";
-import type { Outcome } from "../fold/conversation.ts";
+import type { Update } from "../fold/conversation.ts";
 import { REFUSE } from "../fold/rules.ts";
 import type { Connection, ConnectOptions, Snapshot } from "../types.ts";
 import { decode } from "../wire/decode.ts";
@@ -11,13 +11,14 @@ import type { ChannelMessage } from "../wire/message.ts";
 import { Gateway } from "./gateway.ts";
 import { isErasure, ledgerEnd, pageBefore } from "./history.ts";
 import { Link, type Page } from "./link.ts";
-import { Log } from "./log.ts";
+import { FoldBuffer } from "./buffer.ts";
 import { asFailure, backOff, retrying } from "./retry.ts";
 
 export class Feed {
-  log = new Log();
+  buffer = new FoldBuffer();
   error?: StepwireError;
   caller: Snapshot["caller"];
+  capabilities = { steer: true, stop: true };
   gateway: Gateway;
   #life = new AbortController();
   #link?: Link;
@@ -29,10 +30,10 @@ export class Feed {
   #savedThrough = "";
   #extending: Promise<unknown> = Promise.resolve();
 
-  /** `changed` gets the outcome of a delivery, or nothing when anything may have changed. */
+  /** `changed` gets what a delivery did, or nothing when anything may have changed. */
   constructor(
     readonly options: ConnectOptions,
-    readonly changed: (outcome?: Outcome) => void,
+    readonly changed: (update?: Update) => void,
   ) {
     this.gateway = new Gateway(options, this.signal);
   }
@@ -44,11 +45,11 @@ export class Feed {
 
   get connection(): Connection {
     if (this.signal.aborted) return this.error ? "failed" : "closed";
-    if (this.log.foldedFrom === undefined) return "connecting";
+    if (this.buffer.foldedFrom === undefined) return "connecting";
     return this.#isUp && !this.#held ? "live" : "reconnecting";
   }
 
-  /** The link, if the log is up to date. */
+  /** The link, if the buffer is up to date. */
   get liveLink(): Link | undefined {
     return this.connection === "live" ? this.#link : undefined;
   }
@@ -70,18 +71,18 @@ export class Feed {
   /** Loads pages until the fold stands alone again or, with `older`, until it starts earlier. */
   extend(older: boolean): Promise<void> {
     const extended = this.#extending.then(async () => {
-      const { log } = this;
-      while (log.hasOlder && !log.refold(older)) {
-        log.prepend(await retrying(this.signal, () => this.#pageBefore(log)));
+      const { buffer } = this;
+      while (buffer.hasOlder && !buffer.refold(older)) {
+        buffer.prepend(await retrying(this.signal, () => this.#pageBefore(buffer)));
       }
       this.changed();
-      if (log.incomplete) void this.#checkAgainstLedger();
+      if (buffer.incomplete) void this.#checkAgainstLedger();
     });
     this.#extending = extended.catch(() => undefined);
     return extended;
   }
 
-  #pageBefore({ savedThrough, oldest }: Log): Promise<Page> {
+  #pageBefore({ savedThrough, oldest }: FoldBuffer): Promise<Page> {
     if (!this.#link) throw new StepwireError("unreachable", "The session is not connected.");
     return pageBefore(this.#link, this.gateway, savedThrough, oldest);
   }
@@ -99,8 +100,9 @@ export class Feed {
 
   async #token(signal: AbortSignal): Promise<Grant> {
     try {
-      const grant = await this.gateway.ask<Grant>(this.gateway.inSession("token"));
+      const grant = await this.gateway.token();
       this.caller = callerOf(grant.clientId ?? "");
+      this.capabilities = grant.capabilities ?? this.capabilities;
       return grant;
     } catch (error) {
       const failure = asFailure(error);
@@ -147,18 +149,18 @@ export class Feed {
   async #synchronize(signal: AbortSignal): Promise<void> {
     const held: ChannelMessage[] = (this.#held = []);
     const isCurrent = () => this.#held === held;
-    const { newest } = this.log;
-    let past: Log | ChannelMessage[] | undefined;
+    const { newest } = this.buffer;
+    let past: FoldBuffer | ChannelMessage[] | undefined;
     try {
       past = await this.#readPast(isCurrent);
-      if (past instanceof Log && newest && !past.holds(newest)) {
+      if (past instanceof FoldBuffer && newest && !past.holds(newest)) {
         // What was shown has gone from the channel, but the ledger may have it.
         const savedThrough = await ledgerEnd(this.gateway);
         if (isCurrent() && savedThrough > this.#savedThrough) {
           this.#savedThrough = savedThrough;
           past = await this.#readPast(isCurrent);
         }
-        if (past instanceof Log && savedThrough < newest.serial) past.succeed(this.log);
+        if (past instanceof FoldBuffer && savedThrough < newest.serial) past.takeOver(this.buffer);
       }
     } catch (error) {
       if (isCurrent()) await this.#recover(asFailure(error), signal);
@@ -167,16 +169,17 @@ export class Feed {
     if (!past || !isCurrent()) return;
     this.#held = undefined;
     this.#failures = 0;
-    if (past instanceof Log) this.log = past;
-    for (const message of past instanceof Log ? held : [...past, ...held]) this.#receive(message);
+    if (past instanceof FoldBuffer) this.buffer = past;
+    for (const message of past instanceof FoldBuffer ? held : [...past, ...held])
+      this.#receive(message);
     this.changed();
-    if (past instanceof Log) void this.#checkAgainstLedger();
+    if (past instanceof FoldBuffer) void this.#checkAgainstLedger();
   }
 
-  /** The messages that the log may have missed or, if history no longer holds it, a new log. */
-  async #readPast(isCurrent: () => boolean): Promise<Log | ChannelMessage[] | undefined> {
-    const { conversation, newest, savedThrough } = this.log;
-    const fresh = new Log(this.#savedThrough);
+  /** The messages that the buffer may have missed or, if history no longer holds it, a new one. */
+  async #readPast(isCurrent: () => boolean): Promise<FoldBuffer | ChannelMessage[] | undefined> {
+    const { conversation, newest, savedThrough } = this.buffer;
+    const fresh = new FoldBuffer(this.#savedThrough);
     const [known = ""] =
       newest && savedThrough === fresh.savedThrough
         ? [conversation.settledSerial, newest.serial].sort()
@@ -198,12 +201,12 @@ export class Feed {
 
   /** A channel that has lost messages looks whole, so read again if the ledger knows better. */
   async #checkAgainstLedger(): Promise<void> {
-    const { log, signal } = this;
+    const { buffer, signal } = this;
     const serial = await ledgerEnd(this.gateway).catch(() => "");
-    if (log !== this.log || !this.liveLink || serial <= this.#savedThrough) return;
+    if (buffer !== this.buffer || !this.liveLink || serial <= this.#savedThrough) return;
     const isMissing =
-      serial > (log.oldest?.serial ?? serial) && !log.holds({ serial, version: "" });
-    if (!isMissing && !log.incomplete) return;
+      serial > (buffer.oldest?.serial ?? serial) && !buffer.holds({ serial, version: "" });
+    if (!isMissing && !buffer.incomplete) return;
     this.#savedThrough = serial;
     this.#dropLink();
     this.changed();
@@ -217,21 +220,21 @@ export class Feed {
       return;
     }
     if (isErasure(message)) {
-      this.log.erase(message.serial);
+      this.buffer.erase(message.serial);
       return this.changed();
     }
-    const outcome = this.log.fold(message);
-    const { event, verdict } = outcome ?? { event: decode(message) };
+    const update = this.buffer.apply(message);
+    const { event, verdict } = update ?? { event: decode(message) };
     const isNew = event && message.action !== "append" && verdict !== REFUSE;
-    if (isNew && this.log.reachesBack(event)) {
+    if (isNew && this.buffer.reachesBack(event)) {
       const { signal } = this;
       // The fold is wrong until this succeeds, so a failure must not pass in silence.
       this.extend(false).catch((error: unknown) => {
-        if (!signal.aborted) this.log = new Log();
+        if (!signal.aborted) this.buffer = new FoldBuffer();
         return this.#recover(asFailure(error), signal);
       });
     }
-    this.changed(outcome);
+    this.changed(update);
   }
 }
 

@@ -2,6 +2,7 @@
 
 import { type ErrorKind, invalid, StepwireError } from "../errors.ts";
 import type { ConnectOptions } from "../types.ts";
+import type { Grant } from "../wire/foreign.ts";
 import { asObject, asText, isObject, isText, parseJson } from "../wire/message.ts";
 
 const TIMEOUT_MS = 15_000;
@@ -21,6 +22,10 @@ export class Gateway {
   inSession(route: string, query?: Record<string, string>): string {
     const sessionName = this.options.session;
     return `${route}?${new URLSearchParams({ sessionName, ...query }).toString()}`;
+  }
+
+  token(): Promise<Grant> {
+    return this.ask(this.inSession("token"));
   }
 
   post<T>(route: string, fields: object): Promise<T> {

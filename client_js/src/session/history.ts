@@ -53,6 +53,6 @@ export async function pageBefore(
     if (asFailure(error).kind === "invalid") return page;
     // During the ledger's outage, a channel that begins at the beginning will do.
     if (savedThrough || (oldest?.transport.parent ?? oldest?.transport["run-id"])) throw error;
-    return oldest ? page : { ...page, isDoubted: true };
+    return oldest ? page : { ...page, lacksLedger: true };
   }
 }

@@ -29,7 +29,7 @@ export interface Page {
   /** Whether the page is known not to begin inside a user's message. */
   beginsWhole: boolean;
   /** Whether there may be older turns in a ledger that could not be asked. */
-  isDoubted?: boolean;
+  lacksLedger?: boolean;
   /** The serial of the erasure with which the conversation begins, if the page met it. */
   erasedAt?: string;
 }
@@ -121,7 +121,7 @@ export class Link {
         ? cursor.page.next()
         : read(before ? { end } : { untilAttach: true });
     let page = await first.catch((error: unknown) => {
-      // Only the attachment's own region knows where it began. The log drops what comes twice.
+      // Only the attachment's own region knows where it began. The buffer drops what comes twice.
       if ((error as ErrorInfo).code !== ANOTHER_REGION) throw error;
       return read(before ? { end } : {});
     });

@@ -53,7 +53,7 @@ export class Outbox {
 
   /** The events that have failed, are on their way, or wait for their run to start. */
   get events(): Outgoing[] {
-    const { served, received } = this.feed.log.conversation;
+    const { served, received } = this.feed.buffer.conversation;
     for (const [key, { isAccepted, eventId = "" }] of this.#events) {
       // No run will be seen to start for an input that has been erased, or has expired.
       if (served.has(key) || (isAccepted && !received.has(eventId))) this.#events.delete(key);
@@ -63,7 +63,7 @@ export class Outbox {
 
   /** The keys of the inputs whose run is still to start. */
   get awaitingRun(): string[] {
-    const { earlyCancels } = this.feed.log.conversation;
+    const { earlyCancels } = this.feed.buffer.conversation;
     return this.events
       .filter((event) => startsRun(event) && !event.error && !earlyCancels.has(event.key))
       .map(({ key }) => key);
@@ -87,7 +87,7 @@ export class Outbox {
     feed.changed();
     try {
       await (event.isUrgent ? this.#publish(eventId, event) : this.#enqueue(eventId, event));
-      const verdict = await this.until(() => feed.log.conversation.received.get(eventId));
+      const verdict = await this.until(() => feed.buffer.conversation.received.get(eventId));
       // A steer needs no workflow. But hosted Ably refuses nothing: there the gateway says why.
       const isDone = event.kind === "steer" && verdict === COUNT;
       const { runId = null, invocationId = null } = isDone ? {} : await this.#invoke(eventId);
@@ -99,7 +99,12 @@ export class Outbox {
       const { kind } = failure;
       const isRefused = kind !== "unreachable" && this.#isPublished(eventId);
       if (isRefused && startsRun(event)) await this.withdraw(event.key, "refused");
-      const { runs, served } = feed.log.conversation;
+      const { runs, served, received } = feed.buffer.conversation;
+      // An answer that counted stands, and the gateway's watch resumes the run.
+      if (isRefused && event.kind === "answer" && received.get(eventId) === COUNT) {
+        this.remove(event);
+        return { runId: null, invocationId: null };
+      }
       // The gateway's replies may all have been lost, though it did as it was asked.
       const run = runs.get(served.get(event.key));
       if (run && !run.withdrawn) return receiptOf(run);
@@ -117,11 +122,11 @@ export class Outbox {
     const transport: Headers = { "input-codec-message-id": key, withdrawn };
     const eventId = newId();
     try {
-      // Only a live log can tell whether the channel holds the input.
+      // Only a live fold can tell whether the channel holds the input.
       await this.until(() => feed.liveLink);
-      if (!feed.log.conversation.waiting.has(key)) return;
+      if (!feed.buffer.conversation.waiting.has(key)) return;
       await this.#publish(eventId, { pieces: () => [{ name: "ai-cancel", transport }] });
-      await this.until(() => feed.log.conversation.received.has(eventId));
+      await this.until(() => feed.buffer.conversation.received.has(eventId));
     } catch {
       // The failure to report is the input's own.
     }
@@ -134,7 +139,7 @@ export class Outbox {
   }
 
   #isPublished(eventId: string): boolean {
-    return this.feed.log.conversation.received.has(eventId);
+    return this.feed.buffer.conversation.received.has(eventId);
   }
 
   /** Asks for a published event to be acted on. Asking twice does no harm. */
@@ -147,7 +152,7 @@ export class Outbox {
     const { feed } = this;
     await retrying(feed.signal, async () => {
       const link = await this.until(() => feed.liveLink);
-      // Hosted Ably remembers a message's id for only two minutes, but the log does for ever.
+      // Hosted Ably remembers a message's id for only two minutes, but the fold does for ever.
       if (this.#isPublished(eventId)) return;
       await link.publish(toAbly(eventId, await event.pieces()));
     });

@@ -1,13 +1,14 @@
 /** The session: what a user can do, in terms of the feed, the outbox and the view. */
 
-import { invalid, type StepwireError } from "../errors.ts";
-import type { Conversation, Outcome } from "../fold/conversation.ts";
+import { invalid, StepwireError } from "../errors.ts";
+import type { Conversation, Update } from "../fold/conversation.ts";
 import { COUNT } from "../fold/rules.ts";
 import { Run } from "../fold/run.ts";
 import type { Node } from "../fold/tree.ts";
 import type { ConnectOptions, Content, Message, Receipt, Session, Snapshot } from "../types.ts";
 import { input, type InputPart, stringify, toAbly, userMessage } from "../wire/encode.ts";
 import { isTransient } from "../wire/events.ts";
+import { may } from "../wire/identity.ts";
 import { defined, type Headers, isText } from "../wire/message.ts";
 import type { DataPart } from "../wire/ui.ts";
 import { Feed } from "./feed.ts";
@@ -42,7 +43,7 @@ export class LiveSession implements Session {
   #willNotify = false;
 
   constructor(options: ConnectOptions) {
-    this.feed = new Feed(options, (outcome) => this.#changed(outcome));
+    this.feed = new Feed(options, (update) => this.#changed(update));
     this.#outbox = new Outbox(this.feed, (read) => this.#until(read));
     this.#view = new View(this.feed, this.#outbox);
   }
@@ -60,7 +61,7 @@ export class LiveSession implements Session {
   }
 
   get ready(): Promise<void> {
-    return this.#until(() => this.feed.log.foldedFrom !== undefined).then(() => undefined);
+    return this.#until(() => this.feed.buffer.foldedFrom !== undefined).then(() => undefined);
   }
 
   subscribe(listener: (snapshot: Snapshot) => void): () => void {
@@ -97,7 +98,7 @@ export class LiveSession implements Session {
   }
 
   async cancel(runId?: string): Promise<void> {
-    if (this.feed.log.foldedFrom === undefined && !runId) {
+    if (this.feed.buffer.foldedFrom === undefined && !runId) {
       // Which runs are open is not yet known, but what was sent so far must not get ahead.
       const early = this.#cancelEach(this.#cancelTargets());
       await Promise.all([early, this.ready.then(() => this.#cancelEach(this.#openRuns()))]);
@@ -159,7 +160,7 @@ export class LiveSession implements Session {
   }
 
   get #conversation(): Conversation {
-    return this.feed.log.conversation;
+    return this.feed.buffer.conversation;
   }
 
   #node(keyOrRunId: string): Node {
@@ -282,17 +283,27 @@ export class LiveSession implements Session {
     const transport = { "run-id": run.id, "codec-message-id": messageId };
     const pieces = [input(transport, { ...codec, toolCallId }, data)];
     toAbly(newId(), pieces); // throws if it is too large
-    return this.#outbox.deliver({ key: toolCallId, kind: "answer", pieces: () => pieces });
+    const checked = async () => {
+      if (codec.approved === "true") await this.#requireApprover();
+      return pieces;
+    };
+    return this.#outbox.deliver({ key: toolCallId, kind: "answer", pieces: checked });
   }
 
-  #changed(outcome?: Outcome): void {
-    const event = outcome?.verdict === COUNT ? outcome.event : undefined;
+  /** A published approval stands, so `authorize` has its say first: our token may be old. */
+  async #requireApprover(): Promise<void> {
+    const { clientId } = await this.feed.gateway.token();
+    if (!may(clientId, "approve")) throw new StepwireError("denied", "You may not approve this.");
+  }
+
+  #changed(update?: Update): void {
+    const event = update?.verdict === COUNT ? update.event : undefined;
     if (event && isTransient(event)) {
       const part = defined({ type: event.codec.kind, id: event.codec.id, data: event.data });
       queueMicrotask(() => this.feed.options.onData?.(part as DataPart));
       return;
     }
-    this.#view.note(outcome);
+    this.#view.note(update);
     if (this.#willNotify) return;
     this.#willNotify = true;
     queueMicrotask(() => {

@@ -1,6 +1,6 @@
 /** Makes snapshots, only when asked, and keeps the identity of whatever has not changed. */
 
-import type { Outcome } from "../fold/conversation.ts";
+import type { Update } from "../fold/conversation.ts";
 import { COUNT } from "../fold/rules.ts";
 import { Run as FoldedRun } from "../fold/run.ts";
 import type { Draft } from "../fold/transcript.ts";
@@ -20,16 +20,16 @@ export class View {
   readonly #endedRuns = new WeakMap<FoldedRun, Run>();
 
   constructor(
-    readonly feed: Pick<Feed, "log" | "connection" | "error" | "caller">,
+    readonly feed: Pick<Feed, "buffer" | "connection" | "error" | "caller" | "capabilities">,
     readonly outbox: Pick<Outbox, "events" | "awaitingRun">,
   ) {}
 
-  note(outcome?: Outcome): void {
-    if (outcome?.grown) {
-      this.#grown.add(outcome.grown);
-    } else if (!outcome || outcome.verdict === COUNT) {
+  note(update?: Update): void {
+    if (update?.grown) {
+      this.#grown.add(update.grown);
+    } else if (!update || update.verdict === COUNT) {
       this.#isStale = true;
-      if (outcome?.run) this.#endedRuns.delete(outcome.run);
+      if (update?.run) this.#endedRuns.delete(update.run);
     }
   }
 
@@ -53,11 +53,11 @@ export class View {
   }
 
   #build(): Snapshot {
-    const { log, connection, error, caller } = this.feed;
+    const { buffer, connection, error, caller, capabilities } = this.feed;
     const previous = this.#snapshot;
     const previousRuns = new Map(previous.runs.map((run) => [run.id, run]));
     const shown: Message[] = [];
-    const path = log.conversation.tree.path();
+    const path = buffer.conversation.tree.path();
     const notTaken = notTakenIn(path);
     const runs = runsOf(path).map((run) =>
       reuse(previousRuns.get(run.id), this.#describeRun(run, this.#branch(run))),
@@ -81,21 +81,22 @@ export class View {
       busy: this.outbox.awaitingRun.length > 0 || runs.some(isAtWork),
       connection,
       error,
-      hasOlder: log.hasOlder,
-      incomplete: log.incomplete,
+      hasOlder: buffer.hasOlder,
+      incomplete: buffer.incomplete,
       caller: reuse(previous.caller, caller),
+      capabilities: reuse(previous.capabilities, capabilities),
     };
     return reuse(previous, next, 1);
   }
 
   #branch(node: Node): Message["branch"] {
-    const siblings = this.feed.log.conversation.tree.siblings.get(node) ?? [];
+    const siblings = this.feed.buffer.conversation.tree.siblings.get(node) ?? [];
     const count = siblings.length;
     return count > 1 ? { index: siblings.indexOf(node), count } : undefined;
   }
 
   #describeRun(run: FoldedRun, branch: Run["branch"]): Run {
-    const { conversation } = this.feed.log;
+    const { conversation } = this.feed.buffer;
     const ended = this.#endedRuns.get(run);
     if (ended && ended.branch?.count === branch?.count) return ended;
     const described = describeRun(run, conversation, branch);
@@ -104,7 +105,7 @@ export class View {
   }
 
   #withOutgoing(messages: Message[]): Message[] {
-    const { owners } = this.feed.log.conversation.tree;
+    const { owners } = this.feed.buffer.conversation.tree;
     for (const { key, message, replaces, error } of this.outbox.events) {
       if (!message) continue;
       const state = error && ({ delivery: "failed", error } as const);

@@ -18,6 +18,7 @@ export interface AblyMessage {
 /** A token for the session's channel. With no `relayUrl`, the channel is on hosted Ably. */
 export interface Grant extends TokenDetails {
   relayUrl?: string;
+  capabilities?: { steer: boolean; stop: boolean };
 }
 
 /** Some of the ledger's turns, oldest first. */

@@ -1,6 +1,6 @@
 /** The loaded part of a channel, and the fold of as much of it as can stand alone. */
 
-import { Conversation, type Outcome } from "../fold/conversation.ts";
+import { Conversation, type Update } from "../fold/conversation.ts";
 import { COUNT } from "../fold/rules.ts";
 import { decode } from "../wire/decode.ts";
 import { type Event, isAgentEvent } from "../wire/events.ts";
@@ -10,7 +10,7 @@ import { type Arrival, Deliveries } from "./deliveries.ts";
 import type { Page } from "./link.ts";
 import { isLostEnding, lostEnding } from "./losses.ts";
 
-export class Log {
+export class FoldBuffer {
   conversation = new Conversation();
   /** The serial at which the fold begins: "" for the channel's start, undefined before any. */
   foldedFrom?: string;
@@ -37,13 +37,13 @@ export class Log {
     const { siblings, owners } = this.conversation.tree;
     const hasOrphan = [...siblings.keys()].some(({ parent }) => parent && !owners.has(parent));
     if (this.#hasGap || this.#hasLostRun) return true;
-    return this.#lastPage?.isDoubted ?? (hasOrphan && !this.hasOlder);
+    return this.#lastPage?.lacksLedger ?? (hasOrphan && !this.hasOlder);
   }
 
   /** Folds a delivery. Gives nothing if it came late, so that everything was folded afresh. */
-  fold(message: ChannelMessage): Outcome | undefined {
+  apply(message: ChannelMessage): Update | undefined {
     // It changes nothing, so its place does not matter.
-    if (message.isEphemeral) return this.conversation.fold({ ...message, serial: "" });
+    if (message.isEphemeral) return this.conversation.apply({ ...message, serial: "" });
     const { serial, version } = message;
     const { streams, lastSerial } = this.conversation;
     const isChange = this.#deliveries.has(serial);
@@ -75,7 +75,7 @@ export class Log {
    * Takes over from a log whose tail is lost, and shows the runs that are wholly gone as failed.
    * A run that the channel still has is left for a worker or a gateway to end.
    */
-  succeed(lost: Log): void {
+  takeOver(lost: FoldBuffer): void {
     const start = this.foldedFrom ?? "";
     this.#hasGap = true;
     for (const run of lost.conversation.runs.values()) {
@@ -129,10 +129,10 @@ export class Log {
     this.foldedFrom = start;
   }
 
-  #fold(message: ChannelMessage): Outcome {
-    const outcome = this.conversation.fold(message);
-    this.#hasLostRun ||= outcome.verdict === COUNT && isLostEnding(message);
-    return outcome;
+  #fold(message: ChannelMessage): Update {
+    const update = this.conversation.apply(message);
+    this.#hasLostRun ||= update.verdict === COUNT && isLostEnding(message);
+    return update;
   }
 
   #keep(message: ChannelMessage): Arrival {
