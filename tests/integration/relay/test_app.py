@@ -3,15 +3,20 @@
 import asyncio
 import logging
 import signal
+import ssl
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import pytest
+import trustme
+import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
+from starlette.testclient import TestClient
 from websockets import ConnectionClosed, InvalidStatus
 
 from stepwire import ChannelUnavailable, ClientSession, ConfigurationError, Settings
@@ -22,6 +27,7 @@ from stepwire.relay import Relay, limits
 from stepwire.relay.attachment import RESUMED
 from stepwire.relay.protocol import Op
 from stepwire.relay.server import listening
+from stepwire.wire.message import Message
 from tests.integration.relay.support import (
     KEY,
     SECRET,
@@ -105,6 +111,42 @@ async def test_its_routes_go_beside_another_app_s_and_work_only_in_its_lifespan(
         assert await statuses() == [503, 503]
         async with relay.lifespan():
             assert await statuses() == [200, 200]
+
+
+def test_the_manual_s_example_serves_the_relay_beside_its_own_routes(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[3] / "docs" / "relay.md").read_text()
+    monkeypatch.setenv("STEPWIRE_KEY", KEY)
+    monkeypatch.chdir(tmp_path)
+    exec(manual.split("```python")[1].split("```")[0], example := {})
+
+    with TestClient(example["app"]) as client:
+        with client.websocket_connect(f"/?key={KEY}") as socket:
+            assert socket.receive_json()["action"] == Op.CONNECTED
+        assert [client.get(path).status_code for path in ("/readyz", "/docs")] == [200, 200]
+
+
+async def test_a_link_checks_a_relay_s_certificate(sqlite_url, monkeypatch):
+    authority, trusting = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(trusting)
+    serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(serving)
+    relay, url = Relay(key=KEY, store=sqlite_url), f"https://127.0.0.1:{(port := free_port())}"
+    options = {"ssl_context_factory": lambda *_: serving, "log_config": None}
+    server = uvicorn.Server(uvicorn.Config(relay, port=port, **options))
+    running = asyncio.create_task(asyncio.to_thread(server.run))
+    try:
+        await eventually(lambda: asyncio.sleep(0, server.started))
+        with pytest.raises(ChannelUnavailable):
+            await link_to(url)
+
+        monkeypatch.setattr("stepwire.channel.relay.tls_context", lambda: trusting)
+        link = await link_to(url)
+        await link.publish("chat", [Message(data="x")])
+        assert [message.data async for message in link.history("chat")] == ["x"]
+        await link.close()
+    finally:
+        server.should_exit = True
+        await running
 
 
 async def test_a_session_finds_it_by_its_address_with_no_socket(sqlite_url):
