@@ -1,4 +1,4 @@
-"""Watches sessions with open runs, for the times when no activity is listening."""
+"""The gateway's trigger for recovery, for the times when no activity is listening to a run."""
 
 import asyncio
 import logging
@@ -8,28 +8,28 @@ from contextlib import suppress
 
 from temporalio.service import RPCError
 
-from stepwire.errors import RunClosed, StepwireError
+from stepwire.errors import StepwireError
 from stepwire.fold.conversation import Update
-from stepwire.sessions.agent.invocation import Invocation, Plan
-from stepwire.sessions.agent.lifecycle import end_run
-from stepwire.sessions.agent.run import AgentRun
-from stepwire.sessions.agent.session import AgentSession
+from stepwire.sessions.agent.invocation import Plan
 from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, Cancel, RunEnd, RunSuspend
-from stepwire_temporal.runs.recovery import Ending, cancel_workflow, ending_of, recover_run
+from stepwire_temporal.runs.recovery import (
+    RECOVERY_INTERVAL,
+    is_cancelled_early,
+    recover_input,
+    recover_run,
+)
 from stepwire_temporal.runs.starter import WorkflowStarter
+from stepwire_temporal.runs.waiting import queue_of
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 0.35
-"""How long a run has to stop by itself: first unprompted, and then once Temporal was told."""
-_TENDING_INTERVAL = 3.0
 _SUSPENSION_WATCH_SECONDS = 15 * 60  # an open tab renews its token, and the watch, before then
 
 
 class Watcher:
-    """Holds no state that matters: any gateway, or none, may be watching a session."""
+    """Watches sessions with open runs. Any number of gateways, or none, may watch one."""
 
     def __init__(self, pool: FeedPool, starter: Callable[[], Awaitable[WorkflowStarter]]) -> None:
         self._pool = pool
@@ -53,6 +53,7 @@ class Watcher:
 
     async def _run(self, session_name: str, watch: "_Watch") -> None:
         ambient_pool.set(self._pool)
+        logged = None
         try:
             async with self._pool.feed(session_name) as feed:
                 with feed.listening(watch.notice):
@@ -60,7 +61,9 @@ class Watcher:
                         try:
                             await watch.look(feed, await self._starter())
                         except (StepwireError, RPCError) as error:
-                            log.warning("Could not tend session %s: %s", session_name, error)
+                            if str(error) != logged:
+                                log.warning("Could not recover session %s: %s", session_name, error)
+                            logged = str(error)
                         await watch.pause()
         except StepwireError as error:
             log.warning("Could not watch session %s: %s", session_name, error)
@@ -69,6 +72,8 @@ class Watcher:
 
 
 class _Watch:
+    """What a watcher remembers of one session."""
+
     def __init__(self) -> None:
         self._launched: dict[str, Plan] = {}
         self._woken = asyncio.Event()
@@ -100,53 +105,21 @@ class _Watch:
 
     async def pause(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_TENDING_INTERVAL):
+            async with asyncio.timeout(RECOVERY_INTERVAL):
                 await self._woken.wait()
 
     async def look(self, feed: SavedFeed, starter: WorkflowStarter) -> None:
         self._woken.clear()
-        state = feed.conversation.state
-        is_quiet = time.monotonic() - self._heard_at >= _TENDING_INTERVAL
-        chores = [
-            _tend_unopened(feed, starter, launched, is_quiet)
+        is_quiet = time.monotonic() - self._heard_at >= RECOVERY_INTERVAL
+        inputs = [
+            recover_input(starter.temporal, feed, launched)
             for launched in self._launched.values()
+            if is_quiet or is_cancelled_early(feed, launched)
         ]
-        for run_id, record in state.runs.items():
-            if record.cancelled and not record.suspension:
-                chores.append(_stop(AgentRun(feed, run_id, record.invocations[-1]), starter))
-            elif record.cancelled or is_quiet:
-                chores.append(recover_run(starter, feed, run_id))
-        await asyncio.gather(*chores)
-
-
-async def _stop(run: AgentRun, starter: WorkflowStarter) -> None:
-    """A running activity hears a cancel by itself. Failing that, the workflow does; or else we."""
-    feed = run.feed
-    if await feed.until(lambda: run.open_state is None, _GRACE_SECONDS):
-        return
-
-    async def end_if_still_open() -> None:
-        if not await feed.until(lambda: run.open_state is None, _GRACE_SECONDS):
-            await end_run(run, "cancelled")
-
-    await asyncio.gather(cancel_workflow(starter.temporal, run.invocation_id), end_if_still_open())
-
-
-async def _tend_unopened(
-    feed: SavedFeed, starter: WorkflowStarter, launched: Plan, is_quiet: bool
-) -> None:
-    """Give an accepted message its ending, if it is stopped or lost before any worker opens it."""
-    if (trigger := launched.trigger) is None:
-        return
-    ending: Ending | None = None
-    if not feed.conversation.state.early_cancels.isdisjoint((trigger.message_id, launched.run_id)):
-        ending = ("cancelled", None)
-    elif is_quiet:
-        ending = await ending_of(starter.temporal, launched.invocation_id, trigger.timestamp)
-    if ending is None:
-        return
-    async with AgentSession(feed.name) as session:
-        run = session.create_run(Invocation(feed.name, trigger.event_id))
-        with suppress(RunClosed):
-            await run.start()
-            await run.end(ending[0], error=ending[1])
+        # Only the first run can hold the others up, so a long queue costs no more than a short one.
+        runs = [
+            recover_run(starter.temporal, feed, run_id, starter)
+            for place, run_id in enumerate(queue_of(feed))
+            if feed.conversation.state.runs[run_id].cancelled or (is_quiet and place == 0)
+        ]
+        await asyncio.gather(*inputs, *runs)

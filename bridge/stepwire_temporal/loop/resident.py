@@ -32,8 +32,9 @@ from stepwire_temporal.loop.inputs import checked_text, post_once
 from stepwire_temporal.loop.requests import confirm_steer, target_run
 from stepwire_temporal.runs.activity import is_over, long_wait_options, open_session, worker_pool
 from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
+from stepwire_temporal.runs.naming import AppIdentity
 from stepwire_temporal.runs.queues import app_on
-from stepwire_temporal.runs.recovery import ending_of, recover_run
+from stepwire_temporal.runs.recovery import recover_input, recover_run, wait_recovering
 from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.runs.workflow import run_locally
 
@@ -45,9 +46,8 @@ _MAX_BATCH_BYTES = 50_000
 _HEARTBEAT_SECONDS = 5
 _WAKES_PER_HISTORY = 100
 
-KIND = "news"
+NEWS_RECORD = "news"
 
-_TENDING_INTERVAL = 3.0
 _LATE = "The news above came too late for the last reply. Take it up now."
 
 _Delay = Annotated[timedelta, Field(ge=timedelta(0), description="a timedelta of 0 s or more")]
@@ -58,7 +58,7 @@ _Period = Annotated[
 
 @dataclass(frozen=True)
 class Notification:
-    """Times are seconds."""
+    """A piece of news, whose text is in the ledger. Times are seconds."""
 
     id: str
     size: int
@@ -99,14 +99,14 @@ class Alarm:
 
 @workflow.defn(name="stepwire.resident")
 class ResidentWorkflow:
-    """With nothing due it has no timer, no activity and no connection."""
+    """Delivers one session's news when it is due. With none waiting, it has no timer."""
 
     @workflow.init
-    def __init__(self, room: ResidentState) -> None:
-        self._waiting = list(room.waiting)
+    def __init__(self, state: ResidentState) -> None:
+        self._waiting = list(state.waiting)
         self._dismissed = False
         self._after_dismissal: list[Due] = []
-        """News that begins a new residence, so that the dismissal does not drop its timers."""
+        """News for the next resident, so that the dismissal does not drop its timers."""
 
     @workflow.signal
     def wake(self, news: Notification) -> None:
@@ -121,30 +121,30 @@ class ResidentWorkflow:
         self._after_dismissal = []
 
     @workflow.run
-    async def run(self, room: ResidentState) -> None:
+    async def run(self, state: ResidentState) -> None:
         wakes = 0
         while self._due() or not self._dismissed:
             if wakes == _WAKES_PER_HISTORY or workflow.info().is_continue_as_new_suggested():
-                self._carry_on(room)
+                self._continue_as_new(state)
             if self._due():
-                await workflow.sleep(room.merge_seconds)
-                await self._deliver(room)
+                await workflow.sleep(state.merge_seconds)
+                await self._deliver(state)
                 wakes += 1
             else:
-                await self._rest()
+                await self._sleep_until_due()
         forgotten, self._waiting = [due.news for due in self._waiting], []
-        await run_locally(FORGET, Batch(room.session_name, "", forgotten))
+        await run_locally(FORGET, Batch(state.session_name, "", forgotten))
         if waiting := self._waiting + self._after_dismissal:
-            workflow.continue_as_new(replace(room, waiting=waiting))
+            workflow.continue_as_new(replace(state, waiting=waiting))
 
-    def _carry_on(self, room: ResidentState) -> None:
+    def _continue_as_new(self, state: ResidentState) -> None:
         if not self._dismissed:
-            workflow.continue_as_new(replace(room, waiting=self._waiting))
+            workflow.continue_as_new(replace(state, waiting=self._waiting))
 
     def _due(self) -> list[Due]:
         return [due for due in self._waiting if due.at <= workflow.time()]
 
-    async def _rest(self) -> None:
+    async def _sleep_until_due(self) -> None:
         count = len(self._waiting)
         pause = min(due.at for due in self._waiting) - workflow.time() if count else None
         with suppress(TimeoutError):
@@ -153,8 +153,8 @@ class ResidentWorkflow:
                 timeout=None if pause is None else pause + 0.001,
             )
 
-    async def _deliver(self, room: ResidentState) -> None:
-        batch, size = Batch(room.session_name, str(workflow.uuid4()), []), 0
+    async def _deliver(self, state: ResidentState) -> None:
+        batch, size = Batch(state.session_name, str(workflow.uuid4()), []), 0
         for due in self._due():
             size += due.news.size
             if batch.news and size > _MAX_BATCH_BYTES:
@@ -169,7 +169,7 @@ class ResidentWorkflow:
 
 @workflow.defn(name="stepwire.resident.alarm")
 class AlarmWorkflow:
-    """A Schedule can only start a workflow, so this one passes the signal on."""
+    """Passes a Schedule's news to the resident, since a Schedule cannot send a signal."""
 
     @workflow.run
     async def run(self, alarm: Alarm) -> None:
@@ -180,26 +180,32 @@ def resident_id(session_name: str) -> str:
     return f"resident-{session_name}"
 
 
-async def checked_app(temporal: Client, task_queue: str, session_name: str) -> str | None:
+async def checked_app(temporal: Client, task_queue: str, session_name: str) -> AppIdentity | None:
     """The queue's app. A session's name is a resident's id, so another app's may have it."""
     app = await app_on(temporal, task_queue)
     resident = await find_workflow(temporal, resident_id(session_name)) if app else None
     is_running = resident and resident.status == WorkflowExecutionStatus.RUNNING
-    if resident and is_running and (other := await app_of(resident)) not in (None, app):
+    other = await app_of(resident) if resident and is_running else None
+    if app and other and not other.matches(app):
         raise Refused(
-            f"The resident of {session_name} belongs to the app {other!r}, not to {app!r}. "
-            f"Use another session name, or terminate the workflow {resident.id}."
+            f"The resident of {session_name} belongs to the app {other.name!r}, "
+            f"not to {app.name!r}. Use another session name, "
+            f"or terminate the workflow {resident_id(session_name)}."
         )
     return app
 
 
-async def wake(
-    temporal: Client, task_queue: str, app: str | None, room: ResidentState, news: Notification
+async def _notify(
+    temporal: Client,
+    task_queue: str,
+    app: AppIdentity | None,
+    state: ResidentState,
+    news: Notification,
 ) -> None:
     await temporal.start_workflow(
         ResidentWorkflow.run,
-        room,
-        id=resident_id(room.session_name),
+        state,
+        id=resident_id(state.session_name),
         task_queue=task_queue,
         memo=memo_for(app),
         start_signal="wake",
@@ -211,26 +217,26 @@ async def wake(
 async def forward_schedule(alarm: Alarm) -> None:
     temporal, task_queue = activity.client(), activity.info().task_queue
     app = await checked_app(temporal, task_queue, alarm.room.session_name)
-    await wake(temporal, task_queue, app, alarm.room, alarm.news)
+    await _notify(temporal, task_queue, app, alarm.room, alarm.news)
 
 
 @activity.defn(name=DELIVER)
 async def deliver(batch: Batch) -> None:
     records = worker_pool().ledger.records
     async with open_session(batch.session_name) as feed:
-        found = [await records.get(feed.name, KIND, news.id) for news in batch.news]
+        found = [await records.get(feed.name, NEWS_RECORD, news.id) for news in batch.news]
         if text := "\n\n".join(record.value for record in found if record):
             await _tell(feed, batch.message_id, text)
         for news in batch.news:
             if not news.recurs:
-                await records.delete(feed.name, KIND, news.id)
+                await records.delete(feed.name, NEWS_RECORD, news.id)
 
 
 @activity.defn(name=FORGET)
 async def forget(batch: Batch) -> None:
     for news in batch.news:
         if not news.scheduled:
-            await worker_pool().ledger.records.delete(batch.session_name, KIND, news.id)
+            await worker_pool().ledger.records.delete(batch.session_name, NEWS_RECORD, news.id)
 
 
 async def _tell(feed: SavedFeed, message_id: str, text: str) -> None:
@@ -242,7 +248,7 @@ async def _tell(feed: SavedFeed, message_id: str, text: str) -> None:
         try:
             return await confirm_steer(starter.temporal, feed, message)
         except Refused:
-            await _outlast(starter, feed, message.run_id)
+            await _wait_for_end(starter.temporal, feed, message.run_id)
             text = _LATE  # an unread steer stays in the conversation, so it is not repeated
     return None
 
@@ -254,25 +260,26 @@ def _placement(feed: SavedFeed) -> dict[str, str | None]:
     return {"parent": keys[-1] if keys else None}
 
 
-async def _outlast(starter: WorkflowStarter, feed: SavedFeed, run_id: str) -> None:
-    while not await feed.until(lambda: is_over(feed, run_id), _TENDING_INTERVAL):
-        await recover_run(starter, feed, run_id)
+async def _wait_for_end(temporal: Client, feed: SavedFeed, run_id: str) -> None:
+    await wait_recovering(
+        feed, lambda: is_over(feed, run_id), lambda: recover_run(temporal, feed, run_id)
+    )
 
 
 async def _start_run(starter: WorkflowStarter, feed: SavedFeed, message: UserPart) -> None:
     """Returns once the log shows the run, so that the next news finds it in flight."""
     planned = plan(feed, message)
     await starter.launch(feed.name, planned)
-    while not await feed.until(
-        lambda: message.message_id in feed.conversation.state.served, _TENDING_INTERVAL
-    ):
-        if await ending_of(starter.temporal, planned.invocation_id, 0):
-            return
+    await wait_recovering(
+        feed,
+        lambda: message.message_id not in feed.conversation.state.waiting,
+        lambda: recover_input(starter.temporal, feed, planned),
+    )
 
 
 @checked
 class Resident(Reach):
-    """The agent of a task queue, living in one session. The first news moves it in.
+    """The agent of a task queue, living in one session. The first news starts it.
 
     Args:
         merge: How long it gathers a burst of news. The value at the first news holds.
@@ -292,7 +299,7 @@ class Resident(Reach):
     ) -> None:
         check_session_name(session_name)
         super().__init__(session_name, temporal=temporal, settings=settings, task_queue=task_queue)
-        self._room = ResidentState(self.name, merge.total_seconds())
+        self._state = ResidentState(self.name, merge.total_seconds())
 
     @checked_call
     async def notify(
@@ -307,8 +314,8 @@ class Resident(Reach):
         text, period = checked_text(text, "News"), every.total_seconds() if every else None
         temporal = await self._client()
         app = await checked_app(temporal, self._task_queue, self.name)
-        news = Notification(*await self._keep(text), after=after.total_seconds(), every=period)
-        await wake(temporal, self._task_queue, app, self._room, news)
+        news = Notification(*await self._store(text), after=after.total_seconds(), every=period)
+        await _notify(temporal, self._task_queue, app, self._state, news)
 
     @checked_call
     async def schedule(self, schedule_id: Name, spec: ScheduleSpec, text: str) -> ScheduleHandle:
@@ -317,7 +324,7 @@ class Resident(Reach):
         app = await checked_app(temporal, self._task_queue, self.name)
         action = ScheduleActionStartWorkflow(
             AlarmWorkflow.run,
-            Alarm(self._room, Notification(*await self._keep(text), scheduled=True)),
+            Alarm(self._state, Notification(*await self._store(text), scheduled=True)),
             id=f"alarm-{schedule_id}",
             task_queue=self._task_queue,
             memo=memo_for(app),
@@ -333,9 +340,9 @@ class Resident(Reach):
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
 
-    async def _keep(self, text: str) -> tuple[str, int]:
+    async def _store(self, text: str) -> tuple[str, int]:
         news_id = uuid4().hex
         async with self._pool() as pool:
             await pool.verify_ledger()
-            await pool.ledger.records.put(self.name, KIND, news_id, text)
+            await pool.ledger.records.put(self.name, NEWS_RECORD, news_id, text)
         return news_id, len(text.encode()) + len("\n\n")

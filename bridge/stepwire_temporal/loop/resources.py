@@ -32,6 +32,8 @@ from stepwire_temporal.runs.activity import (
 from stepwire_temporal.runs.apps import current_app, memo_for
 from stepwire_temporal.runs.context import Subject, set_subject
 from stepwire_temporal.runs.failures import as_failure, describe
+from stepwire_temporal.runs.recovery import recover_run
+from stepwire_temporal.runs.waiting import Waiter, check_when_woken
 from stepwire_temporal.runs.workflow import uninterrupted
 
 H = TypeVar("H")
@@ -39,10 +41,11 @@ H = TypeVar("H")
 _NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 
 ACQUIRE = "stepwire.resource.acquire"
+CHECK_RUN_END = "stepwire.resource.check"
 AWAIT_RUN_END = "stepwire.resource.outlast"
 RELEASE = "stepwire.resource.release"
 
-_SHELF = ("stepwire:leases", "resource")
+_HANDLES = ("stepwire:leases", "resource")
 """Not under the run's session, whose deletion would take a handle before its release."""
 
 
@@ -95,20 +98,24 @@ class LeaseRequest:
 
 @workflow.defn(name="stepwire.keeper")
 class ResourceWorkflow:
-    """Started by the first tool call that needs a resource."""
+    """Holds one lease, from the first tool call that needs it until the run is over."""
 
     @workflow.init
-    def __init__(self, holding: LeaseRequest) -> None:
-        self._holding = holding
+    def __init__(self, request: LeaseRequest) -> None:
+        self._request = request
         self._busy = asyncio.Lock()
         self._releasing = False
 
     @workflow.run
-    async def run(self, holding: LeaseRequest) -> None:
+    async def run(self, request: LeaseRequest) -> None:
         try:
-            await workflow.execute_activity(
-                AWAIT_RUN_END, holding, **long_wait_options(holding.heartbeat_timeout)
-            )
+            options = long_wait_options(request.heartbeat_timeout)
+            if workflow.patched("stepwire.resource-by-signal"):
+                await check_when_woken(
+                    lambda: workflow.execute_activity(CHECK_RUN_END, request, **options)
+                )
+            else:
+                await workflow.execute_activity(AWAIT_RUN_END, request, **options)
         except (Exception, asyncio.CancelledError):
             await uninterrupted(self._release())
             raise
@@ -132,10 +139,10 @@ class ResourceWorkflow:
         async with self._busy:
             await workflow.execute_activity(
                 name,
-                self._holding,
-                summary=self._holding.resource,
-                start_to_close_timeout=timedelta(seconds=self._holding.timeout),
-                heartbeat_timeout=timedelta(seconds=self._holding.heartbeat_timeout),
+                self._request,
+                summary=self._request.resource,
+                start_to_close_timeout=timedelta(seconds=self._request.timeout),
+                heartbeat_timeout=timedelta(seconds=self._request.heartbeat_timeout),
                 retry_policy=retry,
             )
 
@@ -145,16 +152,16 @@ async def handle_of(resource: Resource[Any], run: AgentRun) -> Any:
     info = activity.info()
     channel, first_id = run.session_name, run.record.openings[0].run_id
     key = uuid5(NAMESPACE_URL, "\n".join((channel, first_id, resource.name))).hex
-    holding = LeaseRequest(
+    request = LeaseRequest(
         resource.name,
         Lease(f"{resource.name}-{key}", root_session(channel), first_id, run.caller),
         channel,
         resource.timeout.total_seconds(),
         info.heartbeat_timeout.total_seconds() if info.heartbeat_timeout else 10,
     )
-    if (record := await _recorded(holding)) is None:
-        await _have_acquired(holding)
-        if (record := await _recorded(holding)) is None:
+    if (record := await _recorded(request)) is None:
+        await _have_acquired(request)
+        if (record := await _recorded(request)) is None:
             raise ConfigurationError(
                 f"This worker's ledger has no record of {resource.name}, which was just acquired. "
                 "Give every worker the same STEPWIRE_LEDGER."
@@ -162,11 +169,11 @@ async def handle_of(resource: Resource[Any], run: AgentRun) -> Any:
     return record.value
 
 
-async def _have_acquired(holding: LeaseRequest) -> None:
+async def _have_acquired(request: LeaseRequest) -> None:
     start = WithStartWorkflowOperation(
         ResourceWorkflow.run,
-        holding,
-        id=holding.lease.key,
+        request,
+        id=request.lease.key,
         task_queue=activity.info().task_queue,
         memo=memo_for(current_app.get()),
         id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
@@ -176,15 +183,17 @@ async def _have_acquired(holding: LeaseRequest) -> None:
             ResourceWorkflow.acquire, start_workflow_operation=start
         )
     except WorkflowUpdateFailedError as error:
-        problem = f"Could not acquire {holding.resource}: {describe(error.cause)}"
+        problem = f"Could not acquire {request.resource}: {describe(error.cause)}"
         raise ApplicationError(problem, type="ResourceUnavailable") from None
 
 
-async def _recorded(holding: LeaseRequest) -> Record | None:
-    return await worker_pool().ledger.records.get(*_SHELF, holding.lease.key)
+async def _recorded(request: LeaseRequest) -> Record | None:
+    return await worker_pool().ledger.records.get(*_HANDLES, request.lease.key)
 
 
 class ResourceActivities:
+    """The activities of `ResourceWorkflow`, for one app's resources."""
+
     def __init__(self, resources: Iterable[Resource[Any]]) -> None:
         self._resources: dict[str, Resource[Any]] = {}
         for resource in resources:
@@ -193,32 +202,40 @@ class ResourceActivities:
 
     @property
     def all(self) -> list[Callable[..., Any]]:
-        return [self.acquire, self.await_run_end, self.release]
+        return [self.acquire, self.check_run_end, self.await_run_end, self.release]
 
     @activity.defn(name=ACQUIRE)
-    async def acquire(self, holding: LeaseRequest) -> None:
-        set_subject(Subject(holding.channel, holding.lease.run_id))
-        async with open_session(holding.channel) as feed:
-            if is_over(feed, holding.lease.run_id):
+    async def acquire(self, request: LeaseRequest) -> None:
+        set_subject(Subject(request.channel, request.lease.run_id))
+        async with open_session(request.channel) as feed:
+            if is_over(feed, request.lease.run_id):
                 raise RunClosed("The run has ended.")
-            if await _recorded(holding) is None:
-                handle = await _call(self._resources[holding.resource].acquire, holding.lease)
+            if await _recorded(request) is None:
+                handle = await _call(self._resources[request.resource].acquire, request.lease)
                 records = worker_pool().ledger.records
-                await records.put_if_absent(*_SHELF, holding.lease.key, handle)
+                await records.put_if_absent(*_HANDLES, request.lease.key, handle)
+
+    @activity.defn(name=CHECK_RUN_END)
+    async def check_run_end(self, request: LeaseRequest) -> bool:
+        """Whether the run is over. If not, the workflow will be woken when it is."""
+        async with open_session(request.channel) as feed:
+            await recover_run(activity.client(), feed, request.lease.run_id)
+            return not await Waiter(request.lease.run_id).register(feed)
 
     @activity.defn(name=AWAIT_RUN_END)
-    async def await_run_end(self, holding: LeaseRequest) -> None:
-        async with open_session(holding.channel) as feed:
-            await feed.until(lambda: is_over(feed, holding.lease.run_id))
+    async def await_run_end(self, request: LeaseRequest) -> None:
+        """For histories that scheduled this in place of `check_run_end`."""
+        async with open_session(request.channel) as feed:
+            await feed.until(lambda: is_over(feed, request.lease.run_id))
 
     @activity.defn(name=RELEASE)
-    async def release(self, holding: LeaseRequest) -> None:
-        set_subject(Subject(holding.channel, holding.lease.run_id))
+    async def release(self, request: LeaseRequest) -> None:
+        set_subject(Subject(request.channel, request.lease.run_id))
         with heartbeating():
-            record = await _recorded(holding)
+            record = await _recorded(request)
             handle = record.value if record else None
-            await _call(self._resources[holding.resource].release, holding.lease, handle)
-            await worker_pool().ledger.records.delete(*_SHELF, holding.lease.key)
+            await _call(self._resources[request.resource].release, request.lease, handle)
+            await worker_pool().ledger.records.delete(*_HANDLES, request.lease.key)
 
 
 async def _call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -12,7 +12,10 @@ from stepwire_temporal.runs.payloads import RECOVER, GuardInput
 
 @workflow.defn(name="stepwire.guard", sandboxed=False)  # passed through, so a sandbox only costs
 class RunGuardWorkflow:
-    """Waits for the cancel that its parent's close sends, then sees that the run is not stuck."""
+    """A child of each run's workflow, which recovers the run once that workflow has closed.
+
+    Terminate and timeout run no workflow code, but they do send a child its cancel.
+    """
 
     @workflow.run
     async def run(self, guarded: GuardInput) -> None:

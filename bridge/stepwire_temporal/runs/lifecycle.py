@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from temporalio import activity
 
@@ -14,21 +14,22 @@ from stepwire.errors import Refused, RunClosed
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.agent.step import Step
-from stepwire.wire.events import Answer, Cancel, StepStart
+from stepwire.wire.events import Answer, StepStart
 from stepwire_temporal.runs import payloads
 from stepwire_temporal.runs.activity import adopted_run, worker_pool
 from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.payloads import OpenRunResult, RunRef
 from stepwire_temporal.runs.recovery import (
-    cancel_workflow,
+    RECOVERY_INTERVAL,
+    cancel_run,
     recover_run,
     seconds_to_expiry,
 )
 from stepwire_temporal.runs.starter import WorkflowStarter
+from stepwire_temporal.runs.waiting import runs_ahead, wake_next, wake_waiters
 from stepwire_temporal.telemetry import observe_closing
 
-_TENDING_INTERVAL = 2.0
-_INTERRUPT_GRACE = 0.3
+_SAVE_RETRY_SECONDS = 30
 
 
 @activity.defn(name=payloads.OPEN)
@@ -48,13 +49,15 @@ async def open_run_activity(opening: payloads.OpenRunInput) -> OpenRunResult:
             if opening.seal_rank:
                 for attempt in run.record.active_attempts:
                     await _fail_step(run, attempt.start.step_id, opening.seal_rank)
+            if resumed := len(run.record.openings) > 1:
+                await wake_waiters(activity.client(), run.feed)
             return OpenRunResult(
                 RunRef(session.name, run.id, run.invocation_id),
                 cancelled=run.abort_signal.aborted,
-                resumed=len(run.record.openings) > 1,
+                resumed=resumed,
                 caller=run.caller,
                 approved_calls=run.approved_calls,
-                must_wait=bool(_earlier_runs(run)),
+                must_wait=bool(runs_ahead(run)),
                 retries=run.retries,
             )
 
@@ -73,58 +76,42 @@ def _stopped_unstarted(run: AgentRun, event_id: str) -> RunRef | None:
     return RunRef(feed.name, record.id, record.invocation_id or "")
 
 
-@activity.defn(name=payloads.WAIT)
-async def wait_for_turn(waiting: payloads.WaitInput) -> str:
-    """Returns `go` once every earlier run has ended, or else `busy` or `cancelled`."""
+@activity.defn(name=payloads.CHECK_TURN)
+async def check_turn(waiting: payloads.WaitInput) -> str | None:
+    """`go` if every earlier run has ended, `busy`, `cancelled`, or None if the run must wait."""
     async with adopted_run(waiting.ref) as run:
-        starter = _starter()
-        feed = run.feed
-        while (earlier := _earlier_runs(run)) and not run.abort_signal.aborted:
-            for run_id in earlier:
-                await recover_run(starter, feed, run_id)
-            earlier = _earlier_runs(run)
-            if earlier and waiting.overlap == "reject":
-                return "busy"
-            if waiting.overlap == "interrupt":
-                await asyncio.gather(*(_interrupt(starter, run, other) for other in earlier))
-            await _change_in(run, earlier)
+        await run.refresh()
+        temporal, feed = activity.client(), run.feed
+        while (ahead := runs_ahead(run)) and not run.abort_signal.aborted:
+            await recover_run(temporal, feed, ahead[0], _starter())
+            if waiting.overlap == "interrupt" and ahead[0] in runs_ahead(run):
+                await asyncio.gather(*map(partial(cancel_run, temporal, feed), runs_ahead(run)))
+            if ahead[0] in runs_ahead(run):
+                return "busy" if waiting.overlap == "reject" else None
         return "cancelled" if run.abort_signal.aborted else "go"
 
 
-async def _change_in(run: AgentRun, earlier: dict[str, bool]) -> None:
-    def has_changed() -> bool:
-        return not earlier or _earlier_runs(run) != earlier or run.abort_signal.aborted
-
-    await run.feed.until(has_changed, _TENDING_INTERVAL)
-
-
-def _earlier_runs(run: AgentRun) -> dict[str, bool]:
-    """The open runs that are ahead of this one, and whether each is suspended."""
-    runs, own = run.feed.conversation.state.runs, run.open_state
-    return {
-        run_id: state.suspension is not None
-        for run_id, state in runs.items()
-        if own and state.queued_at < own.queued_at
-    }
-
-
-async def _interrupt(starter: WorkflowStarter, run: AgentRun, run_id: str) -> None:
-    feed = run.feed
-    await feed.publish(Cancel(event_id=str(uuid4()), run_id=run_id))
-    if not await feed.until(lambda: run_id not in feed.conversation.state.runs, _INTERRUPT_GRACE):
-        await cancel_workflow(starter.temporal, feed.conversation.runs_by_id[run_id].invocation_id)
+@activity.defn(name=payloads.WAIT)
+async def wait_for_turn(waiting: payloads.WaitInput) -> str:
+    """`check_turn` until it has a verdict, for histories that scheduled this in its place."""
+    async with adopted_run(waiting.ref) as run:
+        while not (verdict := await check_turn(waiting)):
+            await run.until(
+                lambda: run.abort_signal.aborted or not runs_ahead(run), within=RECOVERY_INTERVAL
+            )
+        return verdict
 
 
 @activity.defn(name=payloads.FAIL_STEP)
-async def fail_step(sealing: payloads.FailStepInput) -> None:
-    await _end_if_lost(sealing.ref)
-    async with adopted_run(sealing.ref) as run:
-        await _fail_step(run, sealing.step_id, sealing.rank)
+async def fail_step(failing: payloads.FailStepInput) -> None:
+    await _end_if_lost(failing.ref)
+    async with adopted_run(failing.ref) as run:
+        await _fail_step(run, failing.step_id, failing.rank)
 
 
 async def _fail_step(run: AgentRun, step_id: str, rank: str) -> None:
     step = Step(run, run.event(StepStart, step_id=step_id, rank=rank, seal=True))
-    with suppress(Refused):  # it is sealed already, or the run is over
+    with suppress(Refused):  # it has failed already, or the run is over
         await step.start()
         await step.end("failed")
 
@@ -159,6 +146,7 @@ async def close_run(closing: payloads.CloseRunInput) -> None:
         else:
             await run.end(closing.ending, error=closing.error)
         observe_closing(run)
+        await wake_next(activity.client(), run)
 
 
 async def _end_if_lost(ref: RunRef) -> None:
@@ -169,12 +157,13 @@ async def _end_if_lost(ref: RunRef) -> None:
 
 @activity.defn(name=payloads.RECOVER)
 async def recover(guarded: payloads.GuardInput) -> float:
-    """Returns the seconds after which to come back, or 0 if there is no need."""
+    """The guard's look at its run. Returns the seconds after which to look again, or 0."""
     async with adopted_run(guarded.ref) as run:
         if run.open_state:
-            await recover_run(_starter(guarded.workflow), run.feed, run.id)
+            await recover_run(activity.client(), run.feed, run.id, _starter(guarded.workflow))
+        await wake_waiters(activity.client(), run.feed)
         if not await run.feed.save():
-            return _TENDING_INTERVAL * 15  # in case this worker does not outlive the outage
+            return _SAVE_RETRY_SECONDS  # in case this worker does not outlive the outage
         seconds = seconds_to_expiry(run.open_state) if run.open_state else None
         return 0 if seconds is None else seconds + 0.01
 
@@ -186,6 +175,7 @@ def _starter(workflow: str | None = None) -> WorkflowStarter:
 
 ACTIVITIES: list[Callable[..., Any]] = [
     open_run_activity,
+    check_turn,
     wait_for_turn,
     fail_step,
     report_tool_failure,

@@ -14,12 +14,13 @@ from stepwire.sessions.agent.step import ToolCall
 DEFAULT_TASK_QUEUE = "stepwire"
 
 OPEN = "stepwire.run.open"
+CHECK_TURN = "stepwire.run.check_turn"
 WAIT = "stepwire.run.wait"
 FAIL_STEP = "stepwire.run.seal"
 CLOSE = "stepwire.run.close"
 RECOVER = "stepwire.run.tend"
 TOOL_FAILED = "stepwire.agent.tool_failed"
-RUN_ACTIVITIES = (OPEN, WAIT, FAIL_STEP, CLOSE, RECOVER)
+RUN_ACTIVITIES = (OPEN, CHECK_TURN, WAIT, FAIL_STEP, CLOSE, RECOVER)
 
 RUN_CANCELLED = "RunCancelled"
 """The type of the failure that an activity reports when its run was stopped."""
@@ -129,6 +130,7 @@ class ActivityPolicy:
         retry: RetryPolicy,
         task_queue: str | None = None,
     ) -> "ActivityPolicy":
+        check_retry("retry", retry)
         return cls(
             timeout.total_seconds(),
             heartbeat_timeout.total_seconds(),

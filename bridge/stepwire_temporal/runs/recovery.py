@@ -1,24 +1,40 @@
-"""Moving a run on when no workflow of its own will. Any process may do this, at any time."""
+"""Recovery: moving a run on when no workflow of its own will.
 
+Any process may do this, at any time and any number of times. The triggers are a run's guard, a
+gateway's watcher, and whatever waits for the run.
+"""
+
+import asyncio
+import logging
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from uuid import uuid4
 
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
-from stepwire.errors import Refused
+from stepwire.errors import LedgerUnavailable, Refused, RunClosed, StepwireError
 from stepwire.fold.state import RunState
-from stepwire.sessions.agent.invocation import final_answer, plan
-from stepwire.sessions.agent.lifecycle import end_run
+from stepwire.sessions.agent.invocation import Invocation, Plan, final_answer, plan
 from stepwire.sessions.agent.run import AgentRun
+from stepwire.sessions.agent.session import AgentSession
+from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
-from stepwire.wire.events import Answer, RunReason
+from stepwire.wire.events import Answer, Cancel, RunReason
 from stepwire_temporal.runs.failures import describe
 from stepwire_temporal.runs.starter import RPC_TIMEOUT, WorkflowStarter
+from stepwire_temporal.runs.waiting import runs_ahead, waiters_of, wake, wake_next, wake_waiters
+
+log = logging.getLogger(__name__)
 
 Ending = tuple[RunReason, str | None]
 
+RECOVERY_INTERVAL = 3.0
+"""The seconds between a process's looks at something that may be stuck."""
+
+_STOP_GRACE = 0.35
+"""How long a run has to stop by itself: first unprompted, and then once Temporal was told."""
 _FORGOTTEN_AFTER_MS = 3_600_000
 _EXPIRED = "Nobody answered in time, so the request expired."
 _ENDINGS: dict[WorkflowExecutionStatus | None, Ending] = {
@@ -29,11 +45,78 @@ _ENDINGS: dict[WorkflowExecutionStatus | None, Ending] = {
 }
 
 
-async def cancel_workflow(temporal: Client, invocation_id: str | None) -> None:
-    """Wake a workflow that no activity can tell. If this fails, the log still stops it."""
-    with suppress(RPCError):
-        handle = temporal.get_workflow_handle(invocation_id or "")
-        await handle.cancel(rpc_timeout=RPC_TIMEOUT)
+async def recover_run(
+    temporal: Client, feed: SavedFeed, run_id: str, starter: WorkflowStarter | None = None
+) -> None:
+    """End a run that was cancelled or whose workflow is gone, or settle its suspension.
+
+    Args:
+        starter: With one, a suspended run that has all its answers is resumed.
+    """
+    record = feed.conversation.runs_by_id.get(run_id)  # a fork goes on under a new id
+    if record is None or (state := feed.conversation.state.runs.get(record.id)) is None:
+        return
+    run = AgentRun(feed, record.id, state.invocations[-1])
+    if state.suspension:
+        await _recover_suspended(temporal, run, state, starter)
+    elif state.cancelled:
+        await _recover_cancelled(temporal, run)
+    elif ending := await ending_of(temporal, run.invocation_id, record.openings[-1].timestamp):
+        await feed.refresh()  # it may have closed the run itself, just now
+        if run.open_state and not run.open_state.suspension:
+            await _end(temporal, run, ending)
+
+
+async def recover_input(temporal: Client, feed: SavedFeed, launched: Plan) -> None:
+    """Give an accepted message its ending, if it is stopped or lost before any worker opens it."""
+    if (trigger := launched.trigger) is None:
+        return
+    ending: Ending | None = ("cancelled", None)
+    if not is_cancelled_early(feed, launched):
+        ending = await ending_of(temporal, launched.invocation_id, trigger.timestamp)
+    if ending:
+        async with AgentSession(feed.name) as session:
+            run = session.create_run(Invocation(feed.name, trigger.event_id))
+            with suppress(RunClosed):
+                await run.start()
+                await _end(temporal, run, ending)
+
+
+def is_cancelled_early(feed: SavedFeed, launched: Plan) -> bool:
+    names = (launched.run_id, launched.trigger and launched.trigger.message_id)
+    return not feed.conversation.state.early_cancels.isdisjoint(names)
+
+
+async def wait_recovering(
+    feed: SavedFeed, condition: Callable[[], object], recover: Callable[[], Awaitable[object]]
+) -> None:
+    """Wait for the session to meet `condition`, and call `recover` at intervals until it does."""
+    while not await feed.until(condition, RECOVERY_INTERVAL):
+        await recover()
+
+
+async def cancel_run(temporal: Client, feed: SavedFeed, run_id: str) -> None:
+    """Cancel a run as a client would, and see that it ends. It need not have started."""
+    await feed.publish(Cancel(event_id=str(uuid4()), run_id=run_id))
+    await recover_run(temporal, feed, run_id)
+
+
+async def sweep_waiters(temporal: Client, pool: FeedPool) -> None:
+    """For as long as a worker runs: wake the waiters whom nobody could signal.
+
+    A process with no Temporal client can end a run or delete a session. Either shows in the
+    ledger, so one query finds them all, and a session in which nothing happens is never opened.
+    """
+    while True:
+        await asyncio.sleep(RECOVERY_INTERVAL)
+        with suppress(LedgerUnavailable):
+            for session_name in await pool.ledger.records.outdated(waiters_of(temporal)):
+                try:
+                    async with pool.feed(session_name) as feed:
+                        await feed.refresh()
+                        await wake_waiters(temporal, feed)
+                except StepwireError as error:
+                    log.warning("Could not wake what waits on session %s: %s", session_name, error)
 
 
 async def ending_of(temporal: Client, invocation_id: str | None, since: int) -> Ending | None:
@@ -52,37 +135,6 @@ async def ending_of(temporal: Client, invocation_id: str | None, since: int) -> 
     # Either it is past Temporal's retention, or its agent does not use Temporal.
     is_old = time.time() * 1000 - since > _FORGOTTEN_AFTER_MS
     return ("error", "The run's workflow no longer exists.") if is_old else None
-
-
-async def recover_run(starter: WorkflowStarter, feed: SavedFeed, run_id: str) -> None:
-    """End a run whose workflow is gone, or settle a suspension whose fate is known."""
-    if (state := feed.conversation.state.runs.get(run_id)) is None:
-        return
-    run = AgentRun(feed, run_id, state.invocations[-1])
-    if state.suspension:
-        await _recover_suspended(starter, run, state)
-    elif ending := await ending_of(
-        starter.temporal, run.invocation_id, run.record.openings[-1].timestamp
-    ):
-        await feed.refresh()  # it may have closed the run itself, just now
-        if run.open_state and not run.open_state.suspension:
-            await end_run(run, *ending)
-
-
-async def _recover_suspended(starter: WorkflowStarter, run: AgentRun, state: RunState) -> None:
-    feed = run.feed
-    if seconds_to_expiry(state) == 0 and not state.cancelled:
-        await settle_calls(run, state, _EXPIRED)
-    answer = final_answer(feed.conversation, run.record)
-    if answer and not state.cancelled:
-        planned = plan(feed, answer)
-        if await starter.launch(feed.name, planned):
-            return
-        if ending := await ending_of(starter.temporal, planned.invocation_id, answer.timestamp):
-            await feed.refresh()
-            await end_run(run, *ending)  # does nothing if the run did resume
-    elif state.cancelled or feed.conversation.state.overtaken(state):
-        await end_run(run, "cancelled")
 
 
 def seconds_to_expiry(state: RunState) -> float | None:
@@ -106,3 +158,50 @@ async def settle_calls(run: AgentRun, state: RunState, reason: str) -> None:
             )
             with suppress(Refused):
                 await run.feed.publish(answer)
+
+
+async def _recover_suspended(
+    temporal: Client, run: AgentRun, state: RunState, starter: WorkflowStarter | None
+) -> None:
+    feed = run.feed
+    if seconds_to_expiry(state) == 0 and not state.cancelled:
+        await settle_calls(run, state, _EXPIRED)
+    answer = final_answer(feed.conversation, run.record)
+    if answer and not state.cancelled:
+        planned = plan(feed, answer)
+        if starter is None or await starter.launch(feed.name, planned):
+            return
+        if ending := await ending_of(temporal, planned.invocation_id, answer.timestamp):
+            await feed.refresh()
+            await _end(temporal, run, ending)  # does nothing if the run did resume
+    elif state.cancelled or feed.conversation.state.overtaken(state):
+        await _end(temporal, run, ("cancelled", None))
+
+
+async def _recover_cancelled(temporal: Client, run: AgentRun) -> None:
+    """A running activity hears a cancel by itself. Failing that, the workflow does; or else we."""
+
+    async def has_ended() -> bool:
+        return await run.until(lambda: run.open_state is None, within=_STOP_GRACE)
+
+    async def cancel_workflow() -> None:
+        with suppress(RPCError):  # the log still stops it
+            await temporal.get_workflow_handle(run.invocation_id).cancel(rpc_timeout=RPC_TIMEOUT)
+
+    async def end_if_still_open() -> None:
+        if not await has_ended():
+            await _end(temporal, run, ("cancelled", None))
+
+    async def escalate() -> None:
+        if not await has_ended():
+            await asyncio.gather(cancel_workflow(), end_if_still_open())
+
+    # A queued run has no activity. Neither call to Temporal may hold up the ending.
+    waking = [wake(temporal, run.invocation_id)] if runs_ahead(run) else []
+    await asyncio.gather(escalate(), *waking)
+
+
+async def _end(temporal: Client, run: AgentRun, ending: Ending) -> None:
+    reason, error = ending
+    await run.end(reason, error=error)
+    await asyncio.gather(wake_next(temporal, run), wake_waiters(temporal, run.feed))

@@ -27,11 +27,13 @@ from stepwire_temporal.runs.failures import (
 )
 from stepwire_temporal.runs.guard import RunGuardWorkflow
 from stepwire_temporal.runs.payloads import OpenRunResult, Overlap, attempt_rank
+from stepwire_temporal.runs.waiting import WAKE, check_when_woken
 
 T = TypeVar("T")
 
 PLUGIN_MARK = "__stepwire_plugin"
 _ATTRIBUTE = "_stepwire_run"
+_QUEUE_FALLBACK = timedelta(seconds=10)
 _UNTIL_IT_WORKS = RetryPolicy(
     initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5)
 )
@@ -111,7 +113,7 @@ class WorkflowRun:
         self._over_before_it_began = False
         self._activity_count = 0
         self._id_uses: Counter[str] = Counter()
-        self._seals: list[Awaitable[None]] = []
+        self._failing_steps: list[Awaitable[None]] = []
         self._keyed_activities = self._self_sealing = set[str]()
         self._tool_activities: set[str] = set()
 
@@ -151,6 +153,7 @@ class WorkflowRun:
 
     async def __aenter__(self) -> "WorkflowRun":
         set_subject(current_subject() or Subject())
+        workflow.set_signal_handler(WAKE, lambda: None)  # keeps it from a user's dynamic handler
         seal_rank = attempt_rank(workflow.now()) if current_generation() else None
         opening = payloads.OpenRunInput(self._invocation, seal_rank)
         opened = await uninterrupted(run_locally(payloads.OPEN, opening, OpenRunResult))
@@ -182,8 +185,8 @@ class WorkflowRun:
             return False  # continue-as-new, or eviction from the worker's cache
         setattr(workflow.instance(), _ATTRIBUTE, None)
         stopped = error is not None and is_run_cancelled(error)
-        for seal in self._seals:
-            await uninterrupted(seal)
+        for failing in self._failing_steps:
+            await uninterrupted(failing)
         if error is None:
             await self._close("suspend" if self._suspending else "complete")
         elif stopped or is_cancelled_exception(error):
@@ -195,16 +198,26 @@ class WorkflowRun:
     async def _take_turn(self, opened: OpenRunResult) -> None:
         verdict = "cancelled" if opened.cancelled else "go"
         if opened.must_wait and not opened.cancelled:
-            verdict = await workflow.execute_activity(
-                payloads.WAIT,
-                payloads.WaitInput(self.ref, self._overlap),
-                start_to_close_timeout=timedelta(days=1),
-                heartbeat_timeout=timedelta(seconds=10),
-                retry_policy=_UNTIL_IT_WORKS,
-            )
+            verdict = await self._wait_for_turn()
         if verdict != "go":
             await (self._close("error", BUSY) if verdict == "busy" else self._close("cancelled"))
             self._over_before_it_began = True
+
+    async def _wait_for_turn(self) -> str:
+        waiting = payloads.WaitInput(self.ref, self._overlap)
+        if workflow.patched("stepwire.queue-by-signal"):
+            return await check_when_woken(
+                lambda: uninterrupted(run_locally(payloads.CHECK_TURN, waiting)),
+                fallback=_QUEUE_FALLBACK,
+            )
+        verdict: str = await workflow.execute_activity(
+            payloads.WAIT,
+            waiting,
+            start_to_close_timeout=timedelta(days=1),
+            heartbeat_timeout=timedelta(seconds=10),
+            retry_policy=_UNTIL_IT_WORKS,
+        )
+        return verdict
 
     async def _close(
         self, ending: Literal["complete", "suspend", "cancelled", "error"], error: str | None = None
@@ -249,8 +262,8 @@ class WorkflowRun:
                 return
             if not (is_run_cancelled(error) or is_cancelled_exception(error)):
                 rank = attempt_rank(workflow.now())
-                sealing = payloads.FailStepInput(self.ref, self._step_id(activity_id), rank)
-                self._seals.append(run_locally(payloads.FAIL_STEP, sealing))
+                failing = payloads.FailStepInput(self.ref, self._step_id(activity_id), rank)
+                self._failing_steps.append(run_locally(payloads.FAIL_STEP, failing))
 
         if name not in self._keyed_activities and activity_id not in self._tool_activities:
             handle.add_done_callback(on_done)

@@ -3,6 +3,7 @@ import httpx
 from stepwire_temporal import Controls
 from stepwire_temporal.loop.findings import REQUEST
 from stepwire_temporal.testing.model import ToolCall
+from tests.faults.guarantees.support import polled
 
 APP = "tests.integration.investigations.app"
 REFUND = ToolCall("refund", {"order": "7"})
@@ -52,3 +53,27 @@ async def crash(stack):
 async def ended(client, run_id):
     await client.until(lambda: any(run.id == run_id and run.end for run in client.runs))
     return await client.wait(run_id)
+
+
+async def pending_activities(stack, workflow_id):
+    handle = (await stack.temporal_client()).get_workflow_handle(workflow_id)
+    pending = (await handle.describe()).raw_description.pending_activities
+    return [each.activity_type.name for each in pending]
+
+
+async def asleep(stack, workflow_id):
+    """Wait until a workflow has a timer and no activity. Gives the timer's length."""
+    handle = (await stack.temporal_client()).get_workflow_handle(workflow_id)
+
+    async def running_timer():
+        pause = None
+        for event in (await handle.fetch_history()).events:
+            if (kind := event.WhichOneof("attributes")) == "timer_started_event_attributes":
+                pause = event.timer_started_event_attributes.start_to_fire_timeout.ToTimedelta()
+            elif kind.startswith(("timer_", "workflow_execution_signaled")):
+                pause = None
+        return pause
+
+    pause = await polled(running_timer)
+    assert await pending_activities(stack, workflow_id) == []
+    return pause

@@ -7,7 +7,8 @@ import pytest
 from stepwire import GatewayError
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer
-from stepwire.wire.identity import child_run_id, tether_id
+from stepwire.wire.identity import child_run_id
+from stepwire_temporal.loop.children.status import supervisor_id
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall, Usage
 from tests.integration.investigations.support import (
     APP,
@@ -271,15 +272,15 @@ async def test_no_ending_of_a_parent_leaves_an_orphan(stack):
         await (handle.terminate() if how == "terminated" else client.cancel())
         await request.wait_for_disconnect()
         assert await statuses_of_children(stack, client) == ["cancelled"]
-        tether = await history_events(stack, tether_id(cards(client)[0]["session"]))
-        assert tether[-1] == "WORKFLOW_EXECUTION_COMPLETED"
+        supervisor = await history_events(stack, supervisor_id(cards(client)[0]["session"]))
+        assert supervisor[-1] == "WORKFLOW_EXECUTION_COMPLETED"
 
     await asyncio.gather(
         end("terminated", "Waiting."), end("idle", "Waiting."), end("suspended", REFUND)
     )
 
 
-async def test_a_parent_hears_of_a_child_or_a_tether_that_is_terminated(stack, journal):
+async def test_a_parent_hears_of_a_child_or_a_supervisor_that_is_terminated(stack, journal):
     parent = stack.model.on("Go", [give("ask", "Dig"), give("ask", "Dig")], "Oh dear.")
     stack.model.on("Dig", hold("never"))
     temporal, client = await stack.temporal_client(), await stack.client()
@@ -288,13 +289,13 @@ async def test_a_parent_hears_of_a_child_or_a_tether_that_is_terminated(stack, j
     first, second = (card["session"] for card in cards(client))
 
     await temporal.get_workflow_handle(child_run_id(first)).terminate()
-    await temporal.get_workflow_handle(tether_id(second)).terminate()
+    await temporal.get_workflow_handle(supervisor_id(second)).terminate()
     await client.wait(run_id)
 
-    of_child, of_tether = parent.requests[1].tool_results
+    of_child, of_supervisor = parent.requests[1].tool_results
     assert of_child == "Error: It failed: The workflow was terminated."
-    # A tether's end cancels its child, and the parent may hear of either first.
-    assert of_tether in ("Error: It failed: Its workflow is gone.", "It was cancelled.")
+    # A supervisor's end cancels its child, and the parent may hear of either first.
+    assert of_supervisor in ("Error: It failed: Its workflow is gone.", "It was cancelled.")
     assert await statuses_of_children(stack, client) == ["error", "cancelled"]
 
 

@@ -19,16 +19,16 @@ from stepwire_temporal.loop.children.status import (
     cards,
     left_unreported,
     outcome_of,
+    progress_of,
     show,
     supervisor_id,
     unreported,
 )
 from stepwire_temporal.loop.inputs import MAX_TEXT_LENGTH, post_once
 from stepwire_temporal.loop.payloads import Admission
-from stepwire_temporal.runs.activity import current_run
-from stepwire_temporal.runs.recovery import ending_of
+from stepwire_temporal.runs.activity import current_run, open_session
+from stepwire_temporal.runs.recovery import ending_of, wait_recovering
 
-_TENDING_INTERVAL = 3.0
 _STARTED = (
     "It is running in the background. Its result will arrive as a message. Carry on with other "
     "work, or end your reply to wait for it."
@@ -37,20 +37,20 @@ _STARTED = (
 
 @activity.defn(name=payloads.RESERVE_CHILDREN)
 async def reserve_children(admission: Admission) -> dict[str, str]:
-    """Give a card to each call that there is room for. Returns their sessions, by call id."""
+    """Show a child for each call, up to the limit. Returns their sessions, by call id."""
     async with current_run() as run:
         run.check()
         await run.refresh()  # an earlier attempt may have been at work
         known = cards(run.record)
         for call in admission.calls:
-            running = sum(card.status == "running" for card in known.values())
+            running = sum(child.status == "running" for child in known.values())
             if call.id not in known and running < admission.max_children:
-                known[call.id] = card = ChildStatus(
+                known[call.id] = child = ChildStatus(
                     f"{call.name}-{len(known) + 1}",
                     child_session(run.session_name, run.record.openings[0].run_id, call.id),
                     background=call.name in admission.background,
                 )
-                await show(run, call.id, card)
+                await show(run, call.id, child)
         return {call.id: known[call.id].session for call in admission.calls if call.id in known}
 
 
@@ -59,16 +59,16 @@ async def await_child(call: ToolCall) -> None:
     """The step of a call that starts a child. It is always safe to repeat."""
     async with current_run() as run, run.step(label=call.name, call_id=call.id) as step:
         await run.refresh()
-        if (card := cards(run.record).get(call.id)) is None:
+        if (child := cards(run.record).get(call.id)) is None:
             problem = "Too many children are running. Wait for one to finish, or stop one."
             raise ApplicationError(problem, non_retryable=True)
-        output: object = {"child": card.name, "status": _STARTED}
-        if not card.background:
+        output: object = {"child": child.name, "status": _STARTED}
+        if not child.background:
             await wait_on_children(run, lambda: cards(run.record)[call.id].status != "running")
             run.check()  # after an abort, the child's words so far are no result
-            card = cards(run.record)[call.id]
-            output = await outcome_of(card)
-            if card.status == "error":
+            child = cards(run.record)[call.id]
+            output = await outcome_of(child)
+            if child.status == "error":
                 raise ApplicationError(output, non_retryable=True)
         step.write({"type": "tool-output-available", "toolCallId": call.id, "output": output})
 
@@ -79,7 +79,7 @@ async def await_any_child() -> None:
     async with current_run() as run:
 
         def has_news() -> bool:
-            statuses = {card.status for card in unreported(run).values()}
+            statuses = {child.status for child in unreported(run).values()}
             return statuses != {"running"} or bool(run.record.transcript.pending_steers)
 
         await wait_on_children(run, has_news)
@@ -105,39 +105,53 @@ async def publish_call(name: str) -> ToolCall:
 
 async def collect(run: AgentRun) -> None:
     """Hand over each ended child's outcome as a steer, which the prompt takes in exactly once."""
-    for card in left_unreported(run):  # each branch that follows needs a report of its own
-        await _report(run, card, f"{card.report_id}-{run.record.openings[0].run_id}")
-    for card in unreported(run).values():
-        if card.status != "running":
-            await _report(run, card, card.report_id)
+    await _catch_up_after_suspension(run)
+    for child in left_unreported(run):  # each branch that follows needs a report of its own
+        await _report(run, child, f"{child.report_id}-{run.record.openings[0].run_id}")
+    for child in unreported(run).values():
+        if child.status != "running":
+            await _report(run, child, child.report_id)
 
 
-async def _report(run: AgentRun, card: ChildStatus, message_id: str) -> None:
-    text = await outcome_of(card)
+async def _report(run: AgentRun, child: ChildStatus, message_id: str) -> None:
+    text = await outcome_of(child)
     if (excess := len(text) - MAX_TEXT_LENGTH) > 0:
         text = f"{text[:MAX_TEXT_LENGTH]}\n[Cut: {excess:,} more characters.]"
-    text = f"[Report from {card.name}, not from the user]\n{text}"
+    text = f"[Report from {child.name}, not from the user]\n{text}"
     await post_once(run.feed, message_id, text, run_id=run.id)
 
 
 async def wait_on_children(run: AgentRun, condition: Callable[[], bool]) -> None:
-    """Wait for `condition` or an abort. Meanwhile, write off any child whose tether is gone."""
+    """Wait for `condition` or an abort. Meanwhile, fail any child whose supervisor is gone."""
+
+    async def recover() -> None:
+        await _catch_up_after_suspension(run)
+        await asyncio.gather(*(_fail_if_lost(run, *each) for each in _running(run).items()))
+
     async with run.abort_signal.interrupting():
-        while not await run.feed.until(condition, _TENDING_INTERVAL):
-            await asyncio.gather(
-                *(
-                    _write_off_if_lost(run, call_id, card)
-                    for call_id, card in cards(run.record).items()
-                    if card.status == "running"
-                )
-            )
+        await wait_recovering(run.feed, condition, recover)
 
 
-async def _write_off_if_lost(run: AgentRun, call_id: str, card: ChildStatus) -> None:
+def _running(run: AgentRun) -> dict[str, ChildStatus]:
+    return {key: child for key, child in cards(run.record).items() if child.status == "running"}
+
+
+async def _catch_up_after_suspension(run: AgentRun) -> None:
+    """Show which children ended while their supervisors slept, without waiting for them to wake."""
+    if len(run.record.openings) > 1:
+        for call_id, child in _running(run).items():
+            async with open_session(child.session) as feed:
+                current = progress_of(child, feed)
+            if current.status != "running":
+                with suppress(Refused):
+                    await show(run, call_id, current)
+
+
+async def _fail_if_lost(run: AgentRun, call_id: str, child: ChildStatus) -> None:
     since = run.record.openings[-1].timestamp
-    if await ending_of(activity.client(), supervisor_id(card.session), since):
+    if await ending_of(activity.client(), supervisor_id(child.session), since):
         await run.refresh()
-        if cards(run.record)[call_id].status == "running":
+        if call_id in _running(run):
             with suppress(Refused):
-                lost = replace(card, status="error", latest="Its workflow is gone.")
+                lost = replace(child, status="error", latest="Its workflow is gone.")
                 await show(run, call_id, lost)

@@ -1,7 +1,7 @@
 """A run's children, as its log records them. So they outlast continue-as-new and suspension."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import dropwhile
 from typing import Literal
 
@@ -9,11 +9,12 @@ from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.feeds.files import load_prompt
+from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Output
 from stepwire.wire.identity import child_run_id
 from stepwire_temporal.runs.activity import open_session
 
-_KIND = "data-child"
+_CHILD_PART = "data-child"
 
 Status = Literal["running", "complete", "stopped", "cancelled", "error"]
 
@@ -38,16 +39,16 @@ class ChildStatus:
 
 def cards(run: Run) -> dict[str, ChildStatus]:
     """Each child, by the id of the call that started it."""
-    return _cards_in(run.transcript.drafts.values())
+    return _children_in(run.transcript.drafts.values())
 
 
-def _cards_in(drafts: Iterable[Draft]) -> dict[str, ChildStatus]:
+def _children_in(drafts: Iterable[Draft]) -> dict[str, ChildStatus]:
     return {
         slot.part["id"]: ChildStatus(**slot.part["data"])
         for draft in drafts
         if draft.role == "assistant"
         for slot in draft.slots
-        if slot.part["type"] == _KIND
+        if slot.part["type"] == _CHILD_PART
     }
 
 
@@ -56,11 +57,11 @@ def unreported(run: AgentRun) -> dict[str, ChildStatus]:
     calls = run.open_state.calls if run.open_state else {}
     shown = {draft.id for draft in run.record.drafts}  # not their keys, which a fork changes
     return {
-        call_id: card
-        for call_id, card in cards(run.record).items()
-        if card.report_id not in shown
+        call_id: child
+        for call_id, child in cards(run.record).items()
+        if child.report_id not in shown
         and call_id in calls
-        and (card.background or not calls[call_id].result_by)
+        and (child.background or not calls[call_id].result_by)
     }
 
 
@@ -77,37 +78,49 @@ def left_unreported(run: AgentRun) -> list[ChildStatus]:
         shown += (draft.id for draft in drafts)
         if record.end:
             left[:0] = (
-                card
-                for card in _cards_in(drafts).values()
-                if card.background and not any(key.startswith(card.report_id) for key in shown)
+                child
+                for child in _children_in(drafts).values()
+                if child.background and not any(key.startswith(child.report_id) for key in shown)
             )
     return left
 
 
-async def show(run: AgentRun, call_id: str, card: ChildStatus) -> None:
-    """Outside any step, since a child outlives the step that started it."""
+def progress_of(child: ChildStatus, feed: SavedFeed) -> ChildStatus:
+    """A child's status, brought up to date from the child's own session."""
+    if (run := feed.conversation.runs_by_id.get(child_run_id(feed.name))) is None:
+        return child
+    steps = list(run.work_steps.values())
+    label = steps[-1][0].start.label if steps else None
+    child = replace(child, steps=len(steps), latest=run.error or label or "")
+    if run.end is None:
+        return child
+    return replace(child, status="stopped" if run.stopping else run.end.reason)
+
+
+async def show(run: AgentRun, call_id: str, child: ChildStatus) -> None:
+    """Publish a child's status, outside any step: a child outlives the step that started it."""
     output = run.event(
         Output,
         message_id=run.record.transcript.calls[call_id].draft.key,
-        codec={"kind": _KIND, "id": call_id},
-        data=asdict(card),
+        codec={"kind": _CHILD_PART, "id": call_id},
+        data=asdict(child),
     )
     await run.feed.publish(output)
 
 
-async def outcome_of(card: ChildStatus) -> str:
+async def outcome_of(child: ChildStatus) -> str:
     """What came of a child that has ended, or whose parent has, for the parent's model."""
-    if card.status == "error":
-        return f"It failed: {card.latest}"
-    async with open_session(card.session) as feed:
-        child = feed.conversation.runs_by_id.get(child_run_id(card.session))
-        if child and child.end and child.stopping:
-            return f"It was stopped. {child.stop_reason}\n\n{child.findings or ''}".strip()
-        if child and child.error:
-            return f"It failed: {child.error}"
-        if child is None or child.status != "complete":
+    if child.status == "error":
+        return f"It failed: {child.latest}"
+    async with open_session(child.session) as feed:
+        run = feed.conversation.runs_by_id.get(child_run_id(child.session))
+        if run and run.end and run.stopping:
+            return f"It was stopped. {run.stop_reason}\n\n{run.findings or ''}".strip()
+        if run and run.error:
+            return f"It failed: {run.error}"
+        if run is None or run.status != "complete":
             return "It was cancelled."
-        messages = await load_prompt(feed, child.drafts)
+        messages = await load_prompt(feed, run.drafts)
     said = [message["content"] for message in messages if message["role"] != "user"]
     return (said[-1] if said else None) or "It gave no answer."
 

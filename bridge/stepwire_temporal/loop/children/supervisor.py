@@ -1,53 +1,56 @@
 """The workflow that ties a child to its parent's run, and its activities."""
 
-import asyncio
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from uuid import uuid4
 
 from temporalio import activity, workflow
 from temporalio.exceptions import ChildWorkflowError
 
 from stepwire.errors import Refused, RunClosed
 from stepwire.fold.conversation import Update
-from stepwire.fold.run import AUDIT_STEP_PREFIX, Run
+from stepwire.fold.run import Run
 from stepwire.sessions.agent.run import AgentRun, asker_of
 from stepwire.sessions.feeds.files import resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed
-from stepwire.wire.events import Cancel, Output
+from stepwire.wire.events import Output
 from stepwire.wire.identity import child_run_id
 from stepwire.wire.message import json_text
 from stepwire.wire.references import file_for
 from stepwire_temporal.loop import payloads, requests
-from stepwire_temporal.loop.children.status import ChildStatus, cards, show
+from stepwire_temporal.loop.children.status import cards, progress_of, show
 from stepwire_temporal.loop.inputs import post_once
 from stepwire_temporal.loop.payloads import AgentInput
 from stepwire_temporal.runs.activity import is_over, long_wait_options, open_session
-from stepwire_temporal.runs.recovery import cancel_workflow, ending_of, recover_run
-from stepwire_temporal.runs.starter import WorkflowStarter
+from stepwire_temporal.runs.recovery import cancel_run, ending_of, recover_run, wait_recovering
+from stepwire_temporal.runs.waiting import Waiter, check_when_woken
 from stepwire_temporal.runs.workflow import run_locally
 
 SEND_TASK = "stepwire.child.brief"
 SUPERVISE_CHILD = "stepwire.child.attend"
 
 _PROGRESS_INTERVAL = 0.2
-_TENDING_INTERVAL = 3.0
-_CANCEL_GRACE = 0.5
 
 
 @dataclass(frozen=True)
 class Delegation:
+    """One call of a parent's, and the child that carries it out."""
+
     parent_session: str
     parent_run_id: str
     call_id: str
     assignment: AgentInput
     """The child's, but for its input, which is not published yet."""
     heartbeat_timeout: float
+    pauses: bool = False
+    """Whether the workflow can sleep while the parent is suspended. An older history's cannot."""
 
 
 @workflow.defn(name="stepwire.tether")
 class ChildSupervisorWorkflow:
-    """It is apart from the child so that the parent hears even of a child that is terminated."""
+    """Starts a child, shows its progress to the parent, and cancels it when the parent ends.
+
+    It is apart from the child so that the parent hears even of a child that is terminated.
+    """
 
     @workflow.run
     async def run(self, delegation: Delegation) -> None:
@@ -59,10 +62,17 @@ class ChildSupervisorWorkflow:
             id=child_run_id(assignment.session_name),
             parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         )
-        await workflow.execute_activity(
-            SUPERVISE_CHILD, delegation, **long_wait_options(delegation.heartbeat_timeout)
-        )
-        with suppress(ChildWorkflowError):  # its card tells of that
+        options = long_wait_options(delegation.heartbeat_timeout)
+        if workflow.patched("stepwire.supervisor-by-signal"):
+            pausing = replace(delegation, pauses=True)
+
+            async def is_done() -> bool:
+                return not await workflow.execute_activity(SUPERVISE_CHILD, pausing, **options)
+
+            await check_when_woken(is_done)
+        else:
+            await workflow.execute_activity(SUPERVISE_CHILD, delegation, **options)
+        with suppress(ChildWorkflowError):  # its status tells of that
             await child
 
 
@@ -87,91 +97,85 @@ async def send_task(delegation: Delegation) -> str:
 
 
 @activity.defn(name=SUPERVISE_CHILD)
-async def supervise_child(delegation: Delegation) -> None:
+async def supervise_child(delegation: Delegation) -> bool:
+    """Returns True if the parent is suspended, and the workflow is to sleep until it is not."""
     async with (
         open_session(delegation.parent_session) as parent,
         open_session(delegation.assignment.session_name) as child,
     ):
-        await _Supervision(delegation, parent, child).see_through()
+        return await _Supervision(delegation, parent, child).run()
 
 
 class _Supervision:
-    """Reads everything from the two logs, so a retry picks up wherever things stand."""
+    """One attempt at `supervise_child`. It reads all from the two logs, so any other can go on."""
 
     def __init__(self, delegation: Delegation, parent: SavedFeed, child: SavedFeed) -> None:
         self._delegation = delegation
         self._parent = parent
         self._child = child
         self._child_id = child_run_id(child.name)
-        self._starter = WorkflowStarter(activity.client(), "", "")
-        self._changed = asyncio.Event()
+        self._temporal = activity.client()
+        self._changed = False
         self._lost: str | None = None
 
-    async def see_through(self) -> None:
-        parent, delegation = self._parent, self._delegation
+    async def run(self) -> bool:
+        parent, run_id = self._parent, self._delegation.parent_run_id
         with parent.listening(self._notice), self._child.listening(self._notice):
-            while not is_over(parent, delegation.parent_run_id):
-                self._changed.clear()
-                run = parent.conversation.runs_by_id[delegation.parent_run_id]
+            while not is_over(parent, run_id):
+                self._changed = False
+                run = parent.conversation.runs_by_id[run_id]
                 if run.cancel_requested:
                     break
                 if await self._show_progress(run) != "running":
-                    return
+                    return False
+                if run.status == "suspended" and self._delegation.pauses:
+                    await recover_run(self._temporal, parent, run_id)
+                    if await Waiter(run_id, on_resume=True).register(parent):
+                        return True
+                    continue
                 if reason := run.stop_reason:
                     await self._pass_on_stop(reason)
-                await self._pause()
-        await self._cancel_child()
+                await self._child.until(self._has_ended, _PROGRESS_INTERVAL)
+                await wait_recovering(self._child, lambda: self._changed, self._recover_child)
+        if not self._has_ended():
+            await cancel_run(self._temporal, self._child, self._child_id)
+        return False
 
     @property
-    def _run(self) -> Run | None:
+    def _child_run(self) -> Run | None:
         return self._child.conversation.runs_by_id.get(self._child_id)
+
+    def _has_ended(self) -> bool:
+        return bool(self._child_run and self._child_run.end)
 
     def _notice(self, update: Update | None) -> None:
         if update and not isinstance(update.event, Output):
-            self._changed.set()
+            self._changed = True
+            self._child.wake()
 
-    async def _pause(self) -> None:
-        await self._child.until(lambda: self._run and self._run.end, _PROGRESS_INTERVAL)
-        try:
-            async with asyncio.timeout(_TENDING_INTERVAL):
-                await self._changed.wait()
-        except TimeoutError:
-            if self._run:
-                await recover_run(self._starter, self._child, self._child_id)
-            elif ending := await ending_of(self._starter.temporal, self._child_id, 0):
-                await self._child.refresh()
-                self._lost = ending[1] or "It was cancelled before it began."
+    async def _recover_child(self) -> None:
+        self._changed = True  # so that a stop that went unanswered is passed on again
+        if self._child_run:
+            await recover_run(self._temporal, self._child, self._child_id)
+        elif ending := await ending_of(self._temporal, self._child_id, 0):
+            await self._child.refresh()
+            self._lost = ending[1] or "It was cancelled before it began."
 
     async def _show_progress(self, parent: Run) -> str:
-        """Returns the status that the card now shows. A suspended run takes no output."""
+        """Returns the status that the parent now shows. A suspended run takes no output."""
         call_id = self._delegation.call_id
         shown = cards(parent)[call_id]
-        if parent.status == "active" and (card := self._card(shown)) != shown:
+        current = progress_of(shown, self._child)
+        if self._lost and not self._child_run:
+            current = replace(shown, status="error", latest=self._lost)
+        if parent.status == "active" and current != shown:
+            run = AgentRun(self._parent, parent.id, parent.invocation_id)
             with suppress(Refused):
-                await show(AgentRun(self._parent, parent.id, parent.invocation_id), call_id, card)
-                return card.status
+                await show(run, call_id, current)
+                return current.status
         return shown.status
 
-    def _card(self, card: ChildStatus) -> ChildStatus:
-        if (run := self._run) is None:
-            return replace(card, status="error", latest=self._lost) if self._lost else card
-        steps = [tries for key, tries in run.steps.items() if not key.startswith(AUDIT_STEP_PREFIX)]
-        label = steps[-1][0].start.label if steps else None
-        card = replace(card, steps=len(steps), latest=run.error or label or "")
-        if run.end is None:
-            return card
-        return replace(card, status="stopped" if run.stopping else run.end.reason)
-
     async def _pass_on_stop(self, reason: str) -> None:
-        if self._run and not self._run.stopping:
+        if self._child_run and not self._child_run.stopping:
             with suppress(Refused, requests.Unanswered):
-                await requests.stop(self._starter.temporal, self._child, reason)
-
-    async def _cancel_child(self) -> None:
-        def has_ended() -> object:
-            return self._run and self._run.end
-
-        if not has_ended():
-            await self._child.publish(Cancel(event_id=str(uuid4()), run_id=self._child_id))
-            if not await self._child.until(has_ended, _CANCEL_GRACE):
-                await cancel_workflow(self._starter.temporal, self._child_id)
+                await requests.stop(self._temporal, self._child, reason)
