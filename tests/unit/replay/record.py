@@ -1,8 +1,11 @@
-"""`make histories`: take every path once, and store the history of each workflow that ran."""
+"""`make histories`: take each path that has no recording, and store its workflows' histories.
+
+A recording stands for histories that users have in flight, so it is never made again. When a
+workflow gains a patch, add a path that takes it.
+"""
 
 import json
 import re
-import shutil
 from collections import Counter
 from datetime import timedelta
 
@@ -10,8 +13,18 @@ import pytest
 from temporalio.client import ScheduleSpec, WorkflowExecutionStatus
 
 from stepwire_temporal import Resident
+from stepwire_temporal.loop.children.status import supervisor_id
 from stepwire_temporal.testing.model import Hang, HttpError, ToolCall
-from tests.integration.investigations.support import APP, REFUND, controls, ended, hold, on_stop
+from tests.integration.investigations.support import (
+    APP,
+    REFUND,
+    asleep,
+    cards,
+    controls,
+    ended,
+    hold,
+    on_stop,
+)
 from tests.support import calls, texts
 from tests.unit.replay.histories import DIRECTORY
 
@@ -124,14 +137,40 @@ async def graph(stack, client, journal):
     await ended(client, run.id)
 
 
+async def queue_by_signal(stack, client, journal):
+    first = await hanging(stack, client)
+    queued = await client.send("Next")
+    await client.until(lambda: len(client.runs) == 2)
+    handle = (await stack.temporal_client()).get_workflow_handle(queued)
+    async for event in handle.fetch_history_events(wait_new_event=True):
+        if event.HasField("timer_fired_event_attributes"):
+            break
+    await asleep(stack, queued)
+    await client.cancel(first.id)
+    await client.wait(queued)
+
+
+async def suspension_by_signal(stack, client, journal):
+    stack.model.on("Dig", hold("dig"), "Gold.")
+    started = [ToolCall("measure"), ToolCall("start", {"task": "Dig"})]
+    run = await play(stack, client, started, REFUND, "Waiting.")
+    await asleep(stack, supervisor_id(cards(client)[0]["session"]))
+    await client.approve(calls(client)[-1]["toolCallId"])
+    await client.until(lambda: "Waiting." in texts(client))
+    journal.open("dig")
+    await ended(client, run.id)
+
+
 APPS = {continue_as_new: f"{APP}:restless", graph: "tests.integration.langgraph.apps:assistant"}
 PATHS = [
     *[plain, tools, failure, approval, cancel, workflow_cancel, terminate],
     *[steer, stop, stop_without_model, resource, children, continue_as_new, resident, graph],
+    *[queue_by_signal, suspension_by_signal],
 ]
+UNRECORDED = [path for path in PATHS if not (DIRECTORY / path.__name__).exists()]
 
 
-@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.__name__)
+@pytest.mark.parametrize("path", UNRECORDED, ids=lambda path: path.__name__)
 async def test_record(start_stack, journal, path):
     stack = await start_stack(APPS.get(path, f"{APP}:agent"))
     client = await stack.client()
@@ -150,8 +189,7 @@ async def test_record(start_stack, journal, path):
 
     assert histories
     directory, counts = DIRECTORY / path.__name__, Counter()
-    shutil.rmtree(directory, ignore_errors=True)
-    directory.mkdir(parents=True)
+    directory.mkdir()  # fails rather than overwrite
     for workflow_type, history in histories.values():
         name = re.sub(r"^stepwire\.", "", workflow_type)
         counts[name] += 1

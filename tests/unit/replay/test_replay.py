@@ -1,7 +1,9 @@
 """Today's workflows replay recorded histories, so a deploy does not strand runs in flight.
 
-If this fails, guard the change with `workflow.patched`. `make histories` records anew.
+If this fails, guard the change with `workflow.patched`. Never record a history again.
 """
+
+from hashlib import sha256
 
 from temporalio.worker import Replayer
 
@@ -14,6 +16,10 @@ from tests.unit.replay.histories import DIRECTORY, load
 APP = as_app(Agent("openai/scripted"))
 WORKFLOWS = [APP.workflow, *APP.workflows, GraphWorkflow]
 PATHS = sorted(DIRECTORY.glob("*/*.json"))
+RELEASED = [
+    *["plain", "tools", "failure", "approval", "cancel", "workflow_cancel", "terminate", "steer"],
+    *["stop", "stop_without_model", "resource", "children", "continue_as_new", "resident", "graph"],
+]
 
 
 async def failures(histories):
@@ -31,6 +37,14 @@ async def test_every_recorded_history_replays():
     outcomes = zip(PATHS, await failures(map(load, PATHS)), strict=True)
 
     assert {str(path.relative_to(DIRECTORY)): error for path, error in outcomes if error} == {}
+
+
+def test_the_released_histories_are_as_they_were_recorded():
+    released = [path for path in PATHS if path.parent.name in RELEASED]
+
+    digest = sha256(b"".join(path.read_bytes() for path in released)).hexdigest()
+
+    assert digest == "0795d31af3b7680308bd3b4a62f0d7bdee639981cd0abe2eb0a537f081069c8b"
 
 
 def test_every_workflow_type_has_a_history():

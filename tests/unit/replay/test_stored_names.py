@@ -3,16 +3,21 @@
 Replay runs no activity, so it would pass with an activity or a payload's field renamed.
 """
 
+import ast
 import dataclasses
+import functools
 import json
 import logging
 import pkgutil
+from pathlib import Path
 from typing import get_args, get_type_hints
 
 import pytest
 from langgraph.graph import START, MessagesState, StateGraph
 from temporalio import activity, workflow
 
+import stepwire
+import stepwire_temporal
 from stepwire.fold.prompt import chat_messages
 from stepwire.fold.transcript import Draft
 from stepwire.wire.events import Output
@@ -23,23 +28,49 @@ from tests.unit.replay.histories import DIRECTORY
 
 RELEASED = json.loads((DIRECTORY.parent / "formats" / "workflow-names-1.json").read_text())
 
+# Each is a constant of some module, under whatever name.
 CONSTANTS = {
-    "stepwire_temporal.runs.context:HEADER": "stepwire",
-    "stepwire_temporal.runs.context:SUBJECT_HEADER": "stepwire-subject",
-    "stepwire_temporal.runs.apps:APP_KEY": "stepwire.app",
-    "stepwire_temporal.loop.requests:STOP_RECORD": "stop",
-    "stepwire_temporal.gateway.auth:THREAD_RECORD": "thread",
-    "stepwire_temporal.gateway.threads.thread:RUN_RECORD": "thread.run",
-    "stepwire_temporal.loop.resident:KIND": "news",
-    "stepwire_temporal.loop.resources:_SHELF": ("stepwire:leases", "resource"),
-    "stepwire_temporal.sandbox.shell:_LAST_GUEST": "sandbox.shell",
-    "stepwire_temporal.adapters.langgraph.store:_CLAIM": "graph.claim",
-    "stepwire_temporal.adapters.langgraph.store:_HEAD": "graph.head",
-    "stepwire_temporal.adapters.langgraph.store:_STATE": "graph.state",
-    "stepwire_temporal.adapters.langgraph.store:_RESULT": "graph.result",
-    "stepwire_temporal.adapters.langgraph.store:_STATEFUL": "graph.stateful",
-    "stepwire_temporal.adapters.langgraph.store:_RECORDS_OF": "graph.records.",
+    "the header that names a run": "stepwire",
+    "the header that names a subject": "stepwire-subject",
+    "the memo and header that name an app": "stepwire.app",
+    "the workflow that locks a task queue": "stepwire.queue-lock",
+    "the signal that wakes a waiting workflow": "stepwire.wake",
+    "the activity that checks a queued run's turn": "stepwire.run.check_turn",
+    "the activity that checks a resource's run": "stepwire.resource.check",
+    "the place of waiters' records": "stepwire:waiters:",
+    "the place and kind of resources' handles": ("stepwire:leases", "resource"),
+    "the kind of a thread's record": "thread",
+    "the kind of a thread run's record": "thread.run",
+    "the kind of a resident's news": "news",
+    "the kind of a shell's record": "sandbox.shell",
+    "the place of a ledger's own records": "stepwire:ledger",
+    "the kind of a ledger's id": "id",
+    "the kind of a ledger's place in the deletions": "deletions",
+    "the prefix of a ledger's channels": "stepwire:ledger:",
+    "the channel of deletions": "stepwire:ledger:deletions",
+    "the message that announces a deletion": "stepwire-deleted",
+    "the message that names the ledger in use": "stepwire-ledger",
 }
+# Both folds know stored runs and calls by these sentences.
+SENTENCES = {
+    "BUSY": "Another reply is in progress. Send this again when it has finished.",
+    "NOT_RUN": "Not run: the reply ended before this call was made.",
+}
+
+
+@functools.cache
+def constants():
+    """The name and value of each literal constant in the two packages, wherever it is defined."""
+    found = []
+    for package in (stepwire, stepwire_temporal):
+        for path in Path(package.__file__).parent.rglob("*.py"):
+            for node in ast.parse(path.read_text()).body:
+                match node:
+                    case ast.Assign([ast.Tuple(names)], ast.Tuple(values)):
+                        found += zip(names, values, strict=True)
+                    case ast.Assign([name], value):
+                        found.append((name, value))
+    return {(ast.unparse(name), ast.unparse(value)) for name, value in found}
 
 
 def fields_of(kind, path):
@@ -109,9 +140,20 @@ def test_a_field_that_released_payloads_lack_has_a_default():
     assert required == []
 
 
-@pytest.mark.parametrize(("name", "value"), CONSTANTS.items())
-def test_headers_and_record_kinds_keep_their_values(name, value):
-    assert pkgutil.resolve_name(name) == value
+def test_headers_channels_and_record_kinds_keep_their_values():
+    values = {value for _, value in constants()}
+
+    assert [what for what, value in CONSTANTS.items() if repr(value) not in values] == []
+    assert ("STOP_RECORD", "'stop'") in constants()  # by name, since an update has this value too
+    assert ("KEY_MARK", "(OWN_SESSION, 'key', 'mark')") in constants()
+
+
+@pytest.mark.parametrize(("name", "sentence"), SENTENCES.items())
+def test_the_sentences_that_the_folds_match_keep_their_words(name, sentence):
+    sources = (Path(__file__).parents[3] / "client_js" / "src").rglob("*.ts")
+
+    assert (name, repr(sentence)) in constants()
+    assert any(f'const {name} = "{sentence}";' in path.read_text() for path in sources)
 
 
 def test_a_stored_calls_provider_fields_are_read_under_their_released_key():
