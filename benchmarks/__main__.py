@@ -10,7 +10,7 @@ import uvloop
 
 from benchmarks import results
 from benchmarks.figures import Effort, Figures
-from benchmarks.measures import growth, streams, turns
+from benchmarks.measures import growth, streams, turns, waits
 from benchmarks.report import PAGE, PLOT, with_tables
 from benchmarks.rig import Rig
 
@@ -28,10 +28,12 @@ MEASURES = {
         growth.length,
         growth.memory,
         growth.startup,
+        waits.suspensions,
+        waits.queue,
     )
 }
 _ALL = [name for name in MEASURES if name != "overhead"]  # `peer` includes it
-_LONGEST_MEASURE_SECONDS = 400
+_LONGEST_MEASURE_SECONDS = 600
 
 
 async def measure(name: str, effort: Effort) -> Figures:

@@ -111,6 +111,14 @@ class Rig:
         command = [*STEPWIRE, "serve", app, "--allow-anonymous", "--port", "PORT"]
         return Contender("stepwire", self.relay, await self._server("gateway", command), worker)
 
+    async def waiting(self) -> Contender:
+        """An agent that can suspend with a resource or a child."""
+        app, env = "benchmarks.servers.waiting_agent:agent", await self._model_env()
+        worker = await self._server("waiting worker", [*STEPWIRE, "worker", app], env)
+        command = [*STEPWIRE, "serve", app, "--allow-anonymous", "--port", "PORT"]
+        gateway = await self._server("waiting gateway", command)
+        return Contender("stepwire", self.relay, gateway, worker)
+
     async def peers(self) -> list[Contender]:
         """The stock TypeScript stack, once on each relay."""
         command = _module("memory_relay", "PORT")

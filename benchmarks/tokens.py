@@ -7,7 +7,7 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 now = time.monotonic_ns
@@ -34,6 +34,8 @@ class Script:
     """How many streams start and finish together, so that none is timed beside another's set-up."""
     tool: bool = False
     """Whether the model calls a tool before it replies."""
+    calls: Sequence[str] = ()
+    """The tools that it calls together in that one's place."""
 
 
 _barriers: dict[int, asyncio.Barrier] = {}

@@ -51,7 +51,9 @@ class _EmptyActivity(worker.ActivityInboundInterceptor):
             case agent_contracts.POLICY:  # only returns the agent's settings
                 return await super().execute_activity(input)
             case run_contracts.OPEN:
-                return run_contracts.Opened(run_contracts.RunRef("none", workflow_id, workflow_id))
+                return run_contracts.OpenRunResult(
+                    run_contracts.RunRef("none", workflow_id, workflow_id)
+                )
             case agent_contracts.INFER:
                 _began[workflow_id].append(now())
                 if workflow_id.startswith(EMPTY_WITH_TOOL) and len(_began[workflow_id]) == 1:
@@ -62,7 +64,7 @@ class _EmptyActivity(worker.ActivityInboundInterceptor):
                 _began[workflow_id].append(now())
             case run_contracts.CLOSE:
                 print(workflow_id, json.dumps(_began.pop(workflow_id)), flush=True)
-            case run_contracts.TEND:
+            case run_contracts.RECOVER:
                 return 0
         return None
 

@@ -32,10 +32,12 @@ async def _reply(messages: list[Any], requested_at: int, writer: asyncio.StreamW
     question = next(message for message in reversed(messages) if message["role"] == "user")
     script, last = Script(**orjson.loads(question["content"])), messages[-1]
     writer.write(_HEAD)
-    if script.tool and last is question:
-        function = {"name": "clock", "arguments": "{}"}
-        call = {"index": 0, "id": f"call_{requested_at}", "type": "function", "function": function}
-        writer.write(_chunk({"tool_calls": [call]}) + _chunk({}, "tool_calls"))
+    if (script.tool or script.calls) and last is question:
+        for index, name in enumerate(script.calls or ["clock"]):
+            call = {"index": index, "id": f"call_{requested_at}_{index}", "type": "function"}
+            call["function"] = {"name": name, "arguments": "{}"}
+            writer.write(_chunk({"tool_calls": [call]}))
+        writer.write(_chunk({}, "tool_calls"))
     else:
         tool_at = 0 if last is question else last["content"]
         facts = f"requested_at={requested_at} tool_at={tool_at} messages={len(messages)} "
