@@ -1,7 +1,9 @@
 """`App`: anything that can be served, and what it can do."""
 
+import subprocess
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
@@ -9,14 +11,19 @@ from importlib import metadata
 from typing import Any
 
 from temporalio.client import Client
-from temporalio.worker import PollerBehaviorSimpleMaximum, Worker, WorkerConfig
+from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
+from temporalio.worker import (
+    PollerBehaviorSimpleMaximum,
+    Worker,
+    WorkerConfig,
+    WorkerDeploymentConfig,
+)
 
 from stepwire.errors import ConfigurationError
 from stepwire.options import Name, checked
 from stepwire_temporal.access import Authorize as Authorize
 from stepwire_temporal.runs.apps import AppInterceptor, app_of_workflow, apps_of_workflows, is_ours
 from stepwire_temporal.runs.apps import workflow_name as workflow_name
-from stepwire_temporal.runs.builds import default_build_id, deployment
 from stepwire_temporal.runs.client import with_plugin
 from stepwire_temporal.runs.naming import AppIdentity, AppName, AppSource
 from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
@@ -166,3 +173,23 @@ def as_app(value: object) -> App:
 @cache
 def _installed_adapters() -> metadata.EntryPoints:
     return metadata.entry_points(group=_ADAPTERS)
+
+
+def default_build_id(module: str = "") -> str:
+    """The working directory's commit, or else the version of the package that holds `module`."""
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    packages = metadata.packages_distributions().get(module.partition(".")[0]) if module else None
+    package = packages[0] if packages else "stepwire"
+    return f"{package}-{metadata.version(package)}"
+
+
+def deployment(
+    task_queue: str, build_id: str, *, versioned: bool = False
+) -> WorkerDeploymentConfig:
+    """A deployment named after its queue. If `versioned`, a workflow stays on its first build."""
+    behavior = VersioningBehavior.PINNED if versioned else VersioningBehavior.UNSPECIFIED
+    # Temporal joins a deployment's name and its build id with a dot.
+    version = WorkerDeploymentVersion(task_queue.replace(".", "-"), build_id)
+    return WorkerDeploymentConfig(version, versioned, behavior)

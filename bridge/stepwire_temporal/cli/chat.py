@@ -1,13 +1,16 @@
 """`stepwire chat`: a conversation in the terminal."""
 
 import asyncio
+import os
 import re
 import secrets
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
+from prompt_toolkit import PromptSession
 from rich.console import Console
 from rich.text import Text
 
@@ -16,14 +19,23 @@ from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
-from stepwire_temporal.cli.display import Block, Display, Pipe, TaskSteps, blocks_of, describe_call
-from stepwire_temporal.cli.keyboard import keyboard
+from stepwire_temporal.cli.display import (
+    Block,
+    Display,
+    Pipe,
+    TaskSteps,
+    Viewer,
+    blocks_of,
+    describe_call,
+)
 from stepwire_temporal.cli.terminal import inert, one_line
-from stepwire_temporal.cli.viewer import Viewer
 
 _YES = re.compile(r"y(es)?[.!]?", re.IGNORECASE)
 _NO = re.compile(r"no?(?:[\s,.:!]+(.*))?", re.IGNORECASE | re.DOTALL)
 _HELP = "Ctrl-C stops a reply, Ctrl-D leaves. Also: /retry, /regenerate, /edit TEXT."
+
+Ask = Callable[[str], Awaitable[str]]
+"""Shows a prompt and gives the line that answers it. Raises EOFError when there are no more."""
 
 
 def run_chat(name: str | None, url: str, headers: Mapping[str, str]) -> None:
@@ -207,3 +219,39 @@ class Chat:
 
     def _print(self, text: str) -> None:
         self._console.print(Text(text, "bold"), soft_wrap=True)
+
+
+def keyboard() -> Ask:
+    return _typed() if sys.stdin.isatty() and sys.stdout.isatty() else _piped()
+
+
+def _typed() -> Ask:
+    session = PromptSession[str]()
+
+    async def ask(prompt: str) -> str:
+        try:
+            return await session.prompt_async(prompt, handle_sigint=False)
+        except KeyboardInterrupt:
+            raise EOFError from None
+
+    return ask
+
+
+def _piped() -> Ask:
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
+
+    def read() -> None:
+        # Not `sys.stdin`: the interpreter cannot exit while a thread is blocked on that.
+        with os.fdopen(os.dup(0), encoding="utf-8-sig", errors="replace") as source:
+            for line in source:
+                loop.call_soon_threadsafe(lines.put_nowait, line)
+        loop.call_soon_threadsafe(lines.put_nowait, "")
+
+    threading.Thread(target=read, daemon=True).start()
+
+    async def ask(prompt: str) -> str:
+        if not (line := await lines.get()):
+            raise EOFError
+        return line
+
+    return ask

@@ -1,31 +1,19 @@
-"""The commands. Each imports what it needs, so that `--help` is quick."""
+"""The commands and their options. Each imports what it needs, so that `--help` is quick."""
 
+import os
+import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option, Typer, confirm
 
-from stepwire_temporal.cli.options import (
-    APP_HELP,
-    DEFAULT_PORT,
-    DEFAULT_URL,
-    AppName,
-    GatewayOrKey,
-    HeaderLines,
-    Host,
-    Model,
-    MonitorPort,
-    Port,
-    Sandbox,
-    TaskQueue,
-    gateway_or_key,
-    parse_duration,
-    parse_headers,
-    parse_origin,
-)
 from stepwire_temporal.cli.running import announce, prepare, run_until_stopped, set_up_logging
 from stepwire_temporal.devtools.ports import LOOPBACK, http_url, listen
+
+DEFAULT_PORT = 8000
+DEFAULT_URL = http_url(LOOPBACK, DEFAULT_PORT)
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 OwnName = Annotated[
     str | None, Option("--name", metavar="NAME", help="A name for the app, in place of its own.")
@@ -38,6 +26,72 @@ commands = Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+
+
+def parse_duration(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise BadParameter(f"{text!r} is not a duration, like 90m, 72h or 30d.")
+    return timedelta(**{_UNITS[match[2]]: float(match[1])})
+
+
+def parse_origin(url: str) -> str:
+    """The origin of the page at `url`, as a browser would spell it."""
+    match = re.fullmatch(
+        r"(https?)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?#].*)?", url.strip().lower()
+    )
+    if not match:
+        raise BadParameter(f"{url!r} is not a page's address, like http://localhost:5173.")
+    scheme, host, port = match[1], match[2], match[3] or ""
+    return f"{scheme}://{host}{port}".removesuffix(":443" if scheme == "https" else ":80")
+
+
+APP_HELP = "An Agent or App, as module:attribute or file.py:attribute."
+AppName = Annotated[str, Argument(metavar="APP", help=APP_HELP)]
+Port = Annotated[int, Option(min=1, max=65535, metavar="PORT", help="The port to listen on.")]
+Host = Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")]
+Model = Annotated[
+    str | None, Option(metavar="NAME", help="A litellm model, in place of the agent's own.")
+]
+TaskQueue = Annotated[
+    str | None, Option(metavar="NAME", help="A task queue, in place of the app's own.")
+]
+MonitorPort = Annotated[
+    int | None,
+    Option(min=1, max=65535, metavar="PORT", help="Serve /metrics, /healthz and /readyz here."),
+]
+Sandbox = Annotated[
+    Path | None, Option(metavar="POLICY", help="Run APP, a graph, confined by this TOML file.")
+]
+GatewayOrKey = Annotated[
+    str | None,
+    Option(help=f"The gateway. By default, the key in the environment, or else {DEFAULT_URL}."),
+]
+HeaderLines = Annotated[
+    list[str] | None,
+    Option(
+        "--header",
+        "-H",
+        metavar="LINE",
+        help="'Name: value', sent to the gateway. May be repeated.",
+    ),
+]
+
+
+def gateway_or_key(url: str | None) -> str | None:
+    has_key = os.environ.get("STEPWIRE_KEY") or os.environ.get("ABLY_API_KEY")
+    return url or (None if has_key else DEFAULT_URL)
+
+
+def parse_headers(lines: list[str] | None) -> dict[str, str]:
+    headers = {}
+    for line in lines or []:
+        match = re.fullmatch(r"([\w-]+) *:([ -~]*)", line.strip(), re.ASCII)
+        if not match:
+            # The line itself may hold a secret.
+            raise BadParameter("write it as 'Name: value', in ASCII.", param_hint="--header")
+        headers[match[1]] = match[2].strip()
+    return headers
 
 
 @commands.command()
@@ -124,9 +178,9 @@ def worker(
     """Run a Temporal worker for APP."""
     prepare()
     from stepwire.settings import Settings
+    from stepwire_temporal.app import default_build_id, deployment
     from stepwire_temporal.cli.loading import load_app
     from stepwire_temporal.cli.services import worker_service
-    from stepwire_temporal.runs.builds import default_build_id, deployment
     from stepwire_temporal.telemetry import export_traces
 
     loaded = load_app(app, name=name, task_queue=task_queue, model=model, sandbox=sandbox)
@@ -213,7 +267,7 @@ def export(
     header: HeaderLines = None,
 ) -> None:
     """Print a session's messages, events and files as JSON."""
-    from stepwire_temporal.cli.custody import run_export
+    from stepwire_temporal.cli.admin import run_export
 
     run_export(session, gateway_or_key(url), parse_headers(header))
 
@@ -228,7 +282,7 @@ def delete(
     """Erase a session from the ledger and the relay."""
     if not yes:
         confirm(f"Delete {session!r} for good?", abort=True)
-    from stepwire_temporal.cli.custody import run_delete
+    from stepwire_temporal.cli.admin import run_delete
 
     run_delete(session, gateway_or_key(url), parse_headers(header))
 
@@ -238,7 +292,7 @@ def use_ledger(yes: Annotated[bool, Option("--yes", help="Do not ask first.")] =
     """Replace the ledger in use with STEPWIRE_LEDGER."""
     if not yes:
         confirm("Refuse every worker and gateway that has another ledger?", abort=True)
-    from stepwire_temporal.cli.custody import run_use_ledger
+    from stepwire_temporal.cli.admin import run_use_ledger
 
     run_use_ledger()
 
@@ -251,7 +305,7 @@ def steer(
     header: HeaderLines = None,
 ) -> None:
     """Give new context to a session's run in progress."""
-    from stepwire_temporal.cli.control import run_steer
+    from stepwire_temporal.cli.admin import run_steer
 
     run_until_stopped(run_steer(session, " ".join(text), url, parse_headers(header)))
 
@@ -264,6 +318,6 @@ def stop(
     header: HeaderLines = None,
 ) -> None:
     """Stop a session's run in progress, and print its findings."""
-    from stepwire_temporal.cli.control import run_stop
+    from stepwire_temporal.cli.admin import run_stop
 
     run_until_stopped(run_stop(session, " ".join(reason), url, parse_headers(header)))

@@ -128,13 +128,13 @@ class _Dev:
 
     async def serve(self, other_origins: Sequence[str]) -> None:
         from stepwire_temporal import Gateway
-        from stepwire_temporal.cli.custody import use_ledger
-        from stepwire_temporal.cli.dev_web import local_app, local_origins
+        from stepwire_temporal.cli.admin import use_ledger
         from stepwire_temporal.cli.loading import name_of
         from stepwire_temporal.cli.relaying import relay_service
         from stepwire_temporal.cli.services import prepared, web_service, worker_service
         from stepwire_temporal.demo import STARTERS
-        from stepwire_temporal.page import page_app
+        from stepwire_temporal.gateway.threads.routes import PREFIXES
+        from stepwire_temporal.page import local_app, local_origins, page_app
 
         port = self.listener.getsockname()[1]
         origins = [*local_origins(port), *other_origins]
@@ -163,7 +163,8 @@ class _Dev:
             await services.enter_async_context(worker_service(app))
             for queue in app.other_task_queues:
                 await services.enter_async_context(worker_service(app, task_queue=queue))
-            web = web_service(local_app(gateway, page, origins), self.listener)
+            paths = ("/api/", "/healthz", "/readyz", *PREFIXES)
+            web = web_service(local_app(gateway, paths, page, origins), self.listener)
             await services.enter_async_context(web)
             print(
                 f"stepwire dev is ready at {http_url(LOOPBACK, port)}",

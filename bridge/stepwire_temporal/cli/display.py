@@ -1,4 +1,4 @@
-"""How the terminal client shows a reply while it grows, shrinks on a retry, and ends."""
+"""How the terminal shows a reply while it grows, shrinks on a retry, and ends."""
 
 import json
 import sys
@@ -9,13 +9,21 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
 
+from stepwire.fold.conversation import Conversation
 from stepwire.fold.parts import tool_name
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Slot
+from stepwire.sessions.client.session import ClientSession
 from stepwire.wire.ui import Part
 from stepwire_temporal.cli.terminal import clip, exact_json, inert, one_line
 
 _RESULT_LENGTH = 300
+
+
+class Viewer(ClientSession):
+    @property
+    def conversation(self) -> Conversation:
+        return self._conversation
 
 
 class Block(NamedTuple):

@@ -1,4 +1,4 @@
-"""Running a server until it is told to stop."""
+"""A server's process: its signals, logs and traces, and running it until it is told to stop."""
 
 import asyncio
 import gc
@@ -10,16 +10,27 @@ import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime
 from typing import Any
 
+import orjson
 import uvloop
 
 from stepwire.errors import ConfigurationError
+from stepwire.redaction import redact
+from stepwire.wire.message import well_formed
+from stepwire_temporal.cli.terminal import inert
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _EXIT_SECONDS = 15
 _THREADS = 1000
 _OBJECTS_PER_COLLECTION = 10_000
+
+# Ours, and those that Temporal's own loggers add.
+_CONTEXT = (
+    *("session", "run_id", "step_id", "status", "reference"),
+    *("temporal_activity", "temporal_workflow"),
+)
 
 
 def prepare() -> None:
@@ -35,7 +46,6 @@ def set_up_logging() -> None:
         raise ConfigurationError("STEPWIRE_LOG_FORMAT must be text or json.")
     if level not in logging.getLevelNamesMapping():
         raise ConfigurationError("STEPWIRE_LOG_LEVEL must be debug, info, warning or error.")
-    from stepwire_temporal.cli.logs import JsonFormatter, TextFormatter  # too slow for --help
 
     handler = logging.StreamHandler()
     text = TextFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
@@ -82,3 +92,22 @@ async def announce(service: AbstractAsyncContextManager[None], line: str) -> Non
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         print(line, flush=True)
         await asyncio.Future()
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return inert(redact(super().format(record)))  # errors quote what users and models wrote
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": well_formed(redact(record.getMessage())),
+        }
+        line |= {name: getattr(record, name) for name in _CONTEXT if hasattr(record, name)}
+        if record.exc_info:
+            line["exception"] = well_formed(redact(self.formatException(record.exc_info)))
+        return orjson.dumps(line, default=str).decode()

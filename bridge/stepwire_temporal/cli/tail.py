@@ -12,8 +12,8 @@ from rich.text import Text
 from stepwire.fold.conversation import Conversation
 from stepwire.fold.run import Attempt, Run
 from stepwire.wire.events import Output, RunStart
+from stepwire_temporal.cli.display import Viewer
 from stepwire_temporal.cli.terminal import clip, one_line
-from stepwire_temporal.cli.viewer import Viewer
 
 _STYLES = {
     "complete": "green",

@@ -1,14 +1,17 @@
-"""Serves the chat page of `stepwire dev`. Its source is in `client_js/page`."""
+"""The web app of `stepwire dev`: the chat page, built from `client_js/page`, and the gateway."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
 from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+_LOCAL_NAMES = ("127.0.0.1", "localhost")
 _BUILT = Path(__file__).with_name("static")
 _POLICY = (
     "default-src 'none'",
@@ -59,5 +62,40 @@ def page_app(
             await send(message)
 
         await route(scope)(scope, receive, send_guarded)
+
+    return app
+
+
+def local_origins(port: int) -> list[str]:
+    return [f"http://{name}:{port}".removesuffix(":80") for name in _LOCAL_NAMES]
+
+
+def local_app(
+    gateway: ASGIApp, gateway_paths: tuple[str, ...], page: ASGIApp, origins: Sequence[str]
+) -> ASGIApp:
+    """Both on one port. With no log-in, only `origins` may use it; the first is its own."""
+    shared_gateway = CORSMiddleware(
+        gateway,
+        origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_credentials=True,
+        expose_headers=["Retry-After", "Date"],
+    )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await route(scope)(scope, receive, send)
+
+    def route(scope: Scope) -> ASGIApp:
+        if scope["type"] == "lifespan":
+            return gateway
+        headers = Headers(scope=scope)
+        # A foreign host name is how a site reaches loopback by rebinding its DNS.
+        if headers.get("host", "").lower().partition(":")[0] not in _LOCAL_NAMES:
+            return PlainTextResponse(f"stepwire dev answers only at {origins[0]}.", 403)
+        if headers.get("origin", origins[0]) not in origins:
+            refusal = f"stepwire dev serves only pages from {origins[0]} and from each --origin."
+            return PlainTextResponse(refusal, 403)
+        return shared_gateway if scope["path"].startswith(gateway_paths) else page
 
     return app

@@ -1,4 +1,4 @@
-"""The one plugin that does all the wiring."""
+"""`StepwirePlugin`, which wires a Temporal client and its workers, and encrypts what they store."""
 
 import asyncio
 import logging
@@ -8,7 +8,14 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
+from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
+from temporalio.converter import (
+    DataConverter,
+    DefaultFailureConverter,
+    DefaultFailureConverterWithEncodedAttributes,
+    PayloadCodec,
+)
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
@@ -19,7 +26,6 @@ from stepwire.options import checked
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
 from stepwire_temporal.runs.apps import AppInterceptor, apps_of_workflows
-from stepwire_temporal.runs.codec import encrypting
 from stepwire_temporal.runs.guard import RunGuardWorkflow
 from stepwire_temporal.runs.interceptors import RunInterceptor
 from stepwire_temporal.runs.lifecycle import ACTIVITIES
@@ -30,6 +36,9 @@ log = logging.getLogger(__name__)
 
 # What a one-file app imports beside its workflow. The sandbox would load it anew for every run.
 _ACTIVITY_LIBRARIES = ("anthropic", "httpx", "litellm", "openai", "pydantic", "pydantic_core")
+
+# A process with no keys has no codec, and Temporal's error then quotes this name.
+_ENCODING = b"binary/encrypted-with-STEPWIRE_ENCRYPTION_KEYS"
 
 
 @checked
@@ -145,3 +154,38 @@ def _with_passthrough(runner: WorkflowRunner | None) -> WorkflowRunner:
     return replace(
         runner, restrictions=runner.restrictions.with_passthrough_modules(*passed_through)
     )
+
+
+def encrypting(converter: DataConverter | None, keyring: Keyring) -> DataConverter:
+    """The user's converter with encryption last. A failure converter of their own is kept."""
+    converter = converter or DataConverter.default
+    if not keyring or isinstance(converter.payload_codec, _Codec):
+        return converter
+    failures = converter.failure_converter_class
+    if failures is DefaultFailureConverter:
+        failures = DefaultFailureConverterWithEncodedAttributes
+    codec = _Codec(keyring, converter.payload_codec)
+    return replace(converter, payload_codec=codec, failure_converter_class=failures)
+
+
+class _Codec(PayloadCodec):
+    def __init__(self, keyring: Keyring, inner: PayloadCodec | None) -> None:
+        self._keyring = keyring
+        self._inner = inner
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        if self._inner:
+            payloads = await self._inner.encode(payloads)
+        return [
+            Payload(metadata={"encoding": _ENCODING}, data=self._keyring.seal(plain))
+            for plain in map(Payload.SerializeToString, payloads)
+        ]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        plain = [
+            Payload.FromString(self._keyring.unseal(payload.data))
+            if payload.metadata.get("encoding") == _ENCODING
+            else payload
+            for payload in payloads
+        ]
+        return await self._inner.decode(plain) if self._inner else plain

@@ -12,7 +12,7 @@ from temporalio.api.workflowservice.v1 import SetWorkerDeploymentCurrentVersionR
 from temporalio.service import RPCError
 
 from stepwire import StepwireError
-from stepwire_temporal.runs.builds import default_build_id
+from stepwire_temporal.app import default_build_id
 from stepwire_temporal.testing.model import Gate, ToolCall
 from tests.support import texts
 

@@ -1,4 +1,4 @@
-"""`stepwire export` and `delete`, through a gateway or else with the key, and `use-ledger`."""
+"""The commands that do one thing and exit: `export`, `delete`, `use-ledger`, `steer` and `stop`."""
 
 import asyncio
 import json
@@ -7,10 +7,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from stepwire import AgentSession, ConfigurationError, Settings
+from stepwire.errors import Refused
 from stepwire.ledger.database import DEFAULT_FILE
 from stepwire.sessions.client.gateway import GatewayClient
+from stepwire.sessions.client.session import ClientSession
 from stepwire.sessions.feeds.pool import FeedPool
-from stepwire_temporal.cli.terminal import one_line
+from stepwire_temporal.cli.terminal import inert, one_line
 
 
 def run_export(name: str, gateway: str | None, headers: Mapping[str, str]) -> None:
@@ -65,3 +67,20 @@ async def _session(
 def _require_ledger(advice: str) -> None:
     if not (Settings().ledger or Path(DEFAULT_FILE).exists()):
         raise ConfigurationError(f"There is no {DEFAULT_FILE} here. {advice}")
+
+
+async def run_steer(session: str, text: str, url: str, headers: Mapping[str, str]) -> None:
+    gateway = GatewayClient(url, session.strip(), headers)
+    try:
+        run_id = await gateway.steer(text)
+    finally:
+        await gateway.close()
+    print(f"Accepted by run {inert(run_id)}")
+
+
+async def run_stop(session: str, reason: str, url: str, headers: Mapping[str, str]) -> None:
+    async with ClientSession(session.strip(), gateway=url, headers=headers) as client:
+        run = await client.stop(reason)
+    if run.findings is None:
+        raise Refused("The run ended before it could sum up.")
+    print(inert(run.findings))
