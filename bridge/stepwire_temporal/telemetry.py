@@ -1,7 +1,6 @@
 """The metrics, log line and trace span of each step attempt, run and request."""
 
 import logging
-import os
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -14,13 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from temporalio import activity
 from temporalio.client import Interceptor
 
-from stepwire.errors import ConfigurationError
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Step
 
 _tracer = trace.get_tracer("stepwire")
-
-_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 log = logging.getLogger("stepwire.runs")
 
@@ -61,22 +57,6 @@ def temporal_interceptors() -> list[Interceptor]:
     from temporalio.contrib.opentelemetry import TracingInterceptor  # needs the otel extra
 
     return [TracingInterceptor()]
-
-
-def export_traces(service: str) -> None:
-    """Export as OpenTelemetry's own variables say, unless the app has its own provider."""
-    if is_tracing() or not any(map(os.environ.get, _ENDPOINTS)):
-        return
-    try:
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
-    except ImportError:
-        raise ConfigurationError("To export traces: pip install 'stepwire[otel]'") from None
-    os.environ.setdefault("OTEL_SERVICE_NAME", service)
-    provider = TracerProvider()
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
 
 
 @asynccontextmanager

@@ -22,8 +22,8 @@ from stepwire.wire.ui import Part
 from stepwire_temporal.cli.display import (
     Block,
     Display,
-    Pipe,
-    TaskSteps,
+    LiveDisplay,
+    PipeDisplay,
     Viewer,
     blocks_of,
     describe_call,
@@ -57,6 +57,8 @@ def run_chat(name: str | None, url: str, headers: Mapping[str, str]) -> None:
 
 
 class Chat:
+    """Reads the user's lines in turn with showing the session's runs."""
+
     def __init__(self, session: Viewer) -> None:
         self.failed = False
         self._session = session
@@ -173,7 +175,9 @@ class Chat:
 
     async def _watch(self, run_id: str, stop: asyncio.Event) -> Run:
         """Show a run until it ends or needs the user."""
-        display: Display = TaskSteps(self._console) if self._console.is_terminal else Pipe()
+        display: Display = (
+            LiveDisplay(self._console) if self._console.is_terminal else PipeDisplay()
+        )
         blocks: list[Block] = []
 
         def draw() -> bool:
@@ -222,6 +226,7 @@ class Chat:
 
 
 def keyboard() -> Ask:
+    """The lines that the user types, or pipes in."""
     return _typed() if sys.stdin.isatty() and sys.stdout.isatty() else _piped()
 
 

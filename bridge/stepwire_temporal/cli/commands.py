@@ -8,7 +8,12 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option, Typer, confirm
 
-from stepwire_temporal.cli.running import announce, prepare, run_until_stopped, set_up_logging
+from stepwire_temporal.cli.running import (
+    announce,
+    exit_on_signals,
+    run_until_stopped,
+    set_up_logging,
+)
 from stepwire_temporal.devtools.ports import LOOPBACK, http_url, listen
 
 DEFAULT_PORT = 8000
@@ -47,7 +52,7 @@ def parse_origin(url: str) -> str:
 
 
 APP_HELP = "An Agent or App, as module:attribute or file.py:attribute."
-AppName = Annotated[str, Argument(metavar="APP", help=APP_HELP)]
+AppSpec = Annotated[str, Argument(metavar="APP", help=APP_HELP)]
 Port = Annotated[int, Option(min=1, max=65535, metavar="PORT", help="The port to listen on.")]
 Host = Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")]
 Model = Annotated[
@@ -110,7 +115,7 @@ def dev(
 
     With no APP it runs a demo agent, and with no --model either, on a scripted offline model.
     """
-    prepare()
+    exit_on_signals()
     from stepwire_temporal.cli.dev import run_dev
 
     if sandbox and app is None:
@@ -139,7 +144,7 @@ def relay(
     monitor_port: MonitorPort = None,
 ) -> None:
     """Run the channel server. Needs STEPWIRE_KEY."""
-    prepare()
+    exit_on_signals()
     from stepwire_temporal.cli.relaying import relay_key, relay_service
 
     service = relay_service(
@@ -157,7 +162,7 @@ def relay(
 
 @commands.command()
 def worker(
-    app: AppName,
+    app: AppSpec,
     name: OwnName = None,
     task_queue: TaskQueue = None,
     model: Model = None,
@@ -176,12 +181,11 @@ def worker(
     host: Annotated[str, Option(metavar="ADDRESS", help="The monitor's address.")] = LOOPBACK,
 ) -> None:
     """Run a Temporal worker for APP."""
-    prepare()
+    exit_on_signals()
     from stepwire.settings import Settings
     from stepwire_temporal.app import default_build_id, deployment
     from stepwire_temporal.cli.loading import load_app
-    from stepwire_temporal.cli.services import worker_service
-    from stepwire_temporal.telemetry import export_traces
+    from stepwire_temporal.cli.services import export_traces, worker_service
 
     loaded = load_app(app, name=name, task_queue=task_queue, model=model, sandbox=sandbox)
     Settings().require_channel()
@@ -201,7 +205,7 @@ def worker(
 
 @commands.command()
 def serve(
-    app: AppName,
+    app: AppSpec,
     port: Port,
     host: Host = LOOPBACK,
     name: OwnName = None,
@@ -216,12 +220,11 @@ def serve(
     monitor_port: MonitorPort = None,
 ) -> None:
     """Run the gateway for APP."""
-    prepare()
+    exit_on_signals()
     from stepwire.settings import Settings
     from stepwire_temporal import Gateway
     from stepwire_temporal.cli.loading import load_app, name_of
-    from stepwire_temporal.cli.services import gateway_service
-    from stepwire_temporal.telemetry import export_traces
+    from stepwire_temporal.cli.services import export_traces, gateway_service
 
     loaded = load_app(app, name=name, task_queue=task_queue, authorize=authorize, sandbox=sandbox)
     Settings().require_channel()
@@ -254,7 +257,7 @@ def tail(
     header: HeaderLines = None,
 ) -> None:
     """Watch a session's runs, steps and attempts."""
-    prepare()
+    exit_on_signals()
     from stepwire_temporal.cli.tail import run_tail
 
     run_until_stopped(run_tail(session, gateway_or_key(url), parse_headers(header)))

@@ -21,6 +21,8 @@ _RESULT_LENGTH = 300
 
 
 class Viewer(ClientSession):
+    """A client session that shows its fold, for views that go deeper than messages."""
+
     @property
     def conversation(self) -> Conversation:
         return self._conversation
@@ -100,6 +102,8 @@ def _clip(text: str) -> str:
 
 
 class Display(Protocol):
+    """Where one reply is drawn."""
+
     def show(self, blocks: list[Block]) -> None:
         """Bring the output up to date with `blocks`."""
 
@@ -107,7 +111,7 @@ class Display(Protocol):
         """Leave what is shown as it stands, with the cursor on a new line."""
 
 
-class TaskSteps:
+class LiveDisplay:
     """Redraws the reply in place, so that a failed attempt's text disappears."""
 
     def __init__(self, console: Console) -> None:
@@ -126,13 +130,13 @@ class TaskSteps:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         # Only what is on the screen can be redrawn, so a long reply shows its end until it is done.
-        room = max(console.height - 2, 1)
+        height = max(console.height - 2, 1)
         text = Text("\n").join(Text(block.text, block.style) for block in self._blocks)
-        lines = text[-room * console.width :].wrap(console, console.width)
-        yield Text("\n").join(lines[-room:]) if text else Text("...", "dim")
+        lines = text[-height * console.width :].wrap(console, console.width)
+        yield Text("\n").join(lines[-height:]) if text else Text("...", "dim")
 
 
-class Pipe:
+class PipeDisplay:
     """Only ever adds to the output. A retry shows as its note, followed by the new text."""
 
     def __init__(self) -> None:

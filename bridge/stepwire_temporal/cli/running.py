@@ -33,8 +33,8 @@ _CONTEXT = (
 )
 
 
-def prepare() -> None:
-    """Call before the slow imports, so that a stop that comes during them is a clean one too."""
+def exit_on_signals() -> None:
+    """Make a stop that comes during the slow imports a clean one too."""
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
 
@@ -95,11 +95,15 @@ async def announce(service: AbstractAsyncContextManager[None], line: str) -> Non
 
 
 class TextFormatter(logging.Formatter):
+    """Log records as text, with their secrets masked."""
+
     def format(self, record: logging.LogRecord) -> str:
         return inert(redact(super().format(record)))  # errors quote what users and models wrote
 
 
 class JsonFormatter(logging.Formatter):
+    """Log records as JSON, one to a line, with their secrets masked."""
+
     def format(self, record: logging.LogRecord) -> str:
         line: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, UTC),

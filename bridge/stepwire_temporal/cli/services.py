@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import logging
+import os
 import socket
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -15,18 +17,38 @@ from dataclasses import replace
 from typing import Any
 
 import uvicorn
+from opentelemetry import trace
 from starlette.types import ASGIApp
 
-from stepwire.errors import StepwireError
+from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal import App, Gateway
 from stepwire_temporal.gateway.monitoring import monitoring_app
 from stepwire_temporal.runs.client import check_temporal, connect
+from stepwire_temporal.runs.failures import is_reported
 from stepwire_temporal.runs.plugin import app_interceptor, pool_of
 from stepwire_temporal.runs.queues import QueueTaken
+from stepwire_temporal.telemetry import is_tracing
 
+_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 _DRAIN_SECONDS = 10
 _QUEUE_CHECK_SECONDS = 3
+
+
+def export_traces(service: str) -> None:
+    """Export as OpenTelemetry's own variables say, unless the app has its own provider."""
+    if is_tracing() or not any(map(os.environ.get, _ENDPOINTS)):
+        return
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ImportError:
+        raise ConfigurationError("To export traces: pip install 'stepwire[otel]'") from None
+    os.environ.setdefault("OTEL_SERVICE_NAME", service)
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
 
 
 async def prepared(app: App) -> App:
@@ -47,6 +69,7 @@ async def prepared(app: App) -> App:
 async def worker_service(
     app: App, monitoring: socket.socket | None = None, **options: Any
 ) -> AsyncIterator[None]:
+    logging.getLogger("temporalio.activity").addFilter(_is_not_a_repeat)
     await _check_ledger(is_worker=True)
     client = await connect()
     worker = await (await prepared(app)).worker(client, **options)
@@ -86,6 +109,11 @@ async def gateway_service(
             yield
         finally:
             draining = True
+
+
+def _is_not_a_repeat(record: logging.LogRecord) -> bool:
+    """Temporal logs each failed activity, also one whose failure we have logged."""
+    return not (record.exc_info and is_reported(record.exc_info[1]))
 
 
 def _monitored(

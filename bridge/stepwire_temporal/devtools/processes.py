@@ -14,7 +14,7 @@ from stepwire.errors import StepwireError
 
 # Standard input is a pipe that only the parent holds open, so it ends when the parent does.
 KILL_GROUP_AT_EOF = "read _; kill -KILL 0"
-_TETHERED = f'exec 3<&0; ({KILL_GROUP_AT_EOF}) <&3 & exec "$@" </dev/null 3<&-'
+_DIES_WITH_PARENT = f'exec 3<&0; ({KILL_GROUP_AT_EOF}) <&3 & exec "$@" </dev/null 3<&-'
 _POLL_SECONDS = 0.01
 
 
@@ -38,7 +38,7 @@ class Program:
     ) -> None:
         with log.open("ab") as output:
             self._popen = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHERED, "sh", *command],
+                ["/bin/sh", "-c", _DIES_WITH_PARENT, "sh", *command],
                 env=env,
                 cwd=cwd,
                 stdin=subprocess.PIPE,
@@ -52,7 +52,7 @@ class Program:
         return self._popen.poll()
 
     def close(self) -> None:
-        with self._popen:  # on exit, closes the tether and waits
+        with self._popen:  # on exit, closes the pipe and waits
             self._popen.kill()
 
 

@@ -1,7 +1,6 @@
 """Between exceptions and Temporal's failures, which viewers, the model and history all get."""
 
 import hashlib
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import cast
@@ -77,12 +76,6 @@ def is_reported(error: BaseException | None) -> bool:
     """Whether `as_failure` made this, here or in another process."""
     failure = error.failure if isinstance(error, ApplicationError) else None
     return failure is not None and failure.source == _SOURCE
-
-
-def is_not_a_repeat(record: logging.LogRecord) -> bool:
-    """A filter for Temporal's logger, which would add a traceback to each reported failure."""
-    is_temporals = getattr(record, "__temporal_error_identifier", None) == "ActivityFailure"
-    return not (is_temporals and record.exc_info and is_reported(record.exc_info[1]))
 
 
 def shown_text(error: BaseException) -> str | None:

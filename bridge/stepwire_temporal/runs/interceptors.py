@@ -22,7 +22,7 @@ from stepwire_temporal.runs.context import (
     current_subject,
     set_subject,
 )
-from stepwire_temporal.runs.failures import as_failure, describe, is_not_a_repeat
+from stepwire_temporal.runs.failures import as_failure, describe
 from stepwire_temporal.runs.payloads import RUN_ACTIVITIES
 from stepwire_temporal.runs.workflow import PLUGIN_MARK, current_generation, run_of_workflow
 
@@ -36,9 +36,10 @@ class WorkflowBug(Exception):
 
 
 class RunInterceptor(worker.Interceptor):
+    """The worker interceptor that `StepwirePlugin` installs."""
+
     def __init__(self, get_pool: Callable[[], FeedPool | None]) -> None:
         self._get_pool = get_pool
-        activity.logger.base_logger.addFilter(is_not_a_repeat)
 
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor

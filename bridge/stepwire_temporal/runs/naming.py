@@ -163,8 +163,9 @@ class AppSource:
         path = Path(file).resolve() if file else None
         project, is_telling, module = _locate_in_project(path) if path else ("", False, "main")
         values = [_describe(each) for each in (settings, *functions.values())]
-        # What cannot be compared between processes is the same if the code that made it is.
-        made_by = (_file_hash(path), variable) if None in values else None
+        # What we cannot see all of is the same only if the code that made it is.
+        is_known = isinstance(self, _NewSource) and settings is not None and None not in values
+        made_by = None if is_known else (_file_hash(path), variable)
         words = set(re.findall(r"\w+", instructions.lower()))
         fingerprint = Fingerprint(
             _hash(project, 8) if is_telling else "",
@@ -188,6 +189,8 @@ class AppSource:
 
 
 class _NewSource(AppSource):
+    """An object of ours, seen while it is being made."""
+
     def _find(self, value: object) -> None:
         return None  # no module has it yet
 
