@@ -31,6 +31,7 @@ from stepwire_temporal.runs.interceptors import RunInterceptor
 from stepwire_temporal.runs.lifecycle import ACTIVITIES
 from stepwire_temporal.runs.naming import OUR_PACKAGES, AppIdentity, AppName
 from stepwire_temporal.runs.queues import holding_queue, identity_with
+from stepwire_temporal.runs.recovery import sweep_waiters
 
 log = logging.getLogger(__name__)
 
@@ -95,12 +96,14 @@ class StepwirePlugin(SimplePlugin):
         pool = self._pool = self._pool or FeedPool(self._settings)
         self._running_workers += 1
         connecting = asyncio.create_task(_connect_early(pool))
+        sweeping = asyncio.create_task(sweep_waiters(worker.client, pool))
         try:
             await pool.open_ledger(is_worker=True)
             async with pool.ownership.enforced(worker.shutdown):
                 yield
         finally:
             connecting.cancel()
+            sweeping.cancel()
             self._running_workers -= 1
             if not self._running_workers:
                 self._pool = None
