@@ -1,4 +1,4 @@
-"""A LangGraph graph in a guest. The host never imports it."""
+"""A LangGraph graph in a guest. The host never imports it, and checks all that it sends."""
 
 import asyncio
 import os
@@ -8,7 +8,9 @@ from contextlib import aclosing
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, cast
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from stepwire.errors import ConfigurationError
 from stepwire.options import checked
@@ -18,12 +20,113 @@ from stepwire_temporal.app import App
 from stepwire_temporal.locating import locate, split_spec
 from stepwire_temporal.runs.activity import current_run
 from stepwire_temporal.runs.naming import name_in_spec
-from stepwire_temporal.sandbox.audit import principal_of, timeline
-from stepwire_temporal.sandbox.callbacks import checked_event
-from stepwire_temporal.sandbox.guest import Guest, GuestFailed
-from stepwire_temporal.sandbox.host import Host
-from stepwire_temporal.sandbox.identity import Denied
+from stepwire_temporal.sandbox.audit import Denied, auditing, principal_of
+from stepwire_temporal.sandbox.host import Guest, GuestFailed, Host
 from stepwire_temporal.sandbox.policy import Policy, load_policy
+
+_Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+_Task = Annotated[str, Field(pattern=r"^[0-9a-f-]{32,36}$")]
+_Name = Annotated[str, Field(max_length=1000)]
+
+
+class _Plain(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class _Text(_Plain):
+    type: Literal["text-delta", "reasoning-delta"]
+    id: _Name
+    delta: Any
+
+    def model_post_init(self, _: Any) -> None:
+        if not isinstance(self.delta, str):  # pydantic's own check refuses half a character
+            raise ValueError("not text")
+
+
+class _Tool(_Plain):
+    """A tool call or its result, but never one for a client to run or to approve."""
+
+    type: Literal["tool-input-available", "tool-output-available", "tool-output-error"]
+    toolCallId: _Name
+    providerExecuted: Literal[True]
+    toolName: _Name = ""
+    input: Any = None
+    output: Any = None
+    errorText: str = ""
+
+
+class _Usage(_Plain):
+    type: Literal["finish-step"]
+    usage: dict[_Key, Annotated[int, Field(ge=0, lt=2**40)]]
+
+
+class _Output(_Plain):
+    type: Literal["output"]
+    task: _Task
+    node: _Name
+    chunk: Annotated[_Text | _Tool | _Usage, Field(discriminator="type")] | None
+
+
+class _Custom(_Plain):
+    type: Literal["custom"]
+    data: Any
+
+
+class _State(_Plain):
+    checkpoint_id: _Name
+    values: Any
+    next: list[_Name]
+    hidden: list[_Name]
+
+
+class _Save(_Plain):
+    type: Literal["save"]
+    changes: dict[_Key, str | None]
+    task: _Task | None
+    state: _State | None
+    hold: bool
+
+
+class _Interrupt(_Plain):
+    id: _Key
+    value: Any
+    fingerprint: _Name
+    response_schema: Any = None
+
+
+class _End(_Plain):
+    type: Literal["end"]
+    state: _State
+    interrupts: list[_Interrupt]
+
+
+class _Handled(_Plain):
+    type: Literal["handled"]
+    error_type: _Name
+    traceback: str
+    reference: _Key
+
+
+class _Failure(_Plain):
+    type: Literal["failure"]
+    shown: str | None
+    error_type: _Name
+    traceback: str
+    final: bool
+
+
+_EVENT: TypeAdapter[Any] = TypeAdapter(
+    Annotated[_Output | _Custom | _Save | _Handled | _End | _Failure, Field(discriminator="type")]
+)
+
+
+def checked_event(body: Any) -> Event:
+    """A driver's event with nothing else in it. No event can name a thread, a run or a caller."""
+    try:
+        _EVENT.validate_python(body)
+    except ValidationError:
+        raise Denied("it is not an output or a checkpoint of the guest's own thread") from None
+    return cast(Event, body)
 
 
 @checked
@@ -42,7 +145,7 @@ def sandboxed_graph(graph: str, policy: str | os.PathLike[str], **options: Any) 
 
 
 class _Guests:
-    """Importing LangGraph takes seconds, so some guests do it ahead. Each serves one attempt."""
+    """A graph's guests, one for each attempt. Some start ahead, as imports take seconds."""
 
     def __init__(self, spec: str, policy: Policy) -> None:
         location, attribute = split_spec(spec, example="agent:graph")
@@ -51,10 +154,10 @@ class _Guests:
         self._graph = {"module": module, "attribute": attribute, "roots": [*map(str, roots)]}
         self._policy = policy
         self._warm: deque[asyncio.Task[Guest]] = deque()
-        self._places = asyncio.Semaphore(policy.limits.guests)
+        self._slots = asyncio.Semaphore(policy.limits.guests)
 
     async def prepare(self) -> None:
-        """A worker whose guests cannot start takes no task."""
+        """Start a first guest, so that a worker whose guests cannot start takes no task."""
         if find_spec("langgraph") is None:
             raise ConfigurationError("A graph needs the extra: pip install 'stepwire[langgraph]'")
         self._host = await asyncio.to_thread(Host, self._policy, self._project, sources=True)
@@ -63,24 +166,24 @@ class _Guests:
             await self._warm[0]
         except GuestFailed as error:
             raise ConfigurationError(str(error)) from None
-        self._top_up()
+        self._refill()
 
     async def drive(self, request: Request) -> AsyncGenerator[Event, None]:
         try:
-            async with self._places, current_run() as run, timeline(run) as audit:
+            async with self._slots, current_run() as run, auditing(run) as audit:
                 guest = await self._take()
                 try:
                     with guest.working(principal_of(run), audit, "reading this thread"):
-                        async with aclosing(self._converse(guest, request)) as events:
+                        async with aclosing(self._exchange(guest, request)) as events:
                             async for event in events:
                                 yield event
                 finally:
                     guest.close()
-                    self._top_up()
+                    self._refill()
         except GuestFailed as error:
             raise error.for_activity(final=error.final) from None
 
-    async def _converse(self, guest: Guest, request: Request) -> AsyncGenerator[Event, None]:
+    async def _exchange(self, guest: Guest, request: Request) -> AsyncGenerator[Event, None]:
         counts: Counter[str] = Counter()
         guest.send(request)
         try:
@@ -94,7 +197,7 @@ class _Guests:
                 if event["type"] == "save":
                     guest.send(None)
                 elif counts["output"] == 1:
-                    self._top_up()  # no sooner, or it would compete with the first token
+                    self._refill()  # no sooner, or it would compete with the first token
         finally:
             outputs = counts["output"] + counts["custom"]
             guest.record(f"callbacks: {counts['save']} to save, {outputs} to show")
@@ -116,7 +219,7 @@ class _Guests:
                     raise
         return await self._launch()
 
-    def _top_up(self) -> None:
+    def _refill(self) -> None:
         while len(self._warm) < self._policy.limits.warm_guests:
             self._warm.append(self._launch())
 

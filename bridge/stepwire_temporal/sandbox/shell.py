@@ -12,15 +12,15 @@ from uuid import uuid4
 from pydantic import BaseModel, Field, ValidationError
 from temporalio.exceptions import ApplicationError
 
+from stepwire import AgentSession
 from stepwire.options import checked
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.wire.identity import root_session
 from stepwire_temporal.agent.tools import ToolContext, tool
 from stepwire_temporal.loop.resources import Lease, Resource
-from stepwire_temporal.runs.activity import current_run, is_over, worker_pool
-from stepwire_temporal.sandbox.audit import principal_of, timeline
-from stepwire_temporal.sandbox.guest import Guest, GuestFailed
-from stepwire_temporal.sandbox.host import Host
+from stepwire_temporal.runs.activity import current_run, worker_pool
+from stepwire_temporal.sandbox.audit import auditing, principal_of
+from stepwire_temporal.sandbox.host import Guest, GuestFailed, Host
 from stepwire_temporal.sandbox.policy import MEGABYTE, Policy, load_policy
 
 _LAST_GUEST = "sandbox.shell"
@@ -76,7 +76,7 @@ class _Result(BaseModel, strict=True):
 
 @dataclass
 class _Shell:
-    """A run's place on this worker."""
+    """A run's shell on this worker."""
 
     id: str = ""
     guest: Guest | None = None
@@ -94,7 +94,7 @@ class _Shells:
         self._shells: dict[str, _Shell] = {}
 
     async def acquire(self, lease: Lease) -> str:
-        """Only a name, since a guest starts on whichever worker gets the command."""
+        """The shell's name. Its guest starts later, on whichever worker gets a command."""
         return lease.key
 
     async def release(self, lease: Lease, handle: str | None) -> None:
@@ -124,13 +124,12 @@ class _Shells:
             if len(self._shells) >= (limit := self._policy.limits.guests):
                 raise GuestFailed(f"All {limit} guests are in use (limits.guests).", final=False)
             shell = self._shells[key] = _Shell()
-            outlasting = self._outlast(shell, run.session_name, run.record.openings[0].run_id)
-            shell.watcher = asyncio.create_task(outlasting)
+            shell.watcher = asyncio.create_task(self._wait_for_end(shell, run))
             shell.watcher.add_done_callback(lambda _: self._drop(key, shell))
         return self._shells[key]
 
     async def _guest_of(self, key: str, shell: _Shell, run: AgentRun) -> tuple[Guest, bool]:
-        """This worker's guest will do only if the run's last command ran in it."""
+        """The guest for a command, and whether it replaces the one that ran the run's last."""
         records, session = worker_pool().ledger.records, root_session(run.session_name)
         last = await records.get(session, _LAST_GUEST, key)
         if shell.guest and shell.guest.alive and last and last.value == shell.id:
@@ -150,7 +149,7 @@ class _Shells:
     async def _execute(self, guest: Guest, command: str, run: AgentRun) -> dict[str, Any]:
         limits = self._policy.limits
         job = {"command": command, "seconds": limits.seconds, "kept": _KEPT_OUTPUT}
-        async with timeline(run) as audit:
+        async with auditing(run) as audit:
             with guest.working(principal_of(run), audit, "a command", _GRACE_SECONDS):
                 guest.send(job | {"output": limits.output_mb * MEGABYTE})
                 try:
@@ -164,11 +163,16 @@ class _Shells:
                     shown["error"] = f"The command was ended: {limit}."
                 return shown
 
-    async def _outlast(self, shell: _Shell, session: str, run_id: str) -> None:
-        """The release reaches one worker, which need not be this one."""
-        async with worker_pool().feed(session) as feed:
+    async def _wait_for_end(self, shell: _Shell, served: AgentRun) -> None:
+        """Return once the run is over or idle. Its release may reach some other worker."""
+        async with AgentSession(served.session_name) as session:
+            run = session.adopt_run(served.id, served.invocation_id)
+
+            def is_over() -> bool:
+                return not (record := run.session.run(run.id)) or record.end is not None
+
             while shell.turn.locked() or time.monotonic() < shell.used_at + _IDLE_SECONDS:
-                if await feed.until(lambda: is_over(feed, run_id), 60):
+                if await run.until(is_over, within=60):
                     return
 
     def _drop(self, key: str, expected: _Shell | None = None) -> None:

@@ -183,7 +183,7 @@ async def test_the_answer_of_a_tool_that_fails_before_it_asks_goes_to_no_other()
 
 
 async def test_a_node_that_calls_its_tools_in_turn_is_not_held_up(monkeypatch):
-    monkeypatch.setattr(ordering, "PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(ordering, "MAX_IDLE_SECONDS", 600)
     ask, runs = make_tool("in_a_thread"), count()
     note = tool("note", description="Note.")(lambda run: "noted")
 
@@ -195,7 +195,7 @@ async def test_a_node_that_calls_its_tools_in_turn_is_not_held_up(monkeypatch):
 
 
 async def test_a_call_with_other_arguments_is_asked_about_again(monkeypatch):
-    monkeypatch.setattr(ordering, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(ordering, "MAX_IDLE_SECONDS", 0.05)
     ask, names = make_tool("in_a_thread"), iter(["Ann"])
 
     def node(state):

@@ -9,7 +9,7 @@ from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
 
-from stepwire_temporal.sandbox.identity import Principal
+from stepwire_temporal.sandbox.audit import Principal
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "sandbox"
 ALICE = Principal("session", "invocation", "alice")

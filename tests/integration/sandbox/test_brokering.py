@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stepwire_temporal.sandbox.broker.rules import Loan, outgoing_headers
-from stepwire_temporal.sandbox.broker.scrubber import Scrubber
-from stepwire_temporal.sandbox.callbacks import checked_event
-from stepwire_temporal.sandbox.guest import MAX_DENIALS, GuestFailed
-from stepwire_temporal.sandbox.identity import Denied
+from stepwire_temporal.sandbox.audit import Denied
+from stepwire_temporal.sandbox.graph import checked_event
+from stepwire_temporal.sandbox.host import MAX_DENIALS, GuestFailed
 from stepwire_temporal.sandbox.policy import Credential
+from stepwire_temporal.sandbox.proxy import Grant, Scrubber, outgoing_headers
 from tests.e2e.cli.support import eventually
 from tests.integration.sandbox.support import MAPS_KEY, WEATHER_KEY, lend, python
 
@@ -55,7 +54,7 @@ async def test_the_real_key_goes_in_one_header_to_its_destination(
 
 def test_a_header_is_dropped_however_its_name_is_spelt():
     credential = Credential(destination="https://maps.test", url_variable="URL", header="X-Token")
-    loan = Loan("KEY", credential, "real", "placeholder")
+    loan = Grant("KEY", credential, "real", "placeholder")
     others = [(name, "a") for name in ("x_token", "x_api_key", "x_http_method_override", "x_note")]
 
     sent = outgoing_headers([("x-token", "placeholder"), *others], loan, [loan])
@@ -109,7 +108,7 @@ async def test_a_key_that_comes_back_is_a_placeholder_again(start_shell, policy)
 def test_a_stream_is_scrubbed_wherever_it_is_cut(words, data):
     stream = "".join(words).encode() + b"\n"
     cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)))))
-    scrubber = Scrubber([Loan("KEY", None, "abab/cdcd", "*")])
+    scrubber = Scrubber([Grant("KEY", None, "abab/cdcd", "*")])
 
     pieces = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
 

@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 
 from stepwire import ConfigurationError
-from stepwire_temporal.sandbox.guest import GuestFailed
-from stepwire_temporal.sandbox.jail.files import Snapshot
+from stepwire_temporal.sandbox.host import GuestFailed
+from stepwire_temporal.sandbox.snapshot import Snapshot
 from tests.e2e.cli.support import all_gone, eventually, family_of
 from tests.integration.sandbox.support import WEATHER_KEY, lend, python
 

@@ -12,7 +12,7 @@ from temporalio.common import RetryPolicy
 from stepwire.errors import ConfigurationError
 from stepwire.options import Duration, Name, checked
 from stepwire_temporal.access import Authorize
-from stepwire_temporal.adapters.langgraph.activities import GraphActivities
+from stepwire_temporal.adapters.langgraph.attempt import GraphActivities
 from stepwire_temporal.adapters.langgraph.driver.protocol import Driver
 from stepwire_temporal.adapters.langgraph.workflow import GraphPolicy, GraphWorkflow
 from stepwire_temporal.app import App

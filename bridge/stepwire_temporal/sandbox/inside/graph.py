@@ -10,12 +10,12 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-from stepwire_temporal.sandbox.inside.link import Link
+from stepwire_temporal.sandbox.inside.link import HostSocket
 
 _NODE_THREADS = 32
 
 
-class _Unfit(Exception):
+class _NotAGraph(Exception):
     """The name does not lead to a graph."""
 
 
@@ -27,15 +27,17 @@ def _load(module: str, attribute: str, roots: list[str]) -> Any:
     try:
         graph = reduce(getattr, attribute.split("."), imported)
     except AttributeError:
-        raise _Unfit(f"{module} has no attribute {attribute!r}.") from None
+        raise _NotAGraph(f"{module} has no attribute {attribute!r}.") from None
     if not isinstance(graph, Pregel):
         hint = "Call its compile()." if hasattr(graph, "compile") else "An Agent has shell_tool."
-        raise _Unfit(f"{attribute} is of type {type(graph).__name__}, not a compiled graph. {hint}")
+        raise _NotAGraph(
+            f"{attribute} is of type {type(graph).__name__}, not a compiled graph. {hint}"
+        )
     return graph
 
 
-async def _rehearse() -> None:
-    """Libraries put off work until their first use, which in a guest is the only one."""
+async def _warm_up() -> None:
+    """Run a small graph. Libraries put off work until their first use: in a guest, the only one."""
     from langchain_core.language_models import FakeListChatModel
     from langgraph.graph import START, MessagesState, StateGraph
 
@@ -44,7 +46,7 @@ async def _rehearse() -> None:
     model = FakeListChatModel(responses=["."])
     builder = StateGraph(MessagesState)
     builder.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
-    request: Any = dict.fromkeys(["thread_id", "invocation_id", "caller"], "rehearsal")
+    request: Any = dict.fromkeys(["thread_id", "invocation_id", "caller"], "warm-up")
     request |= {"records": {}, "answers": [], "config": {}, "context": None}
     request["input"] = {"messages": [{"role": "user", "content": "."}]}
     async for _ in drive(builder.add_edge(START, "model").compile(), request):
@@ -55,11 +57,11 @@ async def _rehearse() -> None:
                 importlib.import_module(f"{client}.resources")
 
 
-async def _serve(link: Link, graph: Any) -> None:
+async def _serve(link: HostSocket, graph: Any) -> None:
     from stepwire_temporal.adapters.langgraph.driver.drive import drive
 
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NODE_THREADS))
-    await _rehearse()
+    await _warm_up()
     gc.freeze()
     link.send(None)
     async for event in drive(graph, await _receive(link), store_lasts=False):
@@ -69,7 +71,7 @@ async def _serve(link: Link, graph: Any) -> None:
     await _receive(link)  # the host ends the guest once it has read all
 
 
-async def _receive(link: Link) -> Any:
+async def _receive(link: HostSocket) -> Any:
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(link, readable.set)
     await readable.wait()
@@ -78,10 +80,10 @@ async def _receive(link: Link) -> Any:
 
 
 def _main() -> None:
-    link = Link()
+    link = HostSocket()
     try:
         graph = _load(**link.settings["graph"])
-    except _Unfit as error:
+    except _NotAGraph as error:
         return link.send(str(error))
     except Exception as error:
         traceback.print_exc()

@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 
-class Link:
-    """Making one finishes the guest's confinement, so it comes before any code of the user's."""
+class HostSocket:
+    """The guest's end. Making it completes the confinement, so do that before the user's code."""
 
     def __init__(self) -> None:
         if (os.getppid(), os.getpid()) != (1, 2):

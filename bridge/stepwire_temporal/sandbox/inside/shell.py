@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from stepwire_temporal.sandbox.inside.link import Link
+from stepwire_temporal.sandbox.inside.link import HostSocket
 
 
 class _Capture(threading.Thread):
@@ -58,13 +58,13 @@ def _run(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _end_all_others() -> None:
-    """`Link` has made sure that the only processes in sight are this guest's."""
+    """`HostSocket` has made sure that the only processes in sight are this guest's."""
     with suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    link = Link()
+    link = HostSocket()
     Path("project").symlink_to(link.settings["project"])
     link.send(None)
     while True:

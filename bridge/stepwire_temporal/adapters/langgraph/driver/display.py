@@ -10,9 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.types import Overwrite
 
-from stepwire_temporal.adapters.langgraph.driver.namespaces import tasks_in
-from stepwire_temporal.adapters.langgraph.driver.plain import plain
-from stepwire_temporal.adapters.langgraph.driver.protocol import IN_TOOL, Output
+from stepwire_temporal.adapters.langgraph.driver.internals import tasks_in
+from stepwire_temporal.adapters.langgraph.driver.protocol import IN_TOOL, Output, plain
 
 MESSAGES = "messages"
 
@@ -33,7 +32,7 @@ class Stopped(Exception):
 
 
 class TokenListener(BaseCallbackHandler):
-    """Hears tokens before their node returns. LangGraph's own stream may lag behind its saves."""
+    """A callback that passes tokens on at once. LangGraph's own stream may lag behind its saves."""
 
     run_inline = True
     raise_error = True
@@ -59,7 +58,7 @@ class TokenListener(BaseCallbackHandler):
         self._check()
         message = getattr(details.get("chunk"), "message", None)
         if message is not None and run_id in self._tasks:
-            for kind, text in _prose(message):
+            for kind, text in _texts(message):
                 self._on_token(Token(*self._tasks[run_id], run_id.hex, kind, text))
 
     def on_tool_start(self, serialized: dict[str, Any], *_: Any, **details: Any) -> None:
@@ -87,16 +86,16 @@ class _Streamed:
 
 
 class Display:
-    """`has_messages` is whether the graph's state has them. If not, streamed text stays."""
+    """The tasks' tokens and writes as UI chunks. Unless `has_messages`, streamed text stays."""
 
     def __init__(self, has_messages: bool) -> None:
         self._has_messages = has_messages
-        self._known: set[str] = set()
+        self._shown_ids: set[str] = set()
         self._streamed: dict[str, _Streamed] = {}
 
-    def know(self, value: Any) -> None:
+    def mark_shown(self, value: Any) -> None:
         """Never show these messages. A subgraph hands back all that it was given."""
-        self._known.update(message.id for message in _messages(value) if message.id)
+        self._shown_ids.update(message.id for message in _messages(value) if message.id)
 
     def token(self, token: Token) -> Output:
         streamed = self._streamed.setdefault(token.task, _Streamed(token.node))
@@ -108,8 +107,8 @@ class Display:
         """Make a task show what it wrote: add what is missing or, if it differs, start again."""
         streamed = self._streamed.pop(task, _Streamed(node))
         written = [m for channel, value in writes if channel == MESSAGES for m in _messages(value)]
-        fresh = [message for message in written if message.id not in self._known]
-        self.know(fresh)
+        fresh = [message for message in written if message.id not in self._shown_ids]
+        self.mark_shown(fresh)
         wanted = [chunk for message in fresh for chunk in _chunks(message)]
         shown = [(f"{kind}-delta", "".join(text)) for (kind, _), text in streamed.parts.items()]
         chunks: list[Chunk | None] = []
@@ -132,7 +131,7 @@ def _messages(value: Any) -> list[BaseMessage]:
         return []  # a key of that name that holds something else
 
 
-def _prose(message: BaseMessage) -> Iterator[tuple[str, str]]:
+def _texts(message: BaseMessage) -> Iterator[tuple[str, str]]:
     if isinstance(message.content, str) and not message.additional_kwargs:
         found = {"text": message.content}
     else:
@@ -152,7 +151,7 @@ def _chunks(message: BaseMessage) -> Iterator[Chunk]:
         else:
             yield result | {"type": "tool-output-available", "output": plain(message.content)}
     elif isinstance(message, AIMessage):
-        for kind, text in _prose(message):
+        for kind, text in _texts(message):
             yield {"type": f"{kind}-delta", "delta": text}
         for call in message.tool_calls:
             yield {

@@ -1,11 +1,22 @@
-"""One attempt at running a graph until it rests."""
+"""One attempt at running a graph until it finishes or is interrupted."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import threading
+from collections.abc import AsyncGenerator, Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+)
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
+from langgraph.constants import START
 from langgraph.pregel import Pregel
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, StateSnapshot
@@ -19,14 +30,19 @@ from stepwire_temporal.adapters.langgraph.driver.display import (
     TokenListener,
 )
 from stepwire_temporal.adapters.langgraph.driver.errors import ErrorFilter, failure_of
+from stepwire_temporal.adapters.langgraph.driver.internals import (
+    has_error_handler,
+    node_of,
+    place_of,
+)
 from stepwire_temporal.adapters.langgraph.driver.memory import (
     ThreadMemory,
     is_memory,
     refuse_writes,
 )
 from stepwire_temporal.adapters.langgraph.driver.ordering import ToolOrder
-from stepwire_temporal.adapters.langgraph.driver.plain import plain
 from stepwire_temporal.adapters.langgraph.driver.protocol import (
+    Changes,
     Custom,
     End,
     Event,
@@ -35,9 +51,107 @@ from stepwire_temporal.adapters.langgraph.driver.protocol import (
     Request,
     Save,
     State,
+    plain,
 )
-from stepwire_temporal.adapters.langgraph.driver.reporting import Put, ReportingSaver
-from stepwire_temporal.adapters.langgraph.driver.saver import Writes
+from stepwire_temporal.adapters.langgraph.driver.saver import RecordSaver, Writes
+
+
+@dataclass
+class Put:
+    """A task's writes or, with no task, a checkpoint."""
+
+    changes: Changes
+    is_root: bool
+    writes: Writes
+    task: str | None = None
+    node: str = ""
+    is_input: bool = False
+    stored: Future[None] = field(default_factory=Future)
+
+
+class ReportingSaver(RecordSaver):
+    """The saver that a running graph uses, which reports each put.
+
+    Its async methods wait until that is stored. The others may not: they can hold up the loop.
+    """
+
+    def __init__(
+        self,
+        records: Mapping[str, str],
+        answers: Answers,
+        errors: ErrorFilter,
+        report: Callable[[Put], None],
+    ) -> None:
+        super().__init__(records)
+        self._answers = answers
+        self._errors = errors
+        self._report = report
+        self._lock = threading.Lock()
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        with self._lock:
+            saved = super().get_tuple(config)
+        if place := place_of(config["configurable"].get("checkpoint_ns", "")):
+            self._answers.open_subgraph(*place, has_checkpoint=saved is not None)
+        if saved is None or not (writes := saved.pending_writes):
+            return saved
+        stored = {task: value for task, channel, value in writes if channel == RESUME}
+        asked = {task for task, channel, _ in writes if channel == INTERRUPT}
+        answers = [
+            (task, RESUME, self._answers.for_task(task, stored.get(task, []))) for task in asked
+        ]
+        others = [write for write in writes if write[1] != RESUME or write[0] not in asked]
+        return saved._replace(pending_writes=others + answers)
+
+    def put(self, *arguments: Any, **named: Any) -> RunnableConfig:
+        return self._put(*arguments, **named)[0]
+
+    async def aput(self, *arguments: Any, **named: Any) -> RunnableConfig:
+        config, put = self._put(*arguments, **named)
+        await asyncio.wrap_future(put.stored)
+        return config
+
+    def put_writes(
+        self, config: RunnableConfig, writes: Writes, task_id: str, task_path: str = ""
+    ) -> None:
+        channels = {channel for channel, _ in writes}
+        # To a retry, a task that raised must look like one whose worker died.
+        if ERROR in channels and not has_error_handler(channels):
+            return
+        asked = dict(writes).get(INTERRUPT, ())
+        writes = [
+            (channel, self._errors.for_storage(value) if channel == ERROR else value)
+            for channel, value in writes
+        ]
+        is_root = not config["configurable"].get("checkpoint_ns")
+        node = node_of(task_path)
+        with self._lock:
+            super().put_writes(config, writes, task_id, task_path)
+            self._answers.note_asked(task_id, asked)
+            changes = self.changes() | self._answers.changes(is_step_over=False)
+            self._report(Put(changes, is_root, writes, task_id, node, node == START))
+
+    def _put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> tuple[RunnableConfig, Put]:
+        with self._lock:
+            saved = super().put(config, checkpoint, metadata, new_versions)
+            place = saved["configurable"]
+            self.forget_before(place["thread_id"], place["checkpoint_ns"], checkpoint["id"])
+            values = list(checkpoint["channel_values"].items())
+            is_input = metadata.get("source") == "input"
+            is_root = not place["checkpoint_ns"]
+            changes = self.changes() | self._answers.changes(is_step_over=is_root)
+            if is_root:
+                self._errors.forget()
+            put = Put(changes, is_root, values, is_input=is_input)
+            self._report(put)
+        return saved, put
+
 
 Graph = Pregel[Any, Any, Any, Any]
 _Item = Token | Put | Custom | Handled
@@ -60,23 +174,23 @@ async def drive(
         for name, subgraph in graph.get_subgraphs(recurse=True):
             if (store := getattr(subgraph, "store", None)) and store is not graph.store:
                 refuse_writes(store, name)
-    attempt = _Attempt(graph, request, memory)
+    run = _GraphRun(graph, request, memory)
     try:
-        await attempt.start()
-        while (item := await attempt.queue.get()) is not None:
-            for event in await attempt.events_for(item):
+        await run.start()
+        while (item := await run.queue.get()) is not None:
+            for event in await run.events_for(item):
                 yield event
             if isinstance(item, Put):
-                attempt.release(item)
-        yield await attempt.end()
+                run.release(item)
+        yield await run.end()
     except Exception as error:
         yield failure_of(error, request["input"])
     finally:
-        await attempt.stop()
+        await run.stop()
 
 
-class _Attempt:
-    """Tokens and saves share one queue, so that a task's output always precedes its save."""
+class _GraphRun:
+    """A running graph. Tokens and saves share a queue, so a task's output precedes its save."""
 
     def __init__(self, graph: Graph, request: Request, memory: ThreadMemory | None) -> None:
         self.queue: asyncio.Queue[_Item | None] = asyncio.Queue()
@@ -105,7 +219,7 @@ class _Attempt:
 
     async def start(self) -> None:
         if self._request["records"]:
-            await self._recall()
+            await self._restore()
         self._running = asyncio.create_task(self._run(self._input()))
 
     async def events_for(self, item: _Item) -> list[Event]:
@@ -118,7 +232,7 @@ class _Attempt:
         if item.task and not item.is_input:
             node = self._listener.labels.get(item.task, item.node or "task")
             return [*self._display.finish(item.task, node, item.writes), save]
-        self._know(item.writes)
+        self._mark_shown(item.writes)
         # Resuming passes a breakpoint, so one that is reached is stored only with the `End`.
         save["hold"] = item.is_input or self._has_breakpoints
         if item.is_root and not item.is_input:
@@ -163,22 +277,22 @@ class _Attempt:
         with suppress(RuntimeError):  # a node's thread may outlive the loop
             self._loop.call_soon_threadsafe(self.queue.put_nowait, item)
 
-    async def _recall(self) -> None:
-        """What is saved has been shown."""
+    async def _restore(self) -> None:
+        """Restore the store, and note that the saved messages have been shown."""
         if self._memory:
-            await self._memory.recall(self._request["records"])
+            await self._memory.restore(self._request["records"])
         snapshot = await self._graph.aget_state(self._thread)
         if isinstance(snapshot.values, dict):
-            self._know(list(snapshot.values.items()))
+            self._mark_shown(list(snapshot.values.items()))
         for saved in self._saver.list(self._thread):
             if saved.config["configurable"]["checkpoint_ns"]:
-                self._know(list(saved.checkpoint["channel_values"].items()))
-            self._know([write[1:] for write in saved.pending_writes or ()])
+                self._mark_shown(list(saved.checkpoint["channel_values"].items()))
+            self._mark_shown([write[1:] for write in saved.pending_writes or ()])
 
-    def _know(self, writes: Writes) -> None:
+    def _mark_shown(self, writes: Writes) -> None:
         for channel, value in writes:
             if channel == MESSAGES:
-                self._display.know(value)
+                self._display.mark_shown(value)
 
     def _input(self) -> Any:
         given = self._request["input"]

@@ -23,11 +23,10 @@ from pydantic import ValidationError
 
 from stepwire.errors import InvalidInput, ToolError
 from stepwire.failures import first_error, hidden_text, kind_of, new_reference, shown_text
-from stepwire_temporal.adapters.langgraph.driver.plain import plain
-from stepwire_temporal.adapters.langgraph.driver.protocol import Failure, Handled
+from stepwire_temporal.adapters.langgraph.driver.protocol import Failure, Handled, plain
 
-_PASSING_STATUSES = (408, 409, 429)
-_HOPELESS = (InvalidInput, ToolError, GraphRecursionError, InvalidUpdateError, EmptyInputError)
+_TRANSIENT_STATUSES = (408, 409, 429)
+_FINAL_ERRORS = (InvalidInput, ToolError, GraphRecursionError, InvalidUpdateError, EmptyInputError)
 _TOO_MANY_STEPS = "The graph reached its recursion limit before it finished."
 _TOOL_NODE_ERROR = re.compile(r"Error: (\w+)\(.*\)\n Please fix your mistakes\.", re.DOTALL)
 _ARGUMENT_CHECKERS = {"langchain_core", "pydantic"}
@@ -39,14 +38,19 @@ def failure_of(error: Exception, given: Any) -> Failure:
     """The event for an exception that ended a graph, whose input was `given`."""
     cause = _fault_in(given, error) or first_error(error)
     status = getattr(cause, "status_code", None)
-    is_refusal = isinstance(status, int) and 400 <= status < 500 and status not in _PASSING_STATUSES
+    is_refusal = (
+        isinstance(status, int) and 400 <= status < 500 and status not in _TRANSIENT_STATUSES
+    )
     is_marked = _is_application_error(cause) and getattr(cause, "non_retryable", False)
     return Failure(
         type="failure",
         shown=plain(_shown(cause)),
         error_type=kind_of(cause),
         traceback=_trace(error),
-        final=is_refusal or is_marked or is_invalid_resume(cause) or isinstance(cause, _HOPELESS),
+        final=is_refusal
+        or is_marked
+        or is_invalid_resume(cause)
+        or isinstance(cause, _FINAL_ERRORS),
     )
 
 
@@ -100,7 +104,7 @@ class ErrorFilter(BaseCallbackHandler):
             return RuntimeError(self._stand_in(caught))
 
     def forget(self) -> None:
-        """Call this between super-steps."""
+        """Forget the exceptions of a super-step that is over."""
         with self._lock:
             self._caught.clear()
 

@@ -16,8 +16,7 @@ from uuid import UUID
 from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result
 
 from stepwire.errors import InvalidInput
-from stepwire_temporal.adapters.langgraph.driver.plain import plain
-from stepwire_temporal.adapters.langgraph.driver.protocol import MEMORY_PREFIX, Changes
+from stepwire_temporal.adapters.langgraph.driver.protocol import MEMORY_PREFIX, Changes, plain
 
 
 def is_memory(record_key: str) -> bool:
@@ -25,14 +24,14 @@ def is_memory(record_key: str) -> bool:
 
 
 class ThreadMemory(BaseStore):
-    """Reads and searches are left to `inner`, which has whatever the graph's module put in it."""
+    """A store that records each write to `inner`, which has what the graph's module put in it."""
 
     def __init__(self, inner: BaseStore) -> None:
         self.supports_ttl, self.ttl_config = inner.supports_ttl, inner.ttl_config
         self._inner = inner
         self._unsaved: Changes = {}
 
-    async def recall(self, records: Mapping[str, str]) -> None:
+    async def restore(self, records: Mapping[str, str]) -> None:
         """Put the saved items back, in their order and with their times."""
         loaded = (json.loads(record) for key, record in records.items() if is_memory(key))
         saved = sorted(loaded, key=itemgetter(0))

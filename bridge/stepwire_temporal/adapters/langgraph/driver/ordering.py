@@ -12,11 +12,10 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 
-from stepwire_temporal.adapters.langgraph.driver.answers import Answers
-from stepwire_temporal.adapters.langgraph.driver.namespaces import tasks_in
-from stepwire_temporal.adapters.langgraph.driver.tasks import Call, Halted
+from stepwire_temporal.adapters.langgraph.driver.answers import Answers, Call, Halted
+from stepwire_temporal.adapters.langgraph.driver.internals import tasks_in
 
-PATIENCE_SECONDS = 5.0
+MAX_IDLE_SECONDS = 5.0
 """How long tools wait for one that has not begun, while none runs. `Answers` guards the rest."""
 
 
@@ -39,7 +38,7 @@ class _Wait:
 
 
 class ToolOrder(BaseCallbackHandler):
-    """Follows the runs. `handlers` adds the two that wait, where there is an order to keep."""
+    """A callback that follows runs. `handlers` adds two that wait, if there is an order to keep."""
 
     run_inline = True
 
@@ -53,7 +52,7 @@ class ToolOrder(BaseCallbackHandler):
         answers.current_call, answers.on_change = self._current_call, self.notify
 
     def handlers(self) -> list[BaseCallbackHandler]:
-        return [self, _AsyncHold(self), _Hold(self)] if self._answers.has_records else [self]
+        return [self, _AsyncDelay(self), _SyncDelay(self)] if self._answers.has_records else [self]
 
     def close(self) -> None:
         self._is_closed = True
@@ -117,7 +116,7 @@ class ToolOrder(BaseCallbackHandler):
             return wait, self._changed
 
     def expire_if_idle(self, wait: _Wait) -> None:
-        """The call that it waits for may never come: a node can take another path this time."""
+        """End a wait if no call runs. The awaited one may never come: a node can change paths."""
         with self._answers.lock:
             waiting = [
                 other.call.key for other in self._blocked if other.call.task is wait.call.task
@@ -172,8 +171,8 @@ class ToolOrder(BaseCallbackHandler):
         return run.call if run else None
 
 
-class _AsyncHold(BaseCallbackHandler):
-    """Waits for an async run without taking a thread. Being inline, it comes before `_Hold`."""
+class _AsyncDelay(BaseCallbackHandler):
+    """A callback that delays an async run with no thread. Being inline, it precedes the other."""
 
     run_inline = True
 
@@ -198,13 +197,13 @@ class _AsyncHold(BaseCallbackHandler):
     async def _wait(self, run_id: UUID, at_end: bool) -> None:
         while blocked := self._order.blocking(run_id, at_end):
             wait, changed = blocked
-            done, _ = await asyncio.wait([asyncio.wrap_future(changed)], timeout=PATIENCE_SECONDS)
+            done, _ = await asyncio.wait([asyncio.wrap_future(changed)], timeout=MAX_IDLE_SECONDS)
             if not done:
                 self._order.expire_if_idle(wait)
 
 
-class _Hold(BaseCallbackHandler):
-    """Waits for a run in a thread, and ends any run whose task has stopped."""
+class _SyncDelay(BaseCallbackHandler):
+    """A callback that delays a run in a thread, and ends any run whose task has stopped."""
 
     raise_error = True
     ignore_llm = ignore_chat_model = True
@@ -230,6 +229,6 @@ class _Hold(BaseCallbackHandler):
         can_wait = threading.current_thread() is not self._loop_thread
         while can_wait and (blocked := self._order.blocking(run_id, at_end)):
             wait, changed = blocked
-            if not futures.wait([changed], PATIENCE_SECONDS).done:
+            if not futures.wait([changed], MAX_IDLE_SECONDS).done:
                 self._order.expire_if_idle(wait)
         self._order.check(run_id, at_end)

@@ -1,6 +1,9 @@
-"""All that passes between a graph and its host. It is plain JSON."""
+"""All that passes between a graph and its host, which is plain JSON."""
 
-from collections.abc import AsyncGenerator, Callable
+import math
+from collections.abc import AsyncGenerator, Callable, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from typing import Any, Literal, NotRequired, TypedDict
 
 Changes = dict[str, str | None]
@@ -10,6 +13,8 @@ MEMORY_PREFIX = "store-"
 """Starts the key of a record that holds an item of the thread's store."""
 IN_TOOL = ": "
 """Joins a tool's name to that of a node that ran inside it. No node's own name has a colon."""
+
+_LARGEST_INTEGER = 2**63
 
 
 class Interrupt(TypedDict):
@@ -26,7 +31,7 @@ class Answer(TypedDict):
 
 
 class Request(TypedDict):
-    """With no `input`, the graph carries on from its records."""
+    """What a driver is to run. With no `input`, the graph carries on from its records."""
 
     thread_id: str
     invocation_id: str
@@ -63,7 +68,7 @@ class Custom(TypedDict):
 
 
 class Save(TypedDict):
-    """The graph waits until the host asks for the next event, by when this must be stored."""
+    """Records to store. The graph waits until the host asks for the next event."""
 
     type: Literal["save"]
     changes: Changes
@@ -75,7 +80,7 @@ class Save(TypedDict):
 
 
 class End(TypedDict):
-    """The graph is at rest: finished, interrupted or, with only `state.next`, at a breakpoint."""
+    """The graph has stopped: finished, interrupted or, with only `state.next`, at a breakpoint."""
 
     type: Literal["end"]
     state: State
@@ -107,3 +112,31 @@ Event = Output | Custom | Save | Handled | End | Failure
 
 Driver = Callable[[Request], AsyncGenerator[Event, None]]
 """Runs a graph. The last event is an `End` or a `Failure`. Closing it stops the graph."""
+
+
+def plain(value: Any) -> Any:
+    """Models and dataclasses become objects. Whatever JSON has no form for becomes text."""
+    match value:
+        case Enum():
+            return plain(value.value)
+        case str():
+            return value if value.isascii() else value.encode(errors="replace").decode()
+        case None | bool():
+            return value
+        case int() | float():
+            return value if abs(value) < _LARGEST_INTEGER or _is_real(value) else str(value)
+        case Mapping():
+            return {plain(str(key)): plain(item) for key, item in value.items()}
+        case list() | tuple() | set() | frozenset():
+            return [plain(item) for item in value]
+        case type():
+            return str(value)
+    if hasattr(value, "model_dump"):
+        return plain(value.model_dump())
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    return value.isoformat() if hasattr(value, "isoformat") else plain(str(value))
+
+
+def _is_real(number: float) -> bool:
+    return isinstance(number, float) and math.isfinite(number)

@@ -1,7 +1,20 @@
-"""A LangGraph checkpointer that starts from records, and gives its changes as records."""
+"""A LangGraph checkpointer that keeps tables in memory, with one stored record for each row.
+
+A record is the JSON of `[path, row]`. A typed value is `[type, {"base64": ...}]`, from LangGraph's
+serializer. `place` stands for `thread, namespace`.
+
+    ["storage", place, checkpoint]                    [typed checkpoint, typed metadata, parent]
+    ["writes", [place, checkpoint], [task, index]]    [task, channel, typed value, task path]
+    ["blobs", [place, channel, version]]              typed value
+    ["transcripts", [place, transcript]]              [parent transcript, last shared seq] or null
+    ["transcript_entries", [place, transcript], seq]  [message id, typed message]
+"""
 
 import builtins
+import hashlib
+import json
 import secrets
+from base64 import b64decode, b64encode
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -15,31 +28,99 @@ from langgraph.checkpoint.base import (
     CheckpointMetadata,
     CheckpointTuple,
     PendingWrite,
+    TranscriptConflictError,
     get_checkpoint_id,
     get_checkpoint_metadata,
     writes_sort_key,
 )
 from langgraph.checkpoint.serde.types import INTERRUPT
 
-from stepwire_temporal.adapters.langgraph.driver import transcripts
+from stepwire_temporal.adapters.langgraph.driver import internals
 from stepwire_temporal.adapters.langgraph.driver.protocol import Changes
-from stepwire_temporal.adapters.langgraph.driver.tables import (
-    BLOBS,
-    CHECKPOINTS,
-    WRITES,
-    Key,
-    Place,
-    Tables,
-    digest,
-)
+
+Place = tuple[str, str]
+"""A thread and a namespace."""
+Key = tuple[Any, ...]
+
+CHECKPOINTS, WRITES, BLOBS = "storage", "writes", "blobs"
+TRANSCRIPTS, TRANSCRIPT_ENTRIES = "transcripts", "transcript_entries"
 
 Writes = Sequence[tuple[str, Any]]
 
 _EMPTY = ("empty", b"")
 
 
+class Tables:
+    """Rows by place, table and key. A key is what its path holds besides the table and place."""
+
+    def __init__(self, records: Mapping[str, str]) -> None:
+        self._rows: dict[Place, dict[str, dict[Key, Any]]] = {}
+        self._changes: Changes = {}
+        for record in records.values():
+            (table, *rest), row = _decode(json.loads(record))
+            thread, namespace, *key = rest if table == CHECKPOINTS else (*rest[0], *rest[1:])
+            self._table((thread, namespace), table)[tuple(key)] = row
+
+    def places(self) -> list[Place]:
+        return list(self._rows)
+
+    def rows(self, place: Place, table: str) -> dict[Key, Any]:
+        """A copy, since another thread may write meanwhile."""
+        return self._rows.get(place, {}).get(table, {}).copy()
+
+    def get(self, place: Place, table: str, key: Key) -> Any:
+        return self._rows.get(place, {}).get(table, {}).get(key)
+
+    def put(self, place: Place, table: str, key: Key, row: Any) -> None:
+        self._table(place, table)[key] = row
+        path = _path(place, table, key)
+        self._changes[digest(path)] = json.dumps([path, row], default=_encode_bytes)
+
+    def delete(self, place: Place, table: str, key: Key) -> None:
+        del self._rows[place][table][key]
+        self._changes[digest(_path(place, table, key))] = None
+
+    def delete_place(self, place: Place) -> None:
+        for table, rows in self._rows.pop(place).items():
+            self._changes.update(dict.fromkeys(digest(_path(place, table, key)) for key in rows))
+
+    def changes(self) -> Changes:
+        """What has changed since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _table(self, place: Place, table: str) -> dict[Key, Any]:
+        return self._rows.setdefault(place, {}).setdefault(table, {})
+
+
+def digest(value: Any) -> str:
+    """A record's key is stored in the clear, and its path holds the graph's own names."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _path(place: Place, table: str, key: Key) -> Key:
+    if table == CHECKPOINTS:
+        return table, *place, *key
+    if table in (WRITES, TRANSCRIPT_ENTRIES):
+        return table, (*place, key[0]), key[1]
+    return table, (*place, *key)
+
+
+def _encode_bytes(value: bytes) -> dict[str, str]:
+    return {"base64": b64encode(value).decode()}
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_decode, value))
+    return b64decode(value["base64"]) if isinstance(value, dict) else value
+
+
 class RecordSaver(BaseCheckpointSaver[str]):
-    """LangGraph may work on a shallow copy of its saver, so no attribute is ever rebound."""
+    """A checkpointer that starts from records, and gives its changes as records.
+
+    LangGraph may work on a shallow copy of its saver, so no attribute is ever rebound.
+    """
 
     def __init__(self, records: Mapping[str, str]) -> None:
         super().__init__()
@@ -92,7 +173,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
         for channel, version in new_versions.items():
             blob = _EMPTY
             if channel in values:
-                blob = dump(transcripts.write(self._tables, self.serde, place, values[channel]))
+                blob = dump(self._without_transcript(place, values[channel]))
             self._tables.put(place, BLOBS, (channel, version), blob)
         rest = {name: value for name, value in checkpoint.items() if name != "channel_values"}
         row = dump(rest), dump(get_checkpoint_metadata(config, metadata)), get_checkpoint_id(config)
@@ -117,7 +198,15 @@ class RecordSaver(BaseCheckpointSaver[str]):
                 self._tables.delete_place(place)
 
     def get_transcript(self, *, config: RunnableConfig, ref: Any) -> Any:
-        return transcripts.read(self._tables, self.serde, _place(config), ref)
+        """The entries up to a pointer, with those that its transcript shares with its ancestors."""
+        place, tables, owner, entries = _place(config), self._tables, ref.transcript_id, []
+        for seq in range(ref.head, 0, -1):
+            while (fork := tables.get(place, TRANSCRIPTS, (owner,))) and seq <= fork[1]:
+                owner = fork[0]
+            message_id, message = tables.get(place, TRANSCRIPT_ENTRIES, (owner, seq))
+            entries.append((seq, message_id, self.serde.loads_typed(message)))
+        following = tables.get(place, TRANSCRIPT_ENTRIES, (ref.transcript_id, ref.head + 1))
+        return internals.transcript(ref.transcript_id, entries[::-1], following is not None)
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         """A count, and a random part that keeps two branches from sharing a version."""
@@ -178,6 +267,21 @@ class RecordSaver(BaseCheckpointSaver[str]):
             and any(raised.id == interrupt_id for raised in self.serde.loads_typed(value))
         )
         return digest(waiting)
+
+    def _without_transcript(self, place: Place, value: Any) -> Any:
+        """What a checkpoint keeps of a value. A `TranscriptChannel`'s entries are stored apart."""
+        if not internals.is_transcript_write(value):
+            return value
+        tables, name = self._tables, value.transcript_id
+        if any(tables.get(place, TRANSCRIPT_ENTRIES, (name, each.seq)) for each in value.entries):
+            raise TranscriptConflictError(f"Another branch has added to the transcript {name}.")
+        if (name,) not in tables.rows(place, TRANSCRIPTS):
+            fork = value.parent_transcript_id and (value.parent_transcript_id, value.fork_seq)
+            tables.put(place, TRANSCRIPTS, (name,), fork)
+        for entry in value.entries:
+            row = (entry.message_id, self.serde.dumps_typed(entry.value))
+            tables.put(place, TRANSCRIPT_ENTRIES, (name, entry.seq), row)
+        return internals.transcript_pointer(name, value.head)
 
     def _load(self, place: Place, checkpoint_id: str) -> CheckpointTuple:
         load = self.serde.loads_typed

@@ -82,7 +82,7 @@ class Snapshot:
         if not (path.is_file() and os.access(path, os.R_OK)):
             return "is not a plain, readable file"
         status = path.stat()
-        self._check_room(status.st_size)
+        self._check_size(status.st_size)
         content = path.read_bytes()
         if content.startswith(b"SQLite format 3\0"):
             return "is an SQLite database, as the ledger and the relay's store are"
@@ -105,7 +105,7 @@ class Snapshot:
             return "is hidden, or named like a file of secrets or of a store"
         return None
 
-    def _check_room(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if len(self._taken) >= MAX_FILES or self._size + size > MAX_MEGABYTES * MEGABYTE:
             raise ConfigurationError(
                 f"A guest can be given {MAX_FILES:,} files and {MAX_MEGABYTES} MB, and "

@@ -1,1 +1,0 @@
-"""The proxy that swaps a guest's placeholders for real credentials."""
