@@ -195,7 +195,7 @@ class ActivityRun(AgentRun):
             raise ConfigurationError("Name the step with either a key or a step_id.")
         self._check_attempt()
         return self.create_step(
-            step_id or key or "",
+            step_id or f"{step_id_for(self.invocation_id)}/{key}",
             rank=f"{self._rank}.{next(_step_starts):012d}",
             label=label or key or activity.info().activity_type,
             call_id=call_id,

@@ -6,7 +6,6 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
@@ -14,12 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from stepwire.errors import ConfigurationError
 from stepwire.options import checked
-from stepwire_temporal.adapters.langgraph.app import graph_app
+from stepwire_temporal import App, AppSource, current_run
+from stepwire_temporal.adapters.langgraph.app import graph_app, require_langgraph
 from stepwire_temporal.adapters.langgraph.driver.protocol import Event, Request
-from stepwire_temporal.app import App
 from stepwire_temporal.locating import locate, split_spec
-from stepwire_temporal.runs.activity import current_run
-from stepwire_temporal.runs.naming import name_in_spec
 from stepwire_temporal.sandbox.audit import Denied, auditing, principal_of
 from stepwire_temporal.sandbox.host import Guest, GuestFailed, Host
 from stepwire_temporal.sandbox.policy import Policy, load_policy
@@ -139,9 +136,9 @@ def sandboxed_graph(graph: str, policy: str | os.PathLike[str], **options: Any) 
         options: Those of `stepwire_temporal.langgraph.durable`.
     """
     guests = _Guests(graph, load_policy(policy))
-    if options.get("name") is None:
-        options["name"] = name_in_spec(graph)
-    return replace(graph_app(guests.drive, True, **options), prepare=guests.prepare)
+    return replace(
+        graph_app(guests.drive, AppSource(graph), True, **options), prepare=guests.prepare
+    )
 
 
 class _Guests:
@@ -158,8 +155,7 @@ class _Guests:
 
     async def prepare(self) -> None:
         """Start a first guest, so that a worker whose guests cannot start takes no task."""
-        if find_spec("langgraph") is None:
-            raise ConfigurationError("A graph needs the extra: pip install 'stepwire[langgraph]'")
+        require_langgraph()
         self._host = await asyncio.to_thread(Host, self._policy, self._project, sources=True)
         self._warm.append(self._launch())
         try:

@@ -112,7 +112,7 @@ def outgoing_headers(headers: Headers, grant: Grant, grants: Sequence[Grant]) ->
 
 
 def _is_sent(name: str, key_headers: Sequence[str]) -> bool:
-    """Whether a header is passed on. Some servers read an underscore in its name as a hyphen."""
+    """Whether a header is passed on. Some servers read an underscore as a hyphen."""
     name = name.replace("_", "-")
     is_key = any(name == header.replace("_", "-") for header in key_headers)
     return not (is_key or _NOT_SENT.fullmatch(name))
@@ -306,7 +306,7 @@ class _Connection:
             await self._send(h11.Data(scrubber.finish()), h11.EndOfMessage())
 
     async def _fail(self, status: int, message: str) -> None:
-        """Answer with an error, unless an answer has begun: the client then sees a broken stream."""
+        """Answer with an error. If an answer has begun, the client sees only a broken stream."""
         if self._http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             body = json.dumps({"error": {"message": message, "type": "sandbox"}}).encode()
             headers = [("content-type", "application/json"), ("content-length", str(len(body)))]

@@ -1,3 +1,4 @@
+from stepwire import SavedState
 from stepwire.ledger import Ledger
 from stepwire_temporal.adapters.langgraph.store import read_heads, read_state
 from tests.support import texts
@@ -15,8 +16,9 @@ async def saved_values(stack, client):
     """The graph's state, as its latest checkpoint has it."""
 
     async def read(records):
-        *_, head = (await read_heads(records, client.name)).values()
-        return (await read_state(records, client.name, head))["values"]
+        saved = SavedState(records, client.name, "graph")
+        *_, head = (await read_heads(saved)).values()
+        return (await read_state(saved, head))["values"]
 
     return await stored(stack, read)
 

@@ -6,9 +6,10 @@ from datetime import timedelta
 import pytest
 from langgraph.graph import MessagesState, StateGraph
 
+from stepwire import FencedState, SavedState
 from stepwire.errors import ConfigurationError, Refused
 from stepwire.ledger import Ledger
-from stepwire_temporal.adapters.langgraph.store import Checkpoints, read_heads
+from stepwire_temporal.adapters.langgraph.store import NAMESPACE, Checkpoints, read_heads
 from stepwire_temporal.cli.loading import load_app
 from stepwire_temporal.langgraph import durable
 
@@ -23,9 +24,9 @@ async def records(request, tmp_path):
 
 
 async def take_over(records, rank):
-    store = Checkpoints(records, "s", rank, keep_history=False)
-    await store.claim()
-    heads = await read_heads(records, "s")
+    state = FencedState(records, "s", NAMESPACE, rank, check=lambda: None)
+    await state.claim()
+    store, heads = Checkpoints(state, keep_history=False), await read_heads(state)
     return store, await store.load("run", heads.get("run"), [])
 
 
@@ -42,15 +43,33 @@ async def test_a_stale_attempt_can_neither_save_nor_claim(records):
     with pytest.raises(Refused, match="later attempt"):
         await stale.save()
     with pytest.raises(Refused, match="later attempt"):
-        await stale.claim()
+        await stale.state.claim()
 
     assert (await take_over(records, "3"))[1] == {"a": "second", "b": "first"}
+
+
+async def test_the_stored_kinds_of_record_never_change(records):
+    store, _ = await take_over(records, "1")
+    state = {"checkpoint_id": "c", "values": {"count": 1}, "next": [], "hidden": []}
+    store.add({"row": "checkpoint", "store-item": "memory"}, state)
+    store.add_result(state["values"])
+    await store.save()
+
+    assert {(record.kind, record.key) for record in await records.in_session("s")} == {
+        ("graph.claim", ""),
+        ("graph.head", "run"),
+        ("graph.state", "run"),
+        ("graph.stateful", "run"),
+        ("graph.result", "run"),
+        ("graph.records.run", "row"),
+        ("graph.records.thread", "store-item"),
+    }
 
 
 async def test_a_newer_format_is_refused(records):
     await records.put("s", "graph.head", "run", {"run": "run", "format": 3})
     with pytest.raises(ConfigurationError, match="Upgrade stepwire"):
-        await read_heads(records, "s")
+        await read_heads(SavedState(records, "s", NAMESPACE))
 
 
 def test_mistakes_are_named():

@@ -113,7 +113,7 @@ def test_every_option_is_checked(taker, required):
 
 def test_every_option_of_a_graph_is_checked():
     make = partial(durable, GRAPH)
-    for option in list(inspect.signature(graph_app).parameters)[2:]:
+    for option in list(inspect.signature(graph_app).parameters)[3:]:
         with pytest.raises(ConfigurationError, match=f"durable: {option} must be"):
             make(**{option: object()})
     with pytest.raises(TypeError, match=r"durable: .*'keep_histroy'"):

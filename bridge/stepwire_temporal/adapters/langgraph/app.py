@@ -1,7 +1,5 @@
 """From a compiled graph to an `App`."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
@@ -9,29 +7,22 @@ from typing import Any
 
 from temporalio.common import RetryPolicy
 
-from stepwire.errors import ConfigurationError
-from stepwire.options import Duration, Name, checked
-from stepwire_temporal.access import Authorize
-from stepwire_temporal.adapters.langgraph.attempt import GraphActivities
+from stepwire import ConfigurationError, Duration, checked
+from stepwire_temporal import DEFAULT_TASK_QUEUE, ActivityPolicy, App, AppSource, Authorize, Overlap
 from stepwire_temporal.adapters.langgraph.driver.protocol import Driver
-from stepwire_temporal.adapters.langgraph.workflow import GraphPolicy, GraphWorkflow
-from stepwire_temporal.app import App
-from stepwire_temporal.runs.naming import AppName, name_where_held
-from stepwire_temporal.runs.payloads import (
-    DEFAULT_TASK_QUEUE,
-    ActivityPolicy,
-    Overlap,
-    check_retry,
+from stepwire_temporal.adapters.langgraph.view import GraphStateView
+from stepwire_temporal.adapters.langgraph.workflow import (
+    GraphActivities,
+    GraphPolicy,
+    GraphWorkflow,
 )
 
 _THREE_ATTEMPTS = RetryPolicy(initial_interval=timedelta(seconds=1), maximum_attempts=3)
-_NODE_THREADS = 1000
 
 
 def durable(graph: object, **options: Any) -> App:
     """A compiled graph, with settings other than the defaults: those of `graph_app`."""
-    if find_spec("langgraph") is None:
-        raise ConfigurationError("A graph needs the extra: pip install 'stepwire[langgraph]'")
+    require_langgraph()
     from langgraph.pregel import Pregel
 
     from stepwire_temporal.adapters.langgraph.driver.drive import drive
@@ -39,25 +30,39 @@ def durable(graph: object, **options: Any) -> App:
     if not isinstance(graph, Pregel):
         hint = " Call its compile()." if hasattr(graph, "compile") else ""
         raise ConfigurationError(f"A {type(graph).__name__} is not a compiled graph.{hint}")
-    if options.get("name") is None:
-        options["name"] = name_where_held(graph)  # as if it were served bare
-    return graph_app(partial(drive, graph), False, **options)
+    source = AppSource(graph, functions=_functions_of(graph))
+    return graph_app(partial(drive, graph), source, False, **options)
+
+
+def require_langgraph() -> None:
+    if find_spec("langgraph") is None:
+        raise ConfigurationError("A graph needs the extra: pip install 'stepwire[langgraph]'")
+
+
+def _functions_of(graph: Any) -> dict[str, object]:
+    """A graph's tools, or else its nodes. All graphs from `create_agent` have the same nodes."""
+    from langgraph.constants import START
+
+    nodes = {name: node for name, node in graph.nodes.items() if name != START}
+    tool_sets = (getattr(node.bound, "tools_by_name", {}) for node in nodes.values())
+    return {name: tool for tools in tool_sets for name, tool in tools.items()} or nodes
 
 
 @partial(checked, label="durable")
 def graph_app(
     driver: Driver,
+    source: AppSource,
     is_guest: bool,
     /,
     *,
-    name: AppName | None = None,
+    name: str | None = None,
     keep_history: bool = False,
     retry: RetryPolicy = _THREE_ATTEMPTS,
     timeout: Duration = timedelta(hours=1),
     heartbeat_timeout: Duration = timedelta(seconds=10),
     overlap: Overlap = "queue",
     approval_expiry: Duration | None = None,
-    task_queue: Name = DEFAULT_TASK_QUEUE,
+    task_queue: str = DEFAULT_TASK_QUEUE,
     authorize: Authorize | None = None,
 ) -> App:
     """The app for a graph that `driver` runs, in this process or in a guest.
@@ -71,7 +76,6 @@ def graph_app(
         overlap: What a message does when it arrives during a run: `queue`, `interrupt`, `reject`.
         approval_expiry: How long an interrupt waits for its answer. By default, for ever.
     """
-    check_retry("retry", retry)
     policy = GraphPolicy(
         ActivityPolicy.of(timeout, heartbeat_timeout, retry),
         overlap,
@@ -84,10 +88,6 @@ def graph_app(
         activities=[activities.policy, activities.run],
         task_queue=task_queue,
         authorize=authorize,
-        prepare=_make_room_for_sync_nodes,
+        state=GraphStateView(),
+        source=source,
     )
-
-
-async def _make_room_for_sync_nodes() -> None:
-    # They run in the loop's own pool, whose few threads would make runs wait for one another.
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_NODE_THREADS))

@@ -3,8 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from stepwire.errors import ConfigurationError, Refused
-from stepwire.ledger.records import Records
+from stepwire import ConfigurationError, FencedState, SavedState
 from stepwire_temporal.adapters.langgraph.driver.protocol import (
     MEMORY_PREFIX,
     Changes,
@@ -15,9 +14,10 @@ from stepwire_temporal.adapters.langgraph.driver.protocol import (
 FORMAT = 2
 """2 added the records of unfinished tasks, which say who asked what."""
 
-_CLAIM, _HEAD, _STATE, _RESULT = "graph.claim", "graph.head", "graph.state", "graph.result"
-_STATEFUL = "graph.stateful"
-_RECORDS_OF = "graph.records."
+NAMESPACE = "graph"
+_HEAD, _STATE, _RESULT, _STATEFUL = "head", "state", "result", "stateful"
+_RECORDS_OF = "records."
+"""With a run's id, the table of the driver's records that the run wrote."""
 _THREAD = "thread"
 """In place of a run, for the items of a store that does not branch."""
 
@@ -34,7 +34,7 @@ class Head:
     last_step: str | None = None
     """The step of the task that was saved last, which its worker may not have lived to end."""
     rested_in: str | None = None
-    """The invocation in which the graph last came to rest."""
+    """The invocation in which the graph last finished or was interrupted."""
     interrupts: list[Interrupt] = field(default_factory=list)
     hidden: list[str] = field(default_factory=list)
     """The keys of its state that are not the graph's output."""
@@ -43,9 +43,9 @@ class Head:
     format: int = FORMAT
 
 
-async def read_heads(records: Records, session: str) -> dict[str, Head]:
-    """By run, oldest first."""
-    stored = [record.value for record in await records.in_session(session, _HEAD)]
+async def read_heads(saved: SavedState) -> dict[str, Head]:
+    """Each run's head, oldest first."""
+    stored = (await saved.read(_HEAD)).values()
     if newer := [head["format"] for head in stored if head["format"] > FORMAT]:
         raise ConfigurationError(
             f"This thread's checkpoints have format {newer[0]}, and this stepwire reads up to "
@@ -54,19 +54,18 @@ async def read_heads(records: Records, session: str) -> dict[str, Head]:
     return {head["run"]: Head(**head) for head in stored}
 
 
-async def read_state(records: Records, session: str, head: Head | None) -> State | None:
-    record = head and await records.get(session, _STATE, head.run)
-    return record.value if record else None
+async def read_state(saved: SavedState, head: Head | None) -> State | None:
+    return await saved.get(_STATE, head.run) if head else None
 
 
-async def read_result(records: Records, session: str, run: str) -> dict[str, Any] | None:
-    record = await records.get(session, _RESULT, run)
-    return record.value if record else None
+async def read_result(saved: SavedState, run: str) -> dict[str, Any] | None:
+    result: dict[str, Any] | None = await saved.get(_RESULT, run)
+    return result
 
 
-async def read_stateful(records: Records, session: str) -> set[str]:
-    """The runs whose state ever held more than messages, so that the screen cannot rebuild it."""
-    return {record.key for record in await records.in_session(session, _STATEFUL)}
+async def read_stateful(saved: SavedState) -> set[str]:
+    """The runs whose state ever held more than messages, so that the log cannot rebuild it."""
+    return {run for _, run in await saved.read(_STATEFUL)}
 
 
 def _is_only_messages(values: Any) -> bool:
@@ -76,18 +75,13 @@ def _is_only_messages(values: Any) -> bool:
 
 
 class Checkpoints:
-    """One attempt's hold on a thread. Once a higher `rank` has claimed it, nothing is stored."""
+    """A thread's checkpoints, as one attempt loads and changes them."""
 
-    def __init__(self, records: Records, session: str, rank: str, keep_history: bool) -> None:
-        self._records = records
-        self._session = session
-        self._rank = rank
-        self._keep_history = keep_history
+    def __init__(self, state: FencedState, keep_history: bool) -> None:
+        self.state = state
+        self.keep_history = keep_history
         self._filed_under: dict[str, str] = {}
         self._unsaved: dict[tuple[str, str], Any] = {}
-
-    async def claim(self) -> None:
-        self._check(await self._records.claim(self._session, _CLAIM, self._rank))
 
     async def load(self, run: str, base: Head | None, outdated: list[Head]) -> dict[str, str]:
         """The records for `run` to start from: those of `base`, which may be its own head.
@@ -99,14 +93,14 @@ class Checkpoints:
         self.head = replace(base) if base and is_own else Head(run, lineage)
         abandoned = {other for head in outdated for other in head.lineage} - set(lineage)
         self._unsaved = {(kind, head.run): None for head in outdated for kind in (_HEAD, _STATE)}
-        kinds = [_RECORDS_OF + each for each in (_THREAD, *lineage, *abandoned)]
-        stored = await self._records.of_kinds(self._session, kinds)
+        tables = [_RECORDS_OF + each for each in (_THREAD, *lineage, *abandoned)]
+        stored = await self.state.read(*tables)
         loaded = {}
-        for record in sorted(stored, key=lambda record: kinds.index(record.kind)):
-            if (filed_under := record.kind.removeprefix(_RECORDS_OF)) in abandoned:
-                self._unsaved[record.kind, record.key] = None
+        for table, key in sorted(stored, key=lambda address: tables.index(address[0])):
+            if (filed_under := table.removeprefix(_RECORDS_OF)) in abandoned:
+                self._unsaved[table, key] = None
             else:
-                loaded[record.key], self._filed_under[record.key] = record.value, filed_under
+                loaded[key], self._filed_under[key] = stored[table, key], filed_under
         return loaded
 
     def add(self, changes: Changes, state: State | None = None) -> None:
@@ -114,10 +108,10 @@ class Checkpoints:
         run = self.head.run
         for key, value in changes.items():
             old = self._filed_under.pop(key, None)
-            if old == run or (old and not self._keep_history):
+            if old == run or (old and not self.keep_history):
                 self._unsaved[_RECORDS_OF + old, key] = None
             if value is not None:
-                home = _THREAD if key.startswith(MEMORY_PREFIX) and not self._keep_history else run
+                home = _THREAD if key.startswith(MEMORY_PREFIX) and not self.keep_history else run
                 self._unsaved[_RECORDS_OF + home, key] = value
                 self._filed_under[key] = home
         if state:
@@ -126,7 +120,7 @@ class Checkpoints:
                 self._unsaved[_STATEFUL, run] = True
 
     def add_result(self, values: Any) -> None:
-        """What outlives pruning, for whoever asks about this run. The log has its messages."""
+        """Keep the final values past any pruning, less their messages, which the log has."""
         if isinstance(values, dict) and isinstance(values.get("messages"), list):
             values = values | {"messages": []}
         self._unsaved[_RESULT, self.head.run] = {"values": values}
@@ -136,8 +130,4 @@ class Checkpoints:
         head.format = FORMAT
         head.lineage = [run for run in dict.fromkeys([*head.lineage, head.run]) if run in in_use]
         changes, self._unsaved = self._unsaved | {(_HEAD, head.run): asdict(head)}, {}
-        self._check(await self._records.change(self._session, changes, (_CLAIM, self._rank)))
-
-    def _check(self, is_held: bool) -> None:
-        if not is_held:
-            raise Refused("A later attempt has taken over this thread.")
+        await self.state.save(changes)

@@ -21,7 +21,7 @@ from langgraph.pregel import Pregel
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, StateSnapshot
 
-from stepwire.errors import InvalidInput
+from stepwire import InvalidInput
 from stepwire_temporal.adapters.langgraph.driver.answers import Answers, is_task_record
 from stepwire_temporal.adapters.langgraph.driver.display import (
     MESSAGES,

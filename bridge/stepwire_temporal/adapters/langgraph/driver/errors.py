@@ -21,8 +21,7 @@ from langgraph.errors import (
 from langgraph.types import Command, Overwrite
 from pydantic import ValidationError
 
-from stepwire.errors import InvalidInput, ToolError
-from stepwire.failures import first_error, hidden_text, kind_of, new_reference, shown_text
+from stepwire import InvalidInput, RemoteError, ToolError
 from stepwire_temporal.adapters.langgraph.driver.protocol import Failure, Handled, plain
 
 _TRANSIENT_STATUSES = (408, 409, 429)
@@ -36,7 +35,7 @@ _DISTINCT_LENGTH = 12
 
 def failure_of(error: Exception, given: Any) -> Failure:
     """The event for an exception that ended a graph, whose input was `given`."""
-    cause = _fault_in(given, error) or first_error(error)
+    cause = _fault_in(given, error) or _first(error)
     status = getattr(cause, "status_code", None)
     is_refusal = (
         isinstance(status, int) and 400 <= status < 500 and status not in _TRANSIENT_STATUSES
@@ -45,7 +44,7 @@ def failure_of(error: Exception, given: Any) -> Failure:
     return Failure(
         type="failure",
         shown=plain(_shown(cause)),
-        error_type=kind_of(cause),
+        error_type=RemoteError.of(cause).kind,
         traceback=_trace(error),
         final=is_refusal
         or is_marked
@@ -82,7 +81,7 @@ class ErrorFilter(BaseCallbackHandler):
 
     def on_chain_error(self, error: BaseException, **details: Any) -> None:
         is_failure = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
-        if is_failure and _shown(first_error(error)) is None:
+        if is_failure and _shown(error) is None:
             with self._lock:
                 caught = self._caught.setdefault(id(error), _Caught(error, None))
                 caught.call_id = details.get("tool_call_id") or caught.call_id
@@ -97,7 +96,7 @@ class ErrorFilter(BaseCallbackHandler):
 
     def for_storage(self, error: BaseException) -> BaseException:
         """What a checkpoint keeps of an exception that a node's error handler is to get."""
-        if _shown(first_error(error)) is not None:
+        if _shown(error) is not None:
             return error
         with self._lock:
             caught = self._caught.setdefault(id(error), _Caught(error, None))
@@ -137,13 +136,16 @@ class ErrorFilter(BaseCallbackHandler):
         return text
 
     def _stand_in(self, caught: _Caught) -> str:
-        caught.stand_in = caught.stand_in or self._log(kind_of(caught.error), _trace(caught.error))
+        if caught.stand_in is None:
+            caught.stand_in = self._log(RemoteError.of(caught.error).kind, _trace(caught.error))
         return caught.stand_in
 
     def _log(self, kind: str, trace: str) -> str:
-        reference = new_reference()
-        self._report(Handled(type="handled", error_type=kind, traceback=trace, reference=reference))
-        return hidden_text(kind, reference)
+        hidden = RemoteError(kind, trace)
+        self._report(
+            Handled(type="handled", error_type=kind, traceback=trace, reference=hidden.reference)
+        )
+        return hidden.text
 
 
 def _fault_in(given: Any, error: Exception) -> InvalidInput | None:
@@ -159,14 +161,18 @@ def _fault_in(given: Any, error: Exception) -> InvalidInput | None:
 
 def _shown(error: BaseException) -> str | None:
     """The error's text, if it was raised to be shown or only tells a caller of their mistake."""
-    if isinstance(error, GraphRecursionError):
+    if isinstance(error := _first(error), GraphRecursionError):
         return _TOO_MANY_STEPS
     if isinstance(error, ValidationError) and is_invalid_resume(error):
         problems = (" ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
         return f"The answer does not fit the interrupt's schema: {'; '.join(problems)}"
     if _is_application_error(error):
         return getattr(error, "message", None)
-    return str(error) if isinstance(error, ToolException) else shown_text(error)
+    return str(error) if isinstance(error, ToolException) else RemoteError.of(error).shown
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _shown_kinds() -> set[str]:

@@ -15,7 +15,7 @@ from uuid import UUID
 
 from langgraph.store.base import BaseStore, GetOp, Item, Op, PutOp, Result
 
-from stepwire.errors import InvalidInput
+from stepwire import InvalidInput
 from stepwire_temporal.adapters.langgraph.driver.protocol import MEMORY_PREFIX, Changes, plain
 
 
