@@ -1,22 +1,48 @@
 import os
+import shlex
+import sys
 from contextlib import AsyncExitStack
 
 import pytest
 
+from stepwire_temporal.testing.forking import fork_server
+from tests import forked_python
 from tests.apps.journal import VARIABLE, Journal
 from tests.stock.driver import StockChat, StockClient
 
 pytest_plugins = ["stepwire_temporal.testing", "tests.servers"]
 
+# So that no worker is left alone with a long file at the end.
+LONGEST_FIRST = ["tests/e2e/page/", "tests/faults/", "tests/e2e/", "tests/integration/"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "extended: `make test-all` runs it, and `make test` does not"
+    )
+    config.addinivalue_line("markers", "processes: its stack has real processes, in any tier")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    for spec in specs:
+        spec.python = shlex.join([sys.executable, "-P", forked_python.__file__, fork_server()])
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share servers go to one worker: those of a file, and all those of the page."""
+    items.sort(key=_place_in_order)
     for item in items:
         file = item.nodeid.partition("::")[0]
         item.add_marker(
             pytest.mark.xdist_group("page" if file.startswith("tests/e2e/page/") else file)
         )
+
+
+def _place_in_order(item):
+    places = (n for n, folder in enumerate(LONGEST_FIRST) if item.nodeid.startswith(folder))
+    return next(places, len(LONGEST_FIRST))
 
 
 @pytest.fixture
@@ -38,9 +64,18 @@ async def stock():
         yield connect
 
 
-@pytest.fixture(autouse=True)
-def journal(tmp_path_factory, monkeypatch):
-    """What test apps record. Every process that a test starts finds it in the environment."""
+@pytest.fixture(scope="module")
+def journal_directory(tmp_path_factory):
+    """One for a module, whose tests may share their processes."""
     directory = tmp_path_factory.mktemp("journal")
-    monkeypatch.setenv(VARIABLE, str(directory))
-    return Journal(directory)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(VARIABLE, str(directory))
+        yield directory
+
+
+@pytest.fixture(autouse=True)
+def journal(journal_directory):
+    """What test apps record. Every process that a test starts finds it in the environment."""
+    for path in journal_directory.iterdir():
+        path.unlink()
+    return Journal(journal_directory)

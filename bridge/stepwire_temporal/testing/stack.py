@@ -1,37 +1,43 @@
-"""A whole deployment on loopback, as real processes."""
+"""A whole deployment on loopback: as real processes, or inside the test's own."""
 
+import asyncio
+import copy
 import os
 import secrets
 import tempfile
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Any, Self
 
 from pydantic import SecretStr
+from temporalio.client import Client
 
 from stepwire import ClientSession
 from stepwire.errors import ConfigurationError
 from stepwire.options import checked
+from stepwire.relay import Relay
+from stepwire.relay.server import listening
 from stepwire.settings import Settings
+from stepwire_temporal import App, StepwirePlugin
+from stepwire_temporal.access import Authorize
+from stepwire_temporal.app import as_app
+from stepwire_temporal.cli.loading import load, load_app, name_of
 from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
 from stepwire_temporal.devtools.processes import Process
 from stepwire_temporal.devtools.temporal import TemporalServer, neutral_environment, temporal_server
+from stepwire_temporal.testing import in_process as services
 from stepwire_temporal.testing.agreement import Witnesses
-from stepwire_temporal.testing.forking import ForkedCommand, warm_up
+from stepwire_temporal.testing.forking import ForkedCommand
+from stepwire_temporal.testing.in_process import Server, Service
 from stepwire_temporal.testing.model import ScriptedModel
 from stepwire_temporal.testing.proxy import Proxy
 
-if TYPE_CHECKING:
-    from temporalio.client import Client
+_READY = {"relay": "Relay ready", "worker": "Worker ready", "serve": "Gateway ready"}
 
-
-class Server(Process):
-    """A process that listens at `url`."""
-
-    url: str
-    monitor_url: str
-    """Where a relay serves `/metrics`."""
+running_stacks: set["Stack"] = set()
+"""Those that a test is using now."""
 
 
 @checked
@@ -39,14 +45,17 @@ class Stack:
     """Temporal, a relay, workers, gateways and a scripted model. Use it in `async with`.
 
     Args:
-        app: The Agent or App, as `module:attribute`. With None there is only a relay and a model.
+        app: The app, or its `module:attribute`. With None there is only a relay and a model.
+        in_process: Run the relay, workers and gateways on this event loop, where patches reach
+            them and nothing can be killed. By default, only an app that is an object runs so.
         workers: How many workers to start. `add_worker` starts more.
         gateways: How many gateways to start. `add_gateway` starts more.
-        authorize: The gateways' `module:function`. With none here or on the app, anyone is let in.
+        authorize: A function, or its `module:function`. With none here or on the app, anyone is in.
         sandbox: A policy file, to run a graph in guests.
         hosted: Make the relay imitate hosted Ably.
         store: The relay's store URL. The default is an SQLite file.
         env: More environment variables for every process.
+        local_patches: Allow patches that reach only the test's own process.
         temporal: A server to share. The default is one of the stack's own.
         directory: Where files and logs go. The default is a temporary one.
     """
@@ -58,25 +67,34 @@ class Stack:
 
     def __init__(
         self,
-        app: str | None = None,
+        app: Any = None,
         *,
+        in_process: bool | None = None,
         workers: int = 1,
         gateways: int = 1,
-        authorize: str | None = None,
+        authorize: str | Authorize | None = None,
         sandbox: Path | str | None = None,
         hosted: bool = False,
         store: str | None = None,
         env: Mapping[str, str] | None = None,
+        local_patches: bool = False,
         temporal: TemporalServer | None = None,
         directory: Path | None = None,
     ) -> None:
+        has_objects = not isinstance(app, str | None) or callable(authorize)
+        if has_objects and in_process is False:
+            raise ConfigurationError("Other processes need the app and `authorize` by their names.")
+        if sandbox and not isinstance(app, str):
+            raise ConfigurationError("A sandbox needs the graph as `module:attribute`.")
         self.app = app
+        self.in_process = has_objects or bool(in_process)
+        self.local_patches = local_patches
         self.task_queue = f"test-{secrets.token_hex(6)}"
         self.workers: list[Process] = []
         self.gateways: list[Server] = []
-        self._counts = (workers, gateways) if app else (0, 0)
+        self._counts = (0, 0) if app is None else (workers, gateways)
         self._authorize = authorize
-        self._confinement = [f"--sandbox={sandbox}"] if sandbox else []
+        self._sandbox = Path(sandbox) if sandbox else None
         self._hosted = hosted
         self._store = store
         self._extra_env = dict(env or {})
@@ -98,6 +116,26 @@ class Stack:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._cleanup.aclose()
+
+    @asynccontextmanager
+    async def shared(self) -> AsyncIterator[Self]:
+        """One test's use of a stack that outlasts it.
+
+        Whatever an earlier test killed or froze runs again, and the model has no scripts. The
+        clients, proxies and processes that this test adds end with it.
+        """
+        own = copy.copy(self)
+        own.workers, own.gateways = [*self.workers], [*self.gateways]
+        own._processes, own._witnesses, own._cleanup = [*self._processes], {}, AsyncExitStack()
+        running_stacks.discard(self)
+        async with own._cleanup:
+            own._mark_running()
+            own._cleanup.push_async_callback(own._stop_services, len(self._processes))
+            self.model.reset()
+            for process in [*([] if self.app is None else [self.temporal]), *self._processes]:
+                await process.thaw()
+                await process.start()
+            yield own
 
     @property
     def relay(self) -> Server:
@@ -142,7 +180,7 @@ class Stack:
     async def add_relay(self) -> Server:
         """Another relay on the stack's Redis store. Pass its `url` to the processes that use it."""
         name = f"relay-{len(self._processes)}"
-        relay = self._relay_server(name, f"--store={self._store}")
+        relay = self._new_relay(name)
         await relay.start()
         return relay
 
@@ -185,27 +223,26 @@ class Stack:
             raise ConfigurationError(f"Call stack.client or stack.watch for {name!r} first.")
         await self._witnesses[name].assert_agreement(client, timeout)
 
-    async def temporal_client(self) -> "Client":
-        from temporalio.client import Client
-
-        from stepwire_temporal import StepwirePlugin
-
+    async def temporal_client(self) -> Client:
         plugin = StepwirePlugin(settings=self.settings)
         return await Client.connect(self.temporal.address, plugins=[plugin])
 
     def logs(self) -> dict[str, str]:
         """What each process has printed, by its name."""
+        if self.in_process:
+            return {"the stack": self._processes[0].log} if self._processes else {}
         return {process.name: process.log for process in self._processes}
 
     async def _start(self) -> None:
-        warm_up()
         enter = self._cleanup.enter_context
         self.directory = self._directory or Path(enter(tempfile.TemporaryDirectory()))
-        self.model = enter(ScriptedModel())
+        self._shared_log = self.directory / "stack.log"
+        # A client that outlives a test's event loop could not close a connection that it had kept.
+        self.model = enter(ScriptedModel(keep_alive=not self.in_process))
         self.env = self.model.env | self.model.anthropic_env
         self.env["STEPWIRE_LEDGER"] = f"sqlite:///{self.directory / 'ledger.db'}"
         starting: list[Process] = []
-        if self.app:
+        if self.app is not None:
             self.temporal = self._shared_temporal or enter(temporal_server(self.directory))
             self.env |= self.temporal.env
             await self.temporal.thaw()
@@ -214,8 +251,17 @@ class Stack:
             self.env["ABLY_API_KEY"] = self._ably_key
             self.env["STEPWIRE_LEDGER_NAME"] = self.task_queue  # stacks share the Ably app
         else:
-            self._relay = self._new_relay()
+            self._relay = self._new_relay("relay")
+            self.env["STEPWIRE_RELAY_URL"] = self._relay.url
+            self.env["STEPWIRE_KEY"] = f"test.key:{secrets.token_hex(32)}"
             starting.append(self._relay)
+        if self.in_process:
+            enter(services.logging_to(self._shared_log))
+            if self.app is not None:
+                enter(services.app_environment(self._variables(), self.directory))
+                self._loaded_app = self._load_app()
+        self._mark_running()
+        self._cleanup.push_async_callback(self._stop_services, 0)
         await _start_all(starting)
         workers, gateways = self._counts
         await _start_all(
@@ -223,58 +269,107 @@ class Stack:
             + [self._new_gateway() for _ in range(gateways)]
         )
 
-    def _new_relay(self) -> Server:
-        store = self._store or f"sqlite:///{self.directory / 'relay.db'}"
-        mode = ["--imitate-hosted"] if self._hosted else []
-        relay = self._relay_server("relay", f"--store={store}", *mode)
-        self.env["STEPWIRE_RELAY_URL"] = relay.url
-        self.env["STEPWIRE_KEY"] = f"test.key:{secrets.token_hex(32)}"
-        return relay
+    def _mark_running(self) -> None:
+        running_stacks.add(self)
+        self._cleanup.callback(running_stacks.discard, self)
 
-    def _relay_server(self, name: str, *options: str) -> Server:
-        port = self._cleanup.enter_context(reserve_port())
-        relay = self._new_server(name, ["relay", *options, f"--monitor-port={port}"], None)
-        relay.monitor_url = http_url(LOOPBACK, port)
+    async def _stop_services(self, first: int) -> None:
+        """Workers and gateways first, since they need the relay as they stop."""
+        tasks = [each for each in self._processes[first:] if isinstance(each, Service)]
+        users = [each for each in tasks if each in (*self.workers, *self.gateways)]
+        try:
+            await asyncio.gather(*(each.stop() for each in users))
+        finally:
+            await asyncio.gather(*(each.stop() for each in tasks if each not in users))
+
+    def _variables(self) -> dict[str, str]:
+        return neutral_environment() | self.env | self._extra_env
+
+    def _load_app(self) -> App:
+        if isinstance(self.app, str):
+            app = load_app(self.app, task_queue=self.task_queue, sandbox=self._sandbox)
+        else:
+            app = replace(as_app(self.app), task_queue=self.task_queue)
+        authorize: Any = self._authorize or app.authorize
+        if isinstance(authorize, str):
+            authorize = load(authorize, example="app:authorize")
+        return replace(app, authorize=authorize)
+
+    def _new_relay(self, name: str) -> Server:
+        store = self._store or f"sqlite:///{self.directory / 'relay.db'}"
+        port, monitor_port = (self._cleanup.enter_context(reserve_port()) for _ in range(2))
+
+        def serve() -> services.Context:
+            env = self._variables()
+            served = Relay(
+                key=env["STEPWIRE_KEY"],
+                store=store,
+                url=relay.url,
+                hosted=self._hosted,
+                encryption_keys=env.get("STEPWIRE_ENCRYPTION_KEYS"),
+                namespaces=env.get("STEPWIRE_IMITATED_NAMESPACES", "").replace(",", " ").split(),
+            )
+            return listening(served, LOOPBACK, port, monitor_port)
+
+        command = ["relay", f"--store={store}", f"--port={port}", f"--monitor-port={monitor_port}"]
+        relay = self._add(name, [*command, *(["--imitate-hosted"] if self._hosted else [])], serve)
+        relay.url, relay.monitor_url = http_url(LOOPBACK, port), http_url(LOOPBACK, monitor_port)
         return relay
 
     def _new_worker(self, *options: str, env: Mapping[str, str] | None = None) -> Process:
-        arguments = ["worker", *self._app_arguments(), *options]
-        self.workers.append(self._new_process(f"worker-{len(self.workers) + 1}", arguments, env))
+        command = ["worker", *self._app_arguments(options, env), *options]
+        name = f"worker-{len(self.workers) + 1}"
+        self.workers.append(
+            self._add(name, command, lambda: services.worker(self._loaded_app), env)
+        )
         return self.workers[-1]
 
     def _new_gateway(self, *options: str, env: Mapping[str, str] | None = None) -> Server:
         access = f"--authorize={self._authorize}" if self._authorize else "--allow-anonymous"
-        arguments = ["serve", *self._app_arguments(), access, *options]
-        self.gateways.append(self._new_server(f"gateway-{len(self.gateways) + 1}", arguments, env))
-        return self.gateways[-1]
+        port = self._cleanup.enter_context(reserve_port())
+        command = ["serve", *self._app_arguments(options, env), access, *options, f"--port={port}"]
+        assistant_id = name_of(self.app) if isinstance(self.app, str) else "agent"
+        gateway = self._add(
+            f"gateway-{len(self.gateways) + 1}",
+            command,
+            lambda: services.gateway(self._loaded_app, assistant_id, port),
+            env,
+        )
+        gateway.url = http_url(LOOPBACK, port)
+        self.gateways.append(gateway)
+        return gateway
 
-    def _app_arguments(self) -> list[str]:
+    def _app_arguments(self, options: tuple[str, ...], env: Mapping[str, str] | None) -> list[str]:
         if self.app is None:
             raise ConfigurationError("Workers and gateways need a stack with an app.")
-        return [self.app, f"--task-queue={self.task_queue}", *self._confinement]
+        if self.in_process and (options or env):
+            raise ConfigurationError(
+                "Options and variables of its own need a process of its own: "
+                "give the stack `module:attribute` and in_process=False."
+            )
+        sandbox = [f"--sandbox={self._sandbox}"] if self._sandbox else []
+        return [self.app, f"--task-queue={self.task_queue}", *sandbox]
 
-    def _new_server(self, name: str, arguments: list[str], env: Mapping[str, str] | None) -> Server:
-        port = self._cleanup.enter_context(reserve_port())
-        server = self._new_process(name, [*arguments, f"--port={port}"], env)
-        server.url = http_url(LOOPBACK, port)
-        return server
-
-    def _new_process(
-        self, name: str, arguments: list[str], env: Mapping[str, str] | None
+    def _add(
+        self,
+        name: str,
+        command: list[str],
+        context: Callable[[], services.Context],
+        env: Mapping[str, str] | None = None,
     ) -> Server:
+        """A process that runs `stepwire COMMAND` or, in process, a task that holds `context`."""
         log, cwd = self.directory / f"{name}.log", Path.cwd()
 
         def launch() -> ForkedCommand:
-            variables = neutral_environment() | self.env | self._extra_env | dict(env or {})
-            return ForkedCommand(arguments, variables, log, cwd)
+            return ForkedCommand(command, self._variables() | dict(env or {}), log, cwd)
 
-        process = Server(name, launch, log, ready=_READY[arguments[0]])
+        if self.in_process:
+            process: Server = Service(name, context, self._shared_log)
+        else:
+            process = Server(name, launch, log, ready=_READY[command[0]])
         self._processes.append(process)
         self._cleanup.callback(process.close)
         return process
-
-
-_READY = {"relay": "Relay ready", "worker": "Worker ready", "serve": "Gateway ready"}
 
 
 def _secret(text: str | None) -> SecretStr | None:

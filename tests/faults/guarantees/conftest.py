@@ -1,19 +1,15 @@
 """Tests here share their stacks, and can run on the relay or on its imitation of hosted Ably."""
 
-import asyncio
-import copy
 import os
 from contextlib import AsyncExitStack
 
 import pytest
 
-from stepwire_temporal.testing import Stack
-from stepwire_temporal.testing.fixtures import _STACKS
-from tests.apps.journal import Journal
 from tests.faults.guarantees.support import Intruder, finish, outcomes
 from tests.support import assert_all_agree, texts
 
 ALL_HOSTED = any(map(os.environ.get, ("STEPWIRE_TEST_HOSTED", "STEPWIRE_TEST_ABLY_KEY")))
+AGAIN_ON_HOSTED = pytest.param(True, marks=pytest.mark.extended)
 
 
 def pytest_configure(config):
@@ -24,61 +20,13 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "hosted" in metafunc.fixturenames:
         both = metafunc.definition.get_closest_marker("also_hosted")
-        modes = [True] if ALL_HOSTED else [False, True] if both else [False]
+        modes = [True] if ALL_HOSTED else [False, AGAIN_ON_HOSTED] if both else [False]
         metafunc.parametrize("hosted", modes, ids=lambda hosted: "hosted" if hosted else "relay")
 
 
-@pytest.fixture(scope="session")
-def shared_journal(tmp_path_factory):
-    return Journal(tmp_path_factory.mktemp("journal"))
-
-
 @pytest.fixture
-def journal(shared_journal):
-    for path in shared_journal.directory.iterdir():
-        path.unlink()
-    return shared_journal
-
-
-@pytest.fixture(scope="module")
-def running_stacks():
-    stacks = {}
-    yield stacks
-    for stack in stacks.values():
-        asyncio.run(stack.__aexit__())
-
-
-@pytest.fixture
-async def stack(
-    request, hosted, journal, running_stacks, stepwire_temporal_server, tmp_path_factory
-):
-    """Like the kit's, but a module's tests share processes, which are revived between them."""
-    options = {"app": "tests.apps.faults:agent", "hosted": hosted}
-    for mark in reversed([*request.node.iter_markers("stack")]):
-        options |= dict(zip(["app"], mark.args, strict=False)) | mark.kwargs
-    key = repr(options)
-    if key not in running_stacks:
-        running_stacks[key] = await Stack(
-            **options | {"env": journal.env | options.get("env", {})},
-            temporal=stepwire_temporal_server,
-            directory=tmp_path_factory.mktemp("stack"),
-        ).__aenter__()
-    shared = running_stacks[key]
-    for process in (shared.temporal, *shared._processes):
-        await process.thaw()
-        await process.start()
-
-    # Clients, proxies and added processes belong to this test and its event loop.
-    own = copy.copy(shared)
-    own._cleanup, own._witnesses = AsyncExitStack(), {}
-    own.workers, own.gateways = [*shared.workers], [*shared.gateways]
-    own._processes = [*shared._processes]
-    own.model.refusals.clear()
-    own.model._scripts.clear()
-    request.node.stash[_STACKS] = [own]
-    async with own._cleanup:
-        yield own
-    await shared.temporal.thaw()
+def stack_defaults(hosted):
+    return {"app": "tests.apps.faults:agent", "hosted": hosted, "shared": True}
 
 
 @pytest.fixture

@@ -110,9 +110,12 @@ class ScriptedModel:
         default: The reply to a prompt that has no script.
         port: Where to listen. The default is any free port.
         record: Keep every request. Turn it off for a server that runs for long.
+        keep_alive: Let a client send another request over the same connection.
     """
 
-    def __init__(self, default: Reply = "OK.", *, port: int = 0, record: bool = True) -> None:
+    def __init__(
+        self, default: Reply = "OK.", *, port: int = 0, record: bool = True, keep_alive: bool = True
+    ) -> None:
         self.requests: list[ModelRequest] = []
         """Every request, in order of arrival."""
         self.refusals: list[str] = []
@@ -121,6 +124,7 @@ class ScriptedModel:
         self._scripts: dict[str, Script] = {}
         self._port = port
         self._record = record
+        self._keep_alive = keep_alive
         self._connections: set[Connection] = set()
 
     def on(self, prompt: str, *replies: Reply) -> Script:
@@ -131,6 +135,11 @@ class ScriptedModel:
         """
         script = self._scripts[prompt] = Script(repr(prompt), replies)
         return script
+
+    def reset(self) -> None:
+        """Forget every script, request and refusal."""
+        for kept in (self._scripts, self.requests, self.refusals):
+            kept.clear()
 
     @property
     def url(self) -> str:
@@ -157,7 +166,9 @@ class ScriptedModel:
         )
         self._thread.start()
         listening = self._loop.create_server(
-            lambda: Connection(self._choose, self._connections), "127.0.0.1", self._port
+            lambda: Connection(self._choose, self._connections, self._keep_alive),
+            "127.0.0.1",
+            self._port,
         )
         try:
             self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()

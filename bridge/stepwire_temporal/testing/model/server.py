@@ -31,10 +31,14 @@ class Connection(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(
-        self, choose: Callable[[ModelRequest], Sequence[Move]], connections: set["Connection"]
+        self,
+        choose: Callable[[ModelRequest], Sequence[Move]],
+        connections: set["Connection"],
+        keep_alive: bool,
     ) -> None:
         self._choose = choose
         self._connections = connections
+        self._keep_alive = keep_alive
         self._number = next(_connection_numbers)
         self._parser = httptools.HttpRequestParser(self)
         self._task: asyncio.Task[None] | None = None
@@ -93,7 +97,7 @@ class Connection(asyncio.Protocol):
             moves = [HttpError(400, f"The scripted model could not answer: {error!r}")]
         wire_format = AnthropicFormat(model) if anthropic else OpenAIFormat(model)
         self._task = asyncio.create_task(
-            self._serve(_Response(self._transport, wire_format), moves)
+            self._serve(_Response(self._transport, wire_format, self._keep_alive), moves)
         )
 
     async def _serve(self, response: "_Response", moves: Sequence[Move]) -> None:
@@ -103,16 +107,20 @@ class Connection(asyncio.Protocol):
             logger.exception("The scripted model could not play %r", moves)
             keep_open = False
         self._request = None
-        if not keep_open or self._headers.get("connection") == "close":
+        if not (keep_open and self._keep_alive) or self._headers.get("connection") == "close":
             self.drop()
 
 
 class _Response:
     def __init__(
-        self, transport: asyncio.Transport, wire_format: OpenAIFormat | AnthropicFormat
+        self,
+        transport: asyncio.Transport,
+        wire_format: OpenAIFormat | AnthropicFormat,
+        keep_alive: bool,
     ) -> None:
         self._transport = transport
         self._format = wire_format
+        self._headers = {} if keep_alive else {"connection": "close"}
         self._begun = False
 
     async def play(self, moves: Sequence[Move]) -> bool:
@@ -142,7 +150,9 @@ class _Response:
         head = b""
         if not self._begun:
             self._begun = True
-            head = _head(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
+            head = self._head(
+                200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"}
+            )
             data = self._format.begin() + data
         chunk = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
         self._transport.write(head + chunk + trailer)
@@ -156,10 +166,11 @@ class _Response:
             return self._end(self._format.error_event(error))
         body = json.dumps(self._format.error_body(error)).encode()
         headers = {"content-type": "application/json", "content-length": str(len(body))}
-        self._transport.write(_head(error.status, {**headers, **error.headers}) + body)
+        self._transport.write(self._head(error.status, {**headers, **error.headers}) + body)
         return True
 
-
-def _head(status: int, headers: Mapping[str, str]) -> bytes:
-    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"HTTP/1.1 {status} Scripted\r\n{lines}\r\n".encode()
+    def _head(self, status: int, headers: Mapping[str, str]) -> bytes:
+        lines = "".join(
+            f"{name}: {text}\r\n" for name, text in {**self._headers, **headers}.items()
+        )
+        return f"HTTP/1.1 {status} Scripted\r\n{lines}\r\n".encode()
