@@ -1,24 +1,50 @@
-"""Ways to read a conversation in tests. They take our clients and stock ones alike."""
+"""What tests of every tier use: paths, waiting, and ways to read a conversation."""
 
+import asyncio
+import inspect
+from pathlib import Path
 from uuid import uuid4
 
 from temporalio.api.enums.v1 import EventType
 
 from stepwire.wire.events import UserPart
 
+ROOT = Path(__file__).parents[1]
+DATA = ROOT / "tests" / "data"
+
+
+async def eventually(condition, timeout=30):
+    """Wait until `condition`, a plain or an async function, gives a true value, and return it."""
+    async with asyncio.timeout(timeout):
+        while True:
+            value = condition()
+            if value := await value if inspect.isawaitable(value) else value:
+                return value
+            await asyncio.sleep(0.02)
+
+
+def said(request):
+    """The text of a model request's messages, after the instructions."""
+    return [message.get("content") for message in request.messages[1:]]
+
+
+def _messages(viewer):
+    """A viewer is our client, a stock one, or a state of the TypeScript client."""
+    return viewer["messages"] if isinstance(viewer, dict) else viewer.messages
+
 
 def texts(viewer):
     """The text of each message."""
     return [
         "".join(part["text"] for part in message["parts"] if part["type"] == "text")
-        for message in viewer.messages
+        for message in _messages(viewer)
     ]
 
 
 def calls(viewer):
     """Every tool part, in order."""
     return [
-        part for message in viewer.messages for part in message["parts"] if "toolCallId" in part
+        part for message in _messages(viewer) for part in message["parts"] if "toolCallId" in part
     ]
 
 

@@ -237,14 +237,15 @@ async def test_a_send_waits_for_the_token_that_it_needs_to_reconnect(stack, afte
     await aftermath(client)
 
 
-async def test_a_message_that_was_never_posted_reaches_the_next_prompt(stack, stock, aftermath):
+async def test_a_message_that_was_never_posted_reaches_no_prompt(stack, stock, aftermath):
     sender = await stock(stack)
     client = await stack.client(sender.session)
 
     await sender.send("Lost?", post=False)
     await shows(client, "Lost?")
 
-    assert said(await aftermath(client, sender)) == ["Lost?", "One more"]
+    assert said(await aftermath(client, sender)) == ["One more"]
+    assert client.not_taken == {client.messages[0]["id"]: "skipped"}
 
 
 @pytest.mark.also_hosted

@@ -1,13 +1,14 @@
 """What a message does when it meets a run, across gateways, and how an approval expires."""
 
 import asyncio
+import time
 
 import pytest
 
 from stepwire import Refused
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 from tests.faults.guarantees.support import awaiting_refund, finish, said, until
-from tests.support import states
+from tests.support import eventually, states
 
 pytestmark = pytest.mark.stack(gateways=2)
 impatient = pytest.mark.stack("tests.apps.faults:impatient")
@@ -105,7 +106,8 @@ async def test_a_late_approval_is_refused_before_anyone_has_recorded_the_expiry(
     client = await stack.client()
     run, call_id, _ = await awaiting_refund(stack, client)
     await stack.worker.kill()
-    await asyncio.sleep(1.1)  # the expiry itself
+    expires_at = client._conversation.state.runs[run.id].suspension.expires_at
+    await eventually(lambda: time.time() * 1000 > expires_at + 1)
 
     with pytest.raises(Refused, match="already decided"):
         await client.approve(call_id)

@@ -1,6 +1,5 @@
 """A workflow can continue as new on a worker whose copy of the session is behind."""
 
-import asyncio
 from dataclasses import replace
 
 from temporalio.testing import ActivityEnvironment
@@ -12,8 +11,8 @@ from stepwire_temporal.runs.payloads import OpenRunInput
 from tests.support import attempts, publish_only, texts
 
 
-async def test_it_does_not_seal_a_step_whose_end_it_has_yet_to_hear_of(start_stack):
-    stack = await start_stack("tests.apps.own:app", workers=0)
+async def test_it_does_not_seal_a_step_whose_end_it_has_yet_to_hear_of(start_stack, monkeypatch):
+    stack = await start_stack("tests.apps.own:app", workers=0, in_process=True)
     client, line = await stack.client(), await stack.proxy(stack.relay)
     invocation = Invocation(client.name, await publish_only(client, "Go"))
     lagging = FeedPool(stack.settings.model_copy(update={"relay_url": line.url}))
@@ -31,10 +30,22 @@ async def test_it_does_not_seal_a_step_whose_end_it_has_yet_to_hear_of(start_sta
             await step.send("Done.")
             await feed.refresh()
             await line.hold(replies_only=True)
-        opening = asyncio.create_task(worker.run(open_run_activity, OpenRunInput(invocation, "2")))
-        await asyncio.wait([opening], timeout=0.3)  # its chance to act on what it knows
-        await line.release()
-        await opening
+
+        # The worker stays behind until it either asks for news or acts on what it knows.
+        steps_thought_open = []
+
+        def releasing(method):
+            async def call(*arguments, **options):
+                steps_thought_open.append(len(feed.conversation.runs_by_id[run.id].active_attempts))
+                await line.release()
+                return await method(*arguments, **options)
+
+            return call
+
+        for name in ("refresh", "publish"):
+            monkeypatch.setattr(feed, name, releasing(getattr(feed, name)))
+        await worker.run(open_run_activity, OpenRunInput(invocation, "2"))
+        assert steps_thought_open[0] == 1
         await run.end()
     await lagging.close()
 
