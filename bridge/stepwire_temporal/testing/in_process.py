@@ -16,7 +16,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from stepwire.errors import ConfigurationError
 from stepwire_temporal import App, Gateway
 from stepwire_temporal.app import deployment
-from stepwire_temporal.cli.logs import TextFormatter
+from stepwire_temporal.cli.running import TextFormatter
 from stepwire_temporal.cli.services import gateway_service, worker_service
 from stepwire_temporal.devtools.ports import LOOPBACK, listen
 from stepwire_temporal.devtools.processes import Process
