@@ -1,1 +1,1 @@
-"""The ready-made agent: one workflow, one activity for each model call and each tool call."""
+"""The built-in agent: a model, instructions and tools, run on the loop."""

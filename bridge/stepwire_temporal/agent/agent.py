@@ -1,90 +1,280 @@
-"""`Agent`: a model, its instructions and tools, and the policies that they run under."""
+"""`Agent`: a model, instructions and tools, with the adapter that runs them on the loop."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from datetime import timedelta
-from typing import Annotated, Any
+import asyncio
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Annotated, Any, TypeGuard
+from weakref import WeakKeyDictionary
 
 from pydantic import GetPydanticSchema
-from temporalio.common import RetryPolicy
 
-from stepwire.errors import ConfigurationError
-from stepwire.options import Count, Duration, Name, checked
-from stepwire_temporal.access import Authorize
-from stepwire_temporal.agent.tools import Tool
-from stepwire_temporal.agent.trimming import Trim, trim_prompt
-from stepwire_temporal.runs.naming import AppName, name_where_made
-from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE, Overlap, check_retry
+from stepwire.errors import ConfigurationError, InvalidInput, ToolError
+from stepwire.options import Count, Name, checked
+from stepwire.sessions.agent.step import Step
+from stepwire.wire.identity import root_session
+from stepwire_temporal.agent.calls import checked_reply
+from stepwire_temporal.agent.subagents import SubAgent, child_tools
+from stepwire_temporal.agent.tools import (
+    FunctionTool,
+    RunContext,
+    Tool,
+    ToolContext,
+    Toolset,
+    check_name,
+)
+from stepwire_temporal.agent.trimming import Trim, fit, token_limit, trim_prompt
+from stepwire_temporal.app import App
+from stepwire_temporal.loop.activities import loop_app
+from stepwire_temporal.loop.adapter import (
+    AgentAdapter,
+    Budget,
+    LoopAgent,
+    LoopOptions,
+    ToolPolicy,
+    ToolRequest,
+)
+from stepwire_temporal.loop.resources import handle_of
+from stepwire_temporal.loop.tool_step import CHILD_CANNOT_WAIT
+from stepwire_temporal.models import Model, ModelRequest
+from stepwire_temporal.models.litellm import LiteLLMModel
+from stepwire_temporal.runs.activity import ActivityRun
+from stepwire_temporal.runs.naming import AppSource
+
+_MAX_DEPTH = 3
+_PROGRESS_INTERVAL = 0.1
 
 # Tools may come in any iterable, and are kept as a list.
 _AnyIterable = GetPydanticSchema(lambda _, schema_of: schema_of(Iterable))
 
-
-def _three_attempts() -> RetryPolicy:
-    return RetryPolicy(initial_interval=timedelta(seconds=1), maximum_attempts=3)
+_listed: WeakKeyDictionary[ActivityRun, dict[str, Tool]] = WeakKeyDictionary()
+"""The tools of each attempt at an activity, so that it asks a toolset only once."""
 
 
 @checked
 @dataclass(frozen=True)
-class Agent:
-    """A chat agent.
+class Agent(LoopOptions):
+    """A chat agent. It also takes each of the `LoopOptions`, such as `retry` and `max_steps`.
 
     Args:
-        model: Any litellm model, such as `openai/gpt-4.1`.
-        name: Tells its work from another app's. The default comes from where it is defined.
-        model_options: Passed to litellm with each request, such as `temperature`.
-        retry: For model calls.
-        timeout: For one attempt at a model call.
-        tool_retry: For tools that set none of their own.
-        tool_timeout: For one attempt at a tool that sets none of its own.
-        heartbeat_timeout: How long a worker may be silent before its step is tried again.
-        max_steps: The most model calls in one run.
-        max_children: The most sub-agents and background tools that one run has going at once.
-        max_history_events: Continue as new at this length, if Temporal has not yet suggested it.
-        findings_timeout: How long a stopped run may take to sum up.
+        model: A `Model`, or any of litellm's names, such as `openai/gpt-4.1`.
+        model_options: Passed to the model with each request, such as `temperature`.
         prompt_tokens: How long a prompt may be. By default, 80% of the model's context window.
         trim: Shortens a longer prompt, given the messages and that limit. It may be async.
-        overlap: What a message does when it arrives during a run: `queue`, `interrupt`, `reject`.
-        approval_expiry: How long an approval or a browser tool waits. By default, for ever.
-        authorize: Decides who may do what, at the gateway.
     """
 
-    model: Name
+    model: Name | Model
     instructions: str = ""
-    tools: Annotated[Sequence[Tool[..., Any]], _AnyIterable] = ()
+    tools: Annotated[Sequence[Tool | Toolset], _AnyIterable] = ()
     _: KW_ONLY
-    name: AppName | None = None
     model_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    retry: RetryPolicy = field(default_factory=_three_attempts)
-    timeout: Duration = timedelta(minutes=10)
-    tool_retry: RetryPolicy = field(default_factory=_three_attempts)
-    tool_timeout: Duration = timedelta(minutes=10)
-    heartbeat_timeout: Duration = timedelta(seconds=10)
-    max_steps: Count = 50
-    max_children: Count = 8
-    max_history_events: Count | None = None
-    findings_timeout: Duration = timedelta(seconds=30)
     prompt_tokens: Count | None = None
     trim: Trim = trim_prompt
-    overlap: Overlap = "queue"
-    approval_expiry: Duration | None = None
-    task_queue: Name = DEFAULT_TASK_QUEUE
-    authorize: Authorize | None = None
-    _default_name: Callable[[], str] = field(init=False, repr=False, compare=False)
+    _source: AppSource | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "model", self.model.strip())
-        object.__setattr__(self, "_default_name", name_where_made(self))
-        check_retry("retry", self.retry)
-        check_retry("tool_retry", self.tool_retry)
-        self._check_tools()
-
-    def _check_tools(self) -> None:
+        super().__post_init__()
+        if isinstance(self.model, str):
+            object.__setattr__(self, "model", self.model.strip())
+        elif isinstance(self.model, type):
+            raise ConfigurationError(f"Agent: model must be an instance of {self.model.__name__}.")
         object.__setattr__(self, "tools", list(self.tools))
-        for tool in self.tools:
-            if not isinstance(tool, Tool):
-                raise ConfigurationError(f"{tool!r} is not a tool: decorate it with @tool.")
-        for name, count in Counter(tool.name for tool in self.tools).items():
-            if count > 1:
-                raise ConfigurationError(f"{count} tools are called {name!r}.")
+        functions = {
+            name: tool.function if isinstance(tool, FunctionTool) else tool
+            for name, tool in _by_name(each for each in self.tools if not _is_toolset(each)).items()
+        }
+        source = AppSource.capture(
+            self,
+            self._source,
+            instructions=self.instructions,
+            functions=functions,
+            settings=(self.model, self.model_options, *filter(_is_toolset, self.tools)),
+        )
+        object.__setattr__(self, "_source", source)
+
+    def to_app(self) -> App:
+        """What workers and gateways run."""
+        return loop_app(_Adapter(self).on_loop(), self._source)
+
+
+@checked
+def subagent(
+    agent: Agent,
+    *,
+    name: str,
+    description: str,
+    budget: Budget | None = None,
+    background: bool = False,
+    approval: bool = False,
+    task_queue: Name | None = None,
+) -> Tool:
+    """A tool that gives `agent` a task, in a workflow and a channel of its own.
+
+    Args:
+        description: Tells the calling model what the sub-agent is good for.
+        background: Let the calling model carry on, and hand it the answer when there is one.
+        approval: A person must approve each delegation.
+        task_queue: Run the sub-agent on the workers of another task queue.
+    """
+    check_name(name)
+    budget = budget or Budget()
+    child = _Adapter(replace(agent, max_steps=budget.steps or agent.max_steps)).on_loop()
+    if _depth(child) >= _MAX_DEPTH:
+        raise ConfigurationError(f"Sub-agent {name!r}: children nest at most {_MAX_DEPTH} deep.")
+    _check_for_child(f"Sub-agent {name!r}", child.fixed_tools)
+    # The child's calls are not in the parent's log, so the delegation stands for them there.
+    at_most_once = approval or any(each.at_most_once for each in child.fixed_tools.values())
+    policy = ToolPolicy(
+        approval=approval, background=background, task_queue=task_queue, at_most_once=at_most_once
+    )
+    return SubAgent(
+        name=name, description=description, agent=replace(child, budget=budget), policy=policy
+    )
+
+
+class _Adapter(AgentAdapter):
+    def __init__(self, agent: Agent) -> None:
+        self._model = LiteLLMModel(agent.model) if isinstance(agent.model, str) else agent.model
+        self._agent = agent
+        self._toolsets = [each for each in agent.tools if _is_toolset(each)]
+        own = _by_name(each for each in agent.tools if not _is_toolset(each)).values()
+        self._fixed = _by_name([*own, *child_tools(own)])
+
+    def on_loop(self) -> LoopAgent:
+        tools = self._fixed.values()
+        return LoopAgent(
+            self,
+            self._agent,
+            fixed_tools={tool.name: tool.policy for tool in tools},
+            lists_tools=bool(self._toolsets),
+            subagents={tool.name: tool.agent for tool in tools if isinstance(tool, SubAgent)},
+        )
+
+    async def prepare(self) -> None:
+        await self._model.prepare()
+
+    async def call_model(self, run: ActivityRun, step: Step, final_request: str | None) -> None:
+        agent, tools = self._agent, await self._tools(run)
+        messages = await step.load_messages()
+        taken_ids = {message["tool_call_id"] for message in messages if message["role"] == "tool"}
+        if agent.instructions:
+            messages.insert(0, {"role": "system", "content": agent.instructions})
+        limit = agent.prompt_tokens or token_limit(self._model.context_tokens)
+        messages = await fit(messages, limit, agent.trim)
+        if final_request:
+            messages = [*messages, {"role": "user", "content": final_request}]
+        request = ModelRequest(
+            messages, [*tools.values()], "none" if final_request else "auto", agent.model_options
+        )
+        await step.pipe(checked_reply(self._model.stream(request), tools, taken_ids))
+
+    async def call_tool(self, run: ActivityRun, step: Step, call: ToolRequest) -> Any:
+        if (tool := await self._tool(run, call.name)) is None:
+            raise ToolError(f"There is no tool {call.name!r} any more.")
+        progress = _Progress(step, call.id)
+        context = ToolContext(
+            **vars(_run_context(run)),
+            idempotency_key=f"{run.id}-{call.id}",
+            abort_signal=step.abort_signal,
+            on_progress=progress.report,
+            handles={each.name: await handle_of(each, run) for each in tool.policy.resources},
+            approved=call.approved,
+            answered=call.answered,
+            answer=call.answer,
+        )
+        try:
+            return await tool.invoke(call.arguments, context)
+        finally:
+            progress.close()
+
+    async def tool_policy(self, run: ActivityRun, name: str) -> ToolPolicy:
+        tool = await self._tool(run, name)
+        return tool.policy if tool else ToolPolicy()
+
+    async def _tool(self, run: ActivityRun, name: str) -> Tool | None:
+        return self._fixed.get(name) or (await self._tools(run)).get(name)
+
+    async def _tools(self, run: ActivityRun) -> dict[str, Tool]:
+        if self._toolsets and run not in _listed:
+            context = _run_context(run)
+            lists = await asyncio.gather(*(each.tools(context) for each in self._toolsets))
+            tools = _by_name([*self._fixed.values(), *(tool for each in lists for tool in each)])
+            for name in tools.keys() - self._fixed.keys():
+                if isinstance(tools[name], SubAgent):
+                    raise ConfigurationError(f"Put sub-agent {name!r} in the Agent's own list.")
+            if context.session != run.session_name:
+                _check_for_child("A sub-agent", {name: each.policy for name, each in tools.items()})
+            _listed[run] = tools
+        return _listed.get(run, self._fixed)
+
+
+def _run_context(run: ActivityRun) -> RunContext:
+    return RunContext(root_session(run.session_name), run.caller, run.id)
+
+
+def _is_toolset(candidate: object) -> TypeGuard[Toolset]:
+    return not isinstance(candidate, type) and callable(getattr(candidate, "tools", None))
+
+
+def _by_name(candidates: Iterable[object]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for tool in candidates:
+        if isinstance(tool, type) or not isinstance(tool, Tool):
+            raise ConfigurationError(
+                f"{tool!r} is not a tool: decorate it with @tool, or make it an instance of a "
+                "subclass of Tool, with a name, a description and parameters."
+            )
+        check_name(tool.name)
+        if tool.name in tools:
+            raise ConfigurationError(f"2 tools are called {tool.name!r}.")
+        tools[tool.name] = tool
+    return tools
+
+
+def _check_for_child(who: str, tools: Mapping[str, ToolPolicy]) -> None:
+    for name, policy in tools.items():
+        if policy.approval or policy.browser:
+            raise ConfigurationError(f"{who} cannot have the tool {name!r}: {CHILD_CANNOT_WAIT}")
+
+
+def _depth(agent: LoopAgent) -> int:
+    """How many levels of children there can be below `agent`."""
+    levels = (
+        1 + _depth(agent.subagents[name]) if name in agent.subagents else int(tool.background)
+        for name, tool in agent.fixed_tools.items()
+    )
+    return max(levels, default=0)
+
+
+class _Progress:
+    """Publishes the first value at once, and then only the newest of each interval."""
+
+    def __init__(self, step: Step, call_id: str) -> None:
+        self._step = step
+        self._call_id = call_id
+        self._waiting: list[Any] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+
+    def report(self, value: Any) -> None:
+        self._waiting = [value]
+        if self._timer is None:
+            self._publish()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _publish(self) -> None:
+        self._timer = None
+        if self._closed or not self._waiting:
+            return
+        with suppress(InvalidInput):  # progress that is too large is no reason to fail the tool
+            self._step.write(
+                {
+                    "type": "tool-output-available",
+                    "toolCallId": self._call_id,
+                    "output": self._waiting.pop(),
+                    "preliminary": True,
+                }
+            )
+        self._timer = asyncio.get_running_loop().call_later(_PROGRESS_INTERVAL, self._publish)

@@ -1,36 +1,43 @@
-"""`@tool`: a typed Python function that a model can call."""
+"""`Tool` and `Toolset`, and `@tool`, which makes a tool of a typed Python function."""
 
 import asyncio
 import contextlib
 import contextvars
 import inspect
-import json
 import re
+import sys
 import threading
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from functools import partial, update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+    runtime_checkable,
+)
 
-import pydantic_core
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
-from stepwire.options import Duration, Name, checked
+from stepwire.options import checked
+from stepwire.sessions.agent.abort import AbortSignal
+from stepwire_temporal.agent.signature import ToolSignature
+from stepwire_temporal.loop.adapter import ToolPolicy
 from stepwire_temporal.loop.resources import Resource
-from stepwire_temporal.models.signature import ToolSignature
-from stepwire_temporal.runs.payloads import check_retry
-
-if TYPE_CHECKING:
-    from stepwire.sessions.agent.abort import AbortSignal
+from stepwire_temporal.loop.tool_step import jsonable
+from stepwire_temporal.models import ToolSpec
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-UNDELIVERABLE = "The tool ran, but its result cannot be delivered: "
 
 _PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
@@ -43,19 +50,30 @@ def _running_loop() -> asyncio.AbstractEventLoop | None:
 
 
 @dataclass(frozen=True)
-class ToolContext:
-    """Who and what a tool is running for. A parameter of this type is filled in, not asked for."""
+class RunContext:
+    """Where a run is, and who asked for it."""
 
     session: str
     caller: str | None
     run_id: str
+
+
+@dataclass(frozen=True)
+class ToolContext(RunContext):
+    """Who and what a tool is running for. A parameter of this type is filled in, not asked for."""
+
     idempotency_key: str
     """The same in every attempt at one call."""
-    abort_signal: "AbortSignal"
+    abort_signal: AbortSignal
     on_progress: Callable[[Any], object] = field(default=lambda value: None, repr=False)
     """Gets each progress value as JSON data, on the event loop where the context was made."""
     handles: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What `resource` gives, by each resource's name."""
+    _: KW_ONLY
+    approved: bool = False
+    answered: bool = False
+    """Whether a client has sent `answer`, after the tool returned `WaitFor("client")`."""
+    answer: Any = field(default=None, repr=False)
     _loop: asyncio.AbstractEventLoop | None = field(
         default_factory=_running_loop, init=False, repr=False, compare=False
     )
@@ -69,12 +87,47 @@ class ToolContext:
 
     def progress(self, value: Any) -> None:
         """Show viewers a preliminary result. Never blocks, and works from any thread."""
-        value = _jsonable(value)  # a copy, so the tool may go on changing its own
+        value = jsonable(value)  # a copy, so the tool may go on changing its own
         if self._loop is None or self._loop is _running_loop():
             self.on_progress(value)
             return
         with contextlib.suppress(RuntimeError):  # a thread can outlive the loop
             self._loop.call_soon_threadsafe(self.on_progress, value)
+
+
+@runtime_checkable
+class Tool(ToolSpec, Protocol):
+    """Something that a model can call: a name, a description, a schema and a policy."""
+
+    policy: ToolPolicy = ToolPolicy()
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
+        """Raise `ValueError`, with a message for the model, if the arguments do not fit.
+
+        It may return them as `invoke` will read them. If the call needs approval, those are what
+        a person sees and what `invoke` gets.
+        """
+        return None
+
+    @abstractmethod
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> Any:
+        """Run one call. Returns its result, or a `WaitFor`."""
+
+
+@runtime_checkable
+class Toolset(Protocol):
+    """Tools that are only known when a run needs them."""
+
+    async def tools(self, context: RunContext) -> Sequence[Tool]:
+        """The run's tools. Asked for in each model call, and in each call of one of them."""
+
+
+def check_name(name: object) -> None:
+    if not (isinstance(name, str) and _PORTABLE_NAME.fullmatch(name)):
+        raise ConfigurationError(
+            f"Tool {name!r}: providers take names of up to 64 ASCII letters, digits, '_' and '-' "
+            "that start with a letter or '_'. A function can get one with @tool(name=...)."
+        )
 
 
 class _Options(TypedDict, total=False):
@@ -89,44 +142,29 @@ class _Options(TypedDict, total=False):
     background: bool
 
 
-class Tool(Generic[P, R]):
-    """A function with the schema and the policies of a tool. Calling it calls the function."""
+class FunctionTool(Tool, Generic[P, R]):
+    """A function with the schema and the policy of a tool. Calling it calls the function."""
 
     @partial(checked, label="tool")
-    def __init__(
-        self,
-        function: Callable[P, R],
-        *,
-        approval: bool = False,
-        browser: bool = False,
-        name: str | None = None,
-        timeout: Duration | None = None,
-        retry: RetryPolicy | None = None,
-        at_most_once: bool | None = None,
-        task_queue: Name | None = None,
-        resources: Sequence[Resource[Any]] = (),
-        background: bool = False,
-    ) -> None:
+    def __init__(self, function: Callable[P, R], *, name: str | None = None, **policy: Any) -> None:
         if not inspect.isroutine(function):
             raise ConfigurationError(
                 f"@tool takes a function, not {function!r}. Options go by keyword: @tool(name=...)."
             )
         update_wrapper(self, function, updated=())
         self.function: Callable[P, R] = function
-        self.name: str = function.__name__ if name is None else name
-        self.approval = approval
-        self.browser = browser
-        self.timeout = timeout
-        self.retry = retry
-        self.at_most_once = approval if at_most_once is None else at_most_once
-        self.task_queue = task_queue
-        self.resources = resources
-        self.background = background
+        self.name = function.__name__ if name is None else name
         try:
-            self._check_options()
+            if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+                raise ConfigurationError(
+                    "return one result, and use ToolContext.progress, not yield."
+                )
+            self.policy = ToolPolicy(**policy)
             self._signature = ToolSignature(function, injected=ToolContext)
         except ConfigurationError as problem:
-            raise ConfigurationError(f"Tool {self.name!r}: {problem}") from None
+            reason = str(problem).removeprefix("ToolPolicy: ")
+            raise ConfigurationError(f"Tool {self.name!r}: {reason}") from None
+        check_name(self.name)
         self.description = self._signature.description
         self.parameters = self._signature.schema
 
@@ -136,21 +174,24 @@ class Tool(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
 
-    def validate(self, arguments: Any) -> None:
-        """Raise `ValueError`, with a message for the model, if the arguments do not fit."""
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """By name if the tool has taken its function's place in a module, as a decorator's does."""
+        module = sys.modules.get(self.function.__module__)
+        if getattr(module, self.function.__qualname__, None) is self:
+            return str(self.function.__qualname__)
+        return partial(FunctionTool, name=self.name, **vars(self.policy)), (self.function,)
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any] | None:
         self._signature.bind(arguments, None)
+        return self._signature.normalize(arguments) if self.policy.approval else None
 
-    def normalize(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Valid arguments, written as the function will get them, for a person to approve."""
-        return self._signature.normalize(arguments)
-
-    async def invoke(self, arguments: Any, context: ToolContext) -> Any:
-        """Run the tool on a model's arguments, and give its result as JSON data.
+    async def invoke(self, arguments: dict[str, Any], context: ToolContext) -> Any:
+        """Call the function with a model's arguments.
 
         A sync tool gets a thread of its own. Cancelling returns at once and leaves that thread to
         finish, so a long one should watch `context.abort_signal`.
         """
-        if self.browser:
+        if self.policy.browser:
             raise ConfigurationError(f"Tool {self.name!r} runs in the browser, not on a worker.")
         bound = self._signature.bind(arguments, context)
 
@@ -161,39 +202,14 @@ class Tool(Generic[P, R]):
             result = call()
         else:
             result = await _in_own_thread(call, f"tool-{self.name}")
-        if inspect.isawaitable(result):  # also an async function behind a sync decorator
-            result = await _awaited(result)
-        try:
-            return _jsonable(result)
-        except Exception as error:
-            problem = f"{UNDELIVERABLE}it has no JSON form ({type(error).__name__})."
-            raise ApplicationError(problem, non_retryable=True) from error
-
-    def _check_options(self) -> None:
-        if not _PORTABLE_NAME.fullmatch(self.name):
-            raise ConfigurationError(
-                "providers take names of up to 64 ASCII letters, digits, '_' and '-' that start "
-                "with a letter or '_'. Give one with @tool(name=...)."
-            )
-        if inspect.isgeneratorfunction(self.function) or inspect.isasyncgenfunction(self.function):
-            raise ConfigurationError("return one result, and use ToolContext.progress, not yield.")
-        if self.retry is not None:
-            check_retry("retry", self.retry)
-        if self.browser and (self.resources or self.background):
-            raise ConfigurationError(
-                "a browser tool has no resources, and no background to run in."
-            )
-        if self.at_most_once and self.retry is not None and self.retry.maximum_attempts != 1:
-            raise ConfigurationError(
-                "it runs at most once (the default with approval), so it cannot be retried. "
-                "Drop retry, or pass at_most_once=False."
-            )
+        # An async function may also be behind a sync decorator.
+        return await _awaited(result) if inspect.isawaitable(result) else result
 
 
 @overload
-def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> Tool[P, R]: ...
+def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> FunctionTool[P, R]: ...
 @overload
-def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Callable[P, R] | None = None, /, **options: Unpack[_Options]) -> Any:
     """Make a tool of a function, sync or async. Its type hints and docstring are the schema.
 
@@ -209,8 +225,8 @@ def tool(function: Callable[P, R] | None = None, /, **options: Unpack[_Options])
         background: Run it as a child, and let the model carry on until its result arrives.
     """
     if function is None:
-        return lambda function: Tool(function, **options)
-    return Tool(function, **options)
+        return lambda function: FunctionTool(function, **options)
+    return FunctionTool(function, **options)
 
 
 async def _awaited(result: Awaitable[R]) -> R:
@@ -240,16 +256,3 @@ async def _in_own_thread(call: Callable[[], R], name: str) -> R:
     context = contextvars.copy_context()
     threading.Thread(target=context.run, args=(run,), name=name, daemon=True).start()
     return await asyncio.wrap_future(outcome)
-
-
-def _jsonable(value: Any) -> Any:
-    """Data that any JSON library can carry. An odd value is no error: the tool's work is done."""
-    data = pydantic_core.to_jsonable_python(value, bytes_mode="base64", fallback=str)
-    text = json.dumps(data, ensure_ascii=False)
-    text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return json.loads(text, parse_int=_portable_integer, parse_constant=lambda not_finite: None)
-
-
-def _portable_integer(digits: str) -> int | str:
-    number = int(digits)
-    return number if -(2**63) <= number < 2**64 else digits

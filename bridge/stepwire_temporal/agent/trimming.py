@@ -8,7 +8,6 @@ from typing import Any
 from stepwire.errors import ConfigurationError
 from stepwire.fold.prompt import ChatMessage
 from stepwire.wire.message import json_text
-from stepwire_temporal.models.loading import load_litellm
 
 Trim = Callable[[list[ChatMessage], int], list[ChatMessage] | Awaitable[list[ChatMessage]]]
 """Takes a prompt that is too long, and the tokens that it may have. Returns a shorter one."""
@@ -26,11 +25,9 @@ _CUT = (
 )
 
 
-async def token_limit(model: str) -> int:
-    """How long a prompt for `model` may be, by litellm's built-in table."""
-    table = (await load_litellm()).model_cost
-    facts = table.get(model) or table.get(model.partition("/")[2]) or {}
-    return int((facts.get("max_input_tokens") or _UNKNOWN_WINDOW) * _SHARE_OF_WINDOW)
+def token_limit(context_tokens: int | None) -> int:
+    """How long a prompt may be, for a model with this context window."""
+    return int((context_tokens or _UNKNOWN_WINDOW) * _SHARE_OF_WINDOW)
 
 
 async def fit(messages: list[ChatMessage], limit: int, trim: Trim) -> list[ChatMessage]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from temporalio import activity
@@ -11,8 +10,8 @@ from stepwire.errors import RunCancelled
 from stepwire.fold.prompt import chat_messages
 from stepwire.fold.run import FINDINGS_STEP, STOP_STEP, Run
 from stepwire.sessions.agent.run import AgentRun
-from stepwire.sessions.agent.step import Step
 from stepwire_temporal.loop import payloads
+from stepwire_temporal.loop.adapter import AgentAdapter
 from stepwire_temporal.loop.children.parent import collect, wait_on_children
 from stepwire_temporal.loop.children.status import unreported
 from stepwire_temporal.loop.payloads import StopRequest
@@ -39,7 +38,7 @@ async def publish_stop(request: StopRequest) -> None:
         await run.abandon_work()
 
 
-async def write_findings(seconds: float, ask: Callable[[Step, str], Awaitable[object]]) -> str:
+async def write_findings(seconds: float, adapter: AgentAdapter) -> str:
     """The body of the closing step. When time is up, what has been written by then stands."""
     deadline = activity.info().scheduled_time.timestamp() + seconds
     async with current_run(after_stop=True) as run:
@@ -48,7 +47,8 @@ async def write_findings(seconds: float, ask: Callable[[Step, str], Awaitable[ob
         async with run.step(step_id=FINDINGS_STEP, label="findings") as step:
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.time()):
-                    await ask(step, f"{REQUEST}{run.record.stop_reason}")
+                    if not step.finished:
+                        await adapter.call_model(run, step, f"{REQUEST}{run.record.stop_reason}")
             await step.pipe(())  # stores the rest of what a timeout interrupted
             if not (step.abort_signal.aborted or run.record.findings):
                 step.write(_without_model(run.record))

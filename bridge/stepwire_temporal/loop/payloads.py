@@ -97,6 +97,8 @@ class Policy:
     max_children: int = 0
     max_history_events: int | None = None
     findings_seconds: float = 30
+    lists_tools: bool = False
+    """Whether a run may have more tools, whose policies come with each `Inference`."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class InferInput:
     """The ids of accepted steers, which the prompt must not miss."""
     only_for_news: bool
     """Whether the model has had its say, and is to be called only if a steer is unread."""
+    check_calls: bool = False
+    """Whether a tool call may have no result yet, and be waiting or due to run again."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,8 @@ class Inference:
     awaits_children: bool = False
     tokens: int | None = None
     """What the model call used. None if there was no call to make."""
+    listed_tools: dict[str, ActivityPolicy] = field(default_factory=dict)
+    """How to run those of the outcome's calls whose tools `Policy` does not know."""
 
 
 @dataclass(frozen=True)

@@ -22,11 +22,13 @@ from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import UserPart
+from stepwire_temporal.app import App
 from stepwire_temporal.loop import payloads
 from stepwire_temporal.loop.inputs import checked_text, post_once, posted
 from stepwire_temporal.loop.payloads import Findings, StopRequest
 from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
 from stepwire_temporal.runs.failures import describe
+from stepwire_temporal.runs.naming import AppIdentity
 from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
 from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.recovery import settle_calls
@@ -55,14 +57,18 @@ async def steer(
     run_id: str | None = None,
     message_id: str | None = None,
     by: str | None = None,
+    app: App | None = None,
 ) -> UserPart:
-    """Add a message to a run, and return once the run is bound to read it."""
+    """Add a message to a run, and return once the run is bound to read it.
+
+    Here and in `stop`, `app` says whether its runs take that. Without it, only the loop's do.
+    """
     text = checked_text(text, "A steer")
     message_id = checked_text(message_id or str(uuid4()), "A message's id", _MAX_ID_LENGTH)
     if (message := posted(feed, message_id)) is None:
         run = target_run(feed, run_id)
         _check_steerable(run)
-        await _workflow_of(temporal, run)
+        _check_controls(app, None if app else await _workflow_of(temporal, run))
         message = await post_once(feed, message_id, text, run_id=run.id, run_client_id=by)
     if not message.run_id or message.part.get("text") != text:
         raise Refused(f"The message id {message_id!r} is taken.")
@@ -101,6 +107,7 @@ async def stop(
     run_id: str | None = None,
     by: str | None = None,
     task_queue: str = DEFAULT_TASK_QUEUE,
+    app: App | None = None,
 ) -> tuple[Run, str]:
     """Have a run stop with its findings. Returns it, and the workflow that accepted."""
     reason = checked_text(reason, "A stop's reason", MAX_REASON_LENGTH)
@@ -108,13 +115,17 @@ async def stop(
     request = await _request_for(feed, reason, by)
     while not (run.end or run.cancel_requested):
         workflow = await _workflow_of(temporal, run)
+        _check_controls(app, workflow)
         seen = (run.status, run.invocation_id)
         try:
             if run.status == "suspended":
                 task_queue = workflow.task_queue if workflow else task_queue
-                app = await (app_of(workflow) if workflow else app_on(temporal, task_queue))
+                owner = await (app_of(workflow) if workflow else app_on(temporal, task_queue))
+                kind = app.workflow_type if app else payloads.WORKFLOW
                 await _deny_pending_calls(feed, run, reason)
-                return run, await _stop_suspended(temporal, feed, run, request, task_queue, app)
+                return run, await _stop_suspended(
+                    temporal, feed, run, request, kind, task_queue, owner
+                )
             handle = temporal.get_workflow_handle(run.invocation_id or "")
             await _acknowledged(handle.execute_update(payloads.STOP, request))
             return run, handle.id
@@ -189,15 +200,16 @@ async def _stop_suspended(
     feed: SavedFeed,
     run: Run,
     request: StopRequest,
+    workflow_type: str,
     task_queue: str,
-    app: str | None,
+    app: AppIdentity | None,
 ) -> str:
     """Summing up takes a workflow: resume the run in one that is born stopping."""
     answer = final_answer(feed.conversation, run)
     if answer is None or (planned := plan(feed, answer)).trigger is None:
         raise _MovedOn(_OVER)
     start: WithStartWorkflowOperation[object, object] = WithStartWorkflowOperation(
-        payloads.WORKFLOW,
+        workflow_type,
         Invocation(feed.name, planned.trigger.event_id),
         id=planned.invocation_id,
         task_queue=task_queue,
@@ -215,10 +227,13 @@ async def _stop_suspended(
 
 async def _workflow_of(temporal: Client, run: Run) -> WorkflowExecutionDescription | None:
     """None if Temporal has forgotten the workflow, as it may during a long suspension."""
-    workflow = await find_workflow(temporal, run.invocation_id or "none")
-    if workflow and workflow.workflow_type != payloads.WORKFLOW:
-        raise Refused(f"Only an Agent's run takes this, and {workflow.workflow_type} is not one.")
-    return workflow
+    return await find_workflow(temporal, run.invocation_id or "none")
+
+
+def _check_controls(app: App | None, workflow: WorkflowExecutionDescription | None) -> None:
+    kind = app.workflow_type if app else workflow.workflow_type if workflow else payloads.WORKFLOW
+    if not (app.controls if app else kind == payloads.WORKFLOW):
+        raise Refused(f"Only an Agent's run takes this, and {kind} is not one.")
 
 
 async def _acknowledged(update: Awaitable[object]) -> None:

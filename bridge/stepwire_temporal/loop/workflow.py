@@ -40,14 +40,19 @@ _FINDINGS_SLACK = timedelta(seconds=2)
 
 
 class Dispatcher:
+    """Runs tool calls, as activities or as children."""
+
     def __init__(self, run: WorkflowRun, policy: Policy, role: str) -> None:
         self._run = run
         self._policy = policy
         self._role = role
         self._heartbeat_timeout = policy.any_tool.heartbeat_timeout
+        self.tool_policies = dict(policy.special_tools)
+        self.has_unsettled_calls = run.resumed or bool(workflow.info().continued_run_id)
+        """Whether a call may have no result. Only the log can tell, so the next step looks."""
 
     async def call(self, calls: Sequence[ToolCall]) -> None:
-        """Run the calls in parallel, until each has its result in the log."""
+        """Run the calls in parallel, until each has its result in the log or waits."""
         delegated = [call for call in calls if call.name in self._policy.delegates]
         if delegated:
             await uninterrupted(self._start_children(delegated))  # no card without its child
@@ -63,8 +68,10 @@ class Dispatcher:
         )
 
     async def call_directly(self, call: ToolCall) -> None:
-        policy = self._policy.special_tools.get(call.name, self._policy.any_tool)
-        await self._run.execute_tool(for_role(payloads.TOOL, self._role), call, **policy.options())
+        policy = self.tool_policies.get(call.name, self._policy.any_tool)
+        name = for_role(payloads.TOOL, self._role)
+        if not await self._run.execute_tool(name, call, **policy.options()):
+            self.has_unsettled_calls = True
 
     async def _start_children(self, calls: list[ToolCall]) -> None:
         policy = self._policy
@@ -76,7 +83,7 @@ class Dispatcher:
         )
 
     async def _start_child(self, call: ToolCall, session_name: str) -> None:
-        delegate, ref = self._policy.delegates[call.name], self._run._ref
+        delegate, ref = self._policy.delegates[call.name], self._run.ref
         deadline = delegate.seconds and workflow.time() + delegate.seconds
         assignment = AgentInput(
             session_name,
@@ -147,7 +154,9 @@ class AgentWorkflow:
             await self._until_stopped(work)
             if self._stop:
                 return await self._conclude(run, self._stop)
-            if not self._leaving:
+            if self._leaving == payloads.SUSPENDING:
+                run.suspend()
+            elif not self._leaving:
                 workflow.continue_as_new(
                     replace(
                         assignment, allowance=self._left, steers=self._steers, go_on=self._go_on
@@ -176,7 +185,8 @@ class AgentWorkflow:
 
     async def _converse(self, run: WorkflowRun) -> None:
         """Returns with `_leaving` set, or else at a boundary at which to continue as new."""
-        await self._tools.call(run.approved_calls)
+        if not self._policy.lists_tools:  # or else the first inference names them, with policies
+            await self._tools.call(run.approved_calls)
         while not self._stop:
             inference = await self._infer()
             await self._tools.call(inference.outcome.calls)
@@ -200,12 +210,14 @@ class AgentWorkflow:
 
     async def _infer(self) -> Inference:
         steers, self._steers = self._steers, []
+        check_calls, self._tools.has_unsettled_calls = self._tools.has_unsettled_calls, False
         inference: Inference = await workflow.execute_activity(
             for_role(payloads.INFER, self._role),
-            InferInput(steers, only_for_news=not self._go_on),
+            InferInput(steers, only_for_news=not self._go_on, check_calls=check_calls),
             result_type=Inference,
             **self._policy.inference.options(),
         )
+        self._tools.tool_policies |= inference.listed_tools
         if inference.tokens is not None:
             self._left = self._left.after_step(inference.tokens)
         return inference
@@ -225,7 +237,7 @@ class AgentWorkflow:
 
     async def _conclude(self, run: WorkflowRun, stop: StopRequest) -> Findings:
         summing_up = for_role(payloads.WRITE_FINDINGS, self._role)
-        run._self_sealing |= {payloads.PUBLISH_STOP, summing_up, payloads.WRITE_FALLBACK_FINDINGS}
+        run.declare_keyed_steps(payloads.PUBLISH_STOP, summing_up, payloads.WRITE_FALLBACK_FINDINGS)
         await run_locally(payloads.PUBLISH_STOP, stop)
         if not self._has_model:
             return Findings(stop.reason, "")

@@ -40,7 +40,11 @@ class ModelError(StepwireError):
     """
 
     def __init__(
-        self, message: str, retryable: bool, retry_after: timedelta | None = None, detail: str = ""
+        self,
+        message: str,
+        retryable: bool = True,
+        retry_after: timedelta | None = None,
+        detail: str = "",
     ) -> None:
         super().__init__(message)
         self.retryable = retryable

@@ -2,56 +2,61 @@
 
 import asyncio
 import functools
-import gc
 import logging
 import os
-import warnings
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import httpx
 
+_IMPORT_SETTINGS = {
+    "LITELLM_MODE": "PRODUCTION",  # or it would load a .env file into the process's environment
+    # Each of these is otherwise downloaded.
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+}
+
 logger = logging.getLogger(__name__)
+_loading = threading.Lock()
 _litellm: ModuleType | None = None
 
 
-async def warm_up() -> None:
-    """Load litellm and what its first call needs, off the event loop and with no network use."""
-    await load_litellm()
-
-
 async def load_litellm() -> ModuleType:
-    """The litellm module, ready to stream."""
+    """The litellm module, ready to stream. It is loaded off the event loop."""
     return _litellm or await asyncio.to_thread(preload)
 
 
 @functools.cache
 def preload() -> ModuleType:
-    """The blocking form of `warm_up`, for a process that has no event loop yet."""
+    """Import litellm and load what its first call needs, with no network use. It blocks."""
     global _litellm
-    # Each of these is otherwise downloaded.
-    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-    os.environ.setdefault("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
-    os.environ.setdefault("LITELLM_MODE", "PRODUCTION")  # or it would load a .env file
-    # litellm's own types set this off, many times, as each provider's adapter loads.
-    warnings.filterwarnings("ignore", "Items? .* using the `ReadOnly` qualifier", UserWarning)
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with _loading, _import_settings():
         import litellm
+        from litellm.anthropic_beta_headers_manager import reload_beta_headers_config
 
-        litellm.suppress_debug_info = True
-        try:
-            asyncio.run(_rehearse(litellm))
-        except Exception:
-            logger.warning("Could not warm litellm up, so its first call is slow", exc_info=True)
-        # What was loaded stays for good. Scanning it in each full collection would stall streams.
-        gc.freeze()
-    finally:
-        if collecting:
-            gc.enable()
+        reload_beta_headers_config()
+    litellm.suppress_debug_info = True
+    try:
+        asyncio.run(_rehearse(litellm))
+    except Exception:
+        logger.warning("Could not warm litellm up, so its first call is slow", exc_info=True)
     _litellm = litellm
     return _litellm
+
+
+@contextmanager
+def _import_settings() -> Iterator[None]:
+    """litellm takes these from the environment alone, so they are there only while it loads."""
+    missing = {name: value for name, value in _IMPORT_SETTINGS.items() if name not in os.environ}
+    os.environ.update(missing)
+    try:
+        yield
+    finally:
+        for name in missing:
+            os.environ.pop(name, None)
 
 
 async def _rehearse(litellm: ModuleType) -> None:

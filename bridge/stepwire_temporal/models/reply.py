@@ -1,13 +1,16 @@
 """Turns the events of one OpenAI-style stream into UI chunks. No I/O."""
 
+import json
 import secrets
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from stepwire.wire.chunks import Chunk, FinishReason, ModelCallChunk, TextEdgeChunk
+import orjson
+
+from stepwire.wire.chunks import Chunk, FinishReason, ModelCallChunk, TextEdgeChunk, ToolInputChunk
+from stepwire.wire.message import well_formed
 from stepwire_temporal.models.errors import StreamFailure
-from stepwire_temporal.models.tool_calls import ToolCalls, ToolSpec
 
 _FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "end_turn", "stop_sequence", "eos", "eos_token"), "stop"),
@@ -28,9 +31,9 @@ class _Thought:
 class Reply:
     """One reply in the making: `add` each event, then `finish`."""
 
-    def __init__(self, tools: Sequence[ToolSpec], taken_ids: Collection[str]) -> None:
+    def __init__(self, tool_names: Collection[str]) -> None:
         self.finish_reason: FinishReason | None = None
-        self._calls = ToolCalls(tools, taken_ids)
+        self._calls = _ToolCalls(tool_names)
         self._usage: dict[str, int] = {}
         self._started = False
         self._text_id: str | None = None
@@ -58,15 +61,13 @@ class Reply:
         reason = self.finish_reason
         if reason is None:
             raise StreamFailure("it ended with no finish reason")
-        if reason in ("stop", "tool-calls"):
-            reason = "tool-calls" if self._calls else "stop"
         end: ModelCallChunk = {"type": "finish-step"}
         if self._usage:
             end["usage"] = self._usage
         return [
             *self._start(),
             *self._close_part(),
-            *self._calls.settle(reason),
+            *self._calls.close(),
             end,
             {"type": "finish", "finishReason": reason},
         ]
@@ -122,6 +123,114 @@ class Reply:
                 end["providerMetadata"] = {"anthropic": {"signature": self._thought.signature}}
             yield end
         self._text_id = self._thought = None
+
+
+@dataclass
+class _Call:
+    id: str
+    given_id: str | None
+    index: int | None
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+    provider_fields: dict[str, Any] = field(default_factory=dict)
+    announced: bool = False
+    name_repeats: bool = False
+
+    def is_whole(self) -> bool:
+        if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
+            return False
+        try:
+            orjson.loads(well_formed("".join(self.pieces)))
+        except ValueError:
+            return False
+        return True
+
+    def announce(self) -> Iterator[Chunk]:
+        self.announced = True
+        yield self.chunk("tool-input-start")
+        yield from self.delta("".join(self.pieces))
+
+    def delta(self, text: str) -> Iterator[Chunk]:
+        if text:
+            yield {"type": "tool-input-delta", "toolCallId": self.id, "inputTextDelta": text}
+
+    def chunk(self, kind: Literal["tool-input-start", "tool-input-available"]) -> Chunk:
+        chunk: ToolInputChunk = {"type": kind, "toolCallId": self.id, "toolName": self.name}
+        if self.provider_fields:
+            chunk["providerMetadata"] = {"litellm": dict(self.provider_fields)}
+        return chunk
+
+
+class _ToolCalls:
+    """Puts a reply's calls together from their deltas, however loosely the provider labels them."""
+
+    def __init__(self, tool_names: Collection[str]) -> None:
+        self._tool_names = tool_names
+        self._calls: list[_Call] = []
+
+    def add(self, delta: Mapping[str, Any]) -> Iterator[Chunk]:
+        """Take in one entry of a delta's `tool_calls`."""
+        function = delta.get("function") or {}
+        given_id, index = delta.get("id") or None, delta.get("index")
+        name, piece = function.get("name") or "", function.get("arguments") or ""
+        if not isinstance(piece, str):
+            piece = json.dumps(piece)
+        call = self._continued(given_id, index, name, piece)
+        if call is None:
+            if not (given_id or name or piece):
+                return
+            call = _Call(self._unique_id(given_id), given_id, index)
+            self._calls.append(call)
+        if name and name == call.name:
+            call.name_repeats = True
+        elif not call.announced:
+            call.name += name
+        for holder in (delta, function):
+            call.provider_fields.update(holder.get("provider_specific_fields") or {})
+        if piece:
+            call.pieces.append(piece)
+        if call.announced:
+            yield from call.delta(piece)
+        elif call.name and (call.pieces or self._name_is_whole(call.name)):
+            yield from call.announce()
+
+    def close(self) -> Iterator[Chunk]:
+        for call in self._calls:
+            if not call.announced:
+                yield from call.announce()
+            yield call.chunk("tool-input-available")
+
+    def _continued(
+        self, given_id: str | None, index: int | None, name: str, piece: str
+    ) -> _Call | None:
+        """The call that a delta adds to, or None if it opens a new one."""
+        same_id = [call for call in self._calls if given_id and call.given_id == given_id]
+        same_index = [call for call in same_id or self._calls if call.index == index]
+        candidates = same_index or same_id or self._calls
+        if not candidates:
+            return None
+        call = candidates[-1]
+        new_id = given_id is not None and not same_id
+        new_index = index is not None and not same_index
+        if not name:
+            if new_id and new_index:
+                return None
+            # More arguments for a call that has them all: the label is wrong.
+            return self._calls[-1] if piece.strip() and call.is_whole() else call
+        if new_index or (new_id and call.name):
+            return None
+        if name != call.name:
+            return None if call.announced else call
+        # The same name again: either every delta carries it, or the tool is called once more.
+        return None if call.is_whole() and (piece.strip() or not call.name_repeats) else call
+
+    def _name_is_whole(self, name: str) -> bool:
+        return not any(known != name and known.startswith(name) for known in self._tool_names)
+
+    def _unique_id(self, given_id: object) -> str:
+        if isinstance(given_id, str) and all(call.id != given_id for call in self._calls):
+            return given_id
+        return secrets.token_hex(5)[:9]  # Mistral takes nine letters or digits, only
 
 
 def _part_id() -> str:

@@ -54,7 +54,7 @@ def test_a_bad_definition_names_its_fault(make, problem):
 @pytest.mark.parametrize("at_most_once", [True, False])
 def test_a_delegation_counts_as_a_side_effect_if_the_child_can_have_one(at_most_once):
     child = Agent("m", tools=[tool(lookup.function, at_most_once=at_most_once)])
-    assert subagent(child, name="ask", description="Ask.").at_most_once is at_most_once
+    assert subagent(child, name="ask", description="Ask.").policy.at_most_once is at_most_once
 
 
 def test_an_agent_takes_a_pasted_name_and_any_iterable_of_tools():

@@ -9,8 +9,8 @@ from stepwire_temporal.demo import STARTERS
 from stepwire_temporal.demo import agent as demo
 from stepwire_temporal.demo.model import demo_model
 from stepwire_temporal.loop.findings import REQUEST
-from stepwire_temporal.models import ModelError, stream_reply
-from tests.integration.model.support import of, text_of
+from stepwire_temporal.models.errors import ModelError
+from tests.integration.model.support import of, stream_reply, text_of
 
 PROMPTS = dict(STARTERS)
 TOOLS = [demo.roll_dice, demo.count_primes, demo.save_note, demo.browser_time_zone]
@@ -51,7 +51,7 @@ async def test_markdown_with_reasoning(say):
 
 async def test_the_first_attempt_fails_every_time(say):
     for prompt in [PROMPTS["Survive a failure"]] * 2 + ["FAIL!!"]:
-        with pytest.raises(ModelError, match="connection was lost"):
+        with pytest.raises(ModelError, match="broke off"):
             await say(prompt)
         assert "second attempt" in text_of(await say(prompt))
 

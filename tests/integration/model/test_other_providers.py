@@ -8,8 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from stepwire_temporal.models import stream_reply
-from tests.integration.model.support import QUESTION, ask, failure, of, text_of
+from tests.integration.model.support import QUESTION, ask, failure, of, stream_reply, text_of
 
 
 def sse(**event):

@@ -62,7 +62,7 @@ async def test_mistakes_in_a_script_are_named(scripted):
         scripted.on("hi", Cut)
     scripted.on("hi", lambda request: 1 / 0)
     error, _ = await failure()
-    assert "ZeroDivisionError" in str(error)
+    assert "ZeroDivisionError" in error.detail
 
 
 def test_importing_loads_neither_litellm_nor_pytest():

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from stepwire_temporal.models import stream_reply
 from stepwire_temporal.testing.model import (
     Cut,
     EndEarly,
@@ -26,6 +25,7 @@ from tests.integration.model.support import (
     both_formats,
     delta,
     of,
+    stream_reply,
     text_of,
 )
 
@@ -122,7 +122,7 @@ async def test_finish_reasons(scripted, name, given, reason):
     "ending", [[Cut()], [EndEarly()], [Raw(b"data: [DONE]\n\n"), Hang()], [Hang()]]
 )
 async def test_a_fault_after_the_finish_reason_loses_nothing(scripted, ending, monkeypatch):
-    monkeypatch.setattr("stepwire_temporal.models.stream._USAGE_WAIT", 0.1)
+    monkeypatch.setattr("stepwire_temporal.models.litellm._USAGE_WAIT", 0.1)
     scripted.on("hi", ["Hello", Finish(), *ending])
     assert (await ask())[-1] == {"type": "finish", "finishReason": "stop"}
 

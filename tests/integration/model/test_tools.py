@@ -12,10 +12,10 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.agent.tools import ToolContext, tool
+from stepwire_temporal.loop.tool_step import jsonable
 
 
 class Cabin(enum.Enum):
@@ -85,7 +85,12 @@ def test_the_schema_comes_from_hints_and_docstring():
 
 async def test_arguments_are_converted_and_the_result_is_json():
     ticket = await book.invoke({"who": ADA, "cabin": "first", "seats": "2"}, context())
-    assert ticket == {"traveller": ADA, "cabin": "first", "seats": 2, "session": "session"}
+    assert jsonable(ticket) == {
+        "traveller": ADA,
+        "cabin": "first",
+        "seats": 2,
+        "session": "session",
+    }
 
 
 def test_it_is_still_the_function():
@@ -121,8 +126,8 @@ async def test_any_parameter_name_works():
         ({"name": "caf\udce9"}, {"name": "caf\ufffd"}),
     ],
 )
-async def test_no_result_is_lost_for_its_type(result, expected):
-    assert await tool(lambda: result, name="give").invoke({}, context()) == expected
+def test_no_result_is_lost_for_its_type(result, expected):
+    assert jsonable(result) == expected
 
 
 def untyped(city): ...
@@ -154,9 +159,10 @@ def test_what_cannot_work_fails_at_definition(function, options, complaint):
 
 
 def test_options():
-    assert not tool(plain).at_most_once
-    assert tool(approval=True)(plain).at_most_once
+    assert not tool(plain).policy.at_most_once
+    assert tool(approval=True)(plain).policy.at_most_once
     slow = tool(approval=True, at_most_once=False, timeout=timedelta(1), task_queue="gpu")(plain)
+    slow = slow.policy
     assert (slow.at_most_once, slow.timeout, slow.task_queue) == (False, timedelta(1), "gpu")
 
 
@@ -179,7 +185,7 @@ async def test_a_sync_tool_keeps_context_variables_and_reports_on_the_loop():
         return variable.get(), threading.current_thread().daemon
 
     noting = context(lambda value: reports.append((value, threading.current_thread())))
-    assert await work.invoke({}, noting) == ["inherited", True]
+    assert await work.invoke({}, noting) == ("inherited", True)
     assert reports == [([0], threading.current_thread()), ([0, 1], threading.current_thread())]
 
 
@@ -223,15 +229,3 @@ async def test_an_async_tools_exit_fails_only_the_call(raised):
 
     with pytest.raises(RuntimeError, match=raised.__name__):
         await fail.invoke({}, context())
-
-
-async def test_a_result_that_has_no_json_is_not_a_reason_to_run_again():
-    @tool
-    def circle():
-        result = []
-        result.append(result)
-        return result
-
-    with pytest.raises(ApplicationError, match="The tool ran, but") as failure:
-        await circle.invoke({}, context())
-    assert failure.value.non_retryable

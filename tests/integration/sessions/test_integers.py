@@ -91,7 +91,7 @@ def book(
     ],
 )
 def test_an_approval_shows_arguments_as_the_tool_reads_them(written, shown):
-    assert json.dumps(book.normalize(written)) == json.dumps(shown)
+    assert json.dumps(book.validate(written)) == json.dumps(shown)
 
 
 def test_the_terminal_hides_no_character_of_an_input():

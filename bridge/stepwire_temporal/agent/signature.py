@@ -26,6 +26,28 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
+def schema_of(model: type[pydantic.BaseModel]) -> dict[str, Any]:
+    """The JSON schema of a tool whose arguments are the fields of `model`."""
+    schema = model.model_json_schema(schema_generator=_WithoutTitles)
+    del schema["title"]
+    return schema
+
+
+def read_arguments(model: type[pydantic.BaseModel], arguments: Any) -> pydantic.BaseModel:
+    """Check and convert a call's arguments. `InvalidInput` tells the caller what is wrong."""
+    try:
+        return model.model_validate_json(json.dumps(arguments))
+    except pydantic.ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
+            for problem in error.errors()[:_MOST_PROBLEMS_LISTED]
+        ]
+        raise InvalidInput(f"Invalid arguments. {'; '.join(problems)}") from None
+    except Exception as error:  # a validator of the tool's own tripped over these arguments
+        text = report_failure(error, what="A check of a tool's arguments")
+        raise InvalidInput(f"Invalid arguments. {text}") from None
+
+
 class ToolSignature:
     """Read from type hints and the docstring. Parameters of the type `injected` stay hidden."""
 
@@ -48,25 +70,14 @@ class ToolSignature:
             self._model: type[pydantic.BaseModel] = pydantic.create_model(
                 "Arguments", __config__=pydantic.ConfigDict(extra="forbid"), **fields
             )
-            self.schema = self._model.model_json_schema(schema_generator=_WithoutTitles)
+            self.schema = schema_of(self._model)
         except pydantic.PydanticUserError as error:
             reason = error.message.split(". ")[0]
             raise ConfigurationError(f"a parameter's type has no JSON form. {reason}.") from None
-        del self.schema["title"]
 
     def bind(self, arguments: Any, injected: object) -> inspect.BoundArguments:
-        """Check and convert a model's arguments. `InvalidInput` tells the model what is wrong."""
-        try:
-            checked = self._model.model_validate_json(json.dumps(arguments))
-        except pydantic.ValidationError as error:
-            problems = [
-                f"{'.'.join(map(str, problem['loc'])) or 'arguments'}: {problem['msg']}"
-                for problem in error.errors()[:_MOST_PROBLEMS_LISTED]
-            ]
-            raise InvalidInput(f"Invalid arguments. {'; '.join(problems)}") from None
-        except Exception as error:  # a validator of the tool's own tripped over these arguments
-            text = report_failure(error, what="A check of a tool's arguments")
-            raise InvalidInput(f"Invalid arguments. {text}") from None
+        """The function's arguments, checked and converted from a model's."""
+        checked = read_arguments(self._model, arguments)
         bound = self._signature.bind_partial()
         bound.arguments.update(dict.fromkeys(self._injected, injected))
         bound.arguments.update({self._name_of_field[field]: value for field, value in checked})

@@ -1,0 +1,232 @@
+"""The loop's activities, each of which calls an adapter, and the `App` that registers them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from stepwire.errors import ConfigurationError
+from stepwire.fold.parts import tool_name
+from stepwire.options import checked
+from stepwire.sessions.agent.step import Outcome, ToolCall
+from stepwire_temporal.app import App
+from stepwire_temporal.loop import findings, payloads, resident
+from stepwire_temporal.loop.adapter import (
+    AgentAdapter,
+    LoopAgent,
+    LoopOptions,
+    ToolPolicy,
+)
+from stepwire_temporal.loop.children import parent, supervisor
+from stepwire_temporal.loop.children.status import unreported
+from stepwire_temporal.loop.payloads import Delegate, Inference, InferInput, Policy, for_role
+from stepwire_temporal.loop.resources import ResourceActivities, ResourceWorkflow
+from stepwire_temporal.loop.tool_step import policy_of, run_call
+from stepwire_temporal.loop.workflow import AgentWorkflow
+from stepwire_temporal.runs.activity import ActivityRun, current_run
+from stepwire_temporal.runs.context import step_id_for
+from stepwire_temporal.runs.naming import AppSource
+from stepwire_temporal.runs.payloads import ActivityPolicy
+
+_MODEL_LABEL = "model"
+
+_WORKFLOWS: list[type] = [
+    ResourceWorkflow,
+    supervisor.ChildSupervisorWorkflow,
+    resident.ResidentWorkflow,
+    resident.AlarmWorkflow,
+]
+_SHARED_ACTIVITIES: list[Callable[..., Any]] = [
+    findings.publish_stop,
+    findings.write_fallback_findings,
+    parent.reserve_children,
+    parent.await_child,
+    parent.await_any_child,
+    parent.publish_call,
+    supervisor.send_task,
+    supervisor.supervise_child,
+    resident.deliver,
+    resident.forget,
+    resident.forward_schedule,
+]
+
+
+@partial(checked, label="adapter_app")
+@dataclass(frozen=True, kw_only=True)
+class _AdapterOptions(LoopOptions):
+    """Checked under the name that users know."""
+
+
+def adapter_app(adapter: AgentAdapter, *, source: AppSource | None = None, **options: Any) -> App:
+    """An `App` that runs `adapter` on the loop.
+
+    Args:
+        source: The object that the adapter wraps, from which the app gets its default name.
+        options: Those of `Agent` that are not about its model or its prompt, such as `max_steps`.
+    """
+    if isinstance(adapter, type) or not isinstance(adapter, AgentAdapter):
+        raise ConfigurationError(
+            f"adapter_app takes an instance of a subclass of AgentAdapter, not {adapter!r}."
+        )
+    source = source or AppSource(adapter, settings=adapter)
+    return loop_app(LoopAgent(adapter, _AdapterOptions(**options)), source)
+
+
+def loop_app(root: LoopAgent, source: AppSource | None) -> App:
+    """The `App` of an agent and its sub-agents."""
+    roles = dict(_roles(root))
+    tools = [tool for agent in roles.values() for tool in agent.fixed_tools.values()]
+    resources = ResourceActivities(resource for tool in tools for resource in tool.resources)
+    own = [each for role, agent in roles.items() for each in _activities(agent, role)]
+    queues = {tool.task_queue for tool in tools if tool.task_queue} - {root.options.task_queue}
+
+    async def prepare() -> None:
+        for agent in roles.values():
+            await agent.adapter.prepare()
+
+    return App(
+        workflow=AgentWorkflow,
+        name=root.options.name,
+        activities=[*own, *resources.all, *_SHARED_ACTIVITIES],
+        workflows=_WORKFLOWS,
+        task_queue=root.options.task_queue,
+        other_task_queues=sorted(queues),
+        authorize=root.options.authorize,
+        prepare=prepare,
+        controls=True,
+        source=source,
+    )
+
+
+def _roles(agent: LoopAgent, role: str = "") -> Iterator[tuple[str, LoopAgent]]:
+    """`agent` and all that are below it, each with the suffix of its activities' names."""
+    yield role, agent
+    for name, subagent in agent.subagents.items():
+        yield from _roles(subagent, f"{role}.{name}")
+
+
+def _activities(agent: LoopAgent, role: str) -> list[Callable[..., Any]]:
+    fixed_policy = _policy(agent)
+
+    @activity.defn(name=for_role(payloads.POLICY, role))
+    async def policy(_: None) -> Policy:
+        return fixed_policy
+
+    @activity.defn(name=for_role(payloads.INFER, role))
+    async def infer(asked: InferInput) -> Inference:
+        async with current_run() as run:
+            return await _infer(agent, run, asked, has_children=bool(fixed_policy.delegates))
+
+    @activity.defn(name=for_role(payloads.WRITE_FINDINGS, role))
+    async def write_findings(seconds: float) -> str:
+        return await findings.write_findings(seconds, agent.adapter)
+
+    @activity.defn(name=for_role(payloads.TOOL, role))
+    async def call_tool(call: ToolCall) -> bool | None:
+        """Returns True if the call has its result."""
+        async with current_run() as run:
+            async with run.step(label=call.name, call_id=call.id) as step:
+                if not step.finished:
+                    await run_call(agent, run, step, call)
+            state = run.open_state and run.open_state.calls.get(call.id)
+            return bool(state and state.result_by)
+
+    return [policy, infer, write_findings, call_tool]
+
+
+def _policy(agent: LoopAgent) -> Policy:
+    options, any_tool = agent.options, agent.activity_policy(ToolPolicy())
+    tools = {name: agent.activity_policy(tool) for name, tool in agent.fixed_tools.items()}
+    return Policy(
+        inference=ActivityPolicy.of(options.timeout, options.heartbeat_timeout, options.retry),
+        any_tool=any_tool,
+        special_tools={name: policy for name, policy in tools.items() if policy != any_tool},
+        overlap=options.overlap,
+        expiry_seconds=options.approval_expiry.total_seconds() if options.approval_expiry else None,
+        delegates=dict(_delegates(agent)),
+        max_children=options.max_children,
+        max_history_events=options.max_history_events,
+        findings_seconds=options.findings_timeout.total_seconds(),
+        lists_tools=agent.lists_tools,
+    )
+
+
+def _delegates(agent: LoopAgent) -> Iterator[tuple[str, Delegate]]:
+    for name, tool in agent.fixed_tools.items():
+        if child := agent.subagents.get(name):
+            steps, tokens = child.options.max_steps, child.budget.tokens
+            seconds = child.budget.time.total_seconds() if child.budget.time else None
+            yield name, Delegate(tool.background, tool.task_queue, True, steps, tokens, seconds)
+        elif tool.background:
+            yield name, Delegate(background=True, task_queue=None)
+
+
+async def _infer(
+    agent: LoopAgent, run: ActivityRun, asked: InferInput, *, has_children: bool
+) -> Inference:
+    """Call the model, unless an earlier tool call has to be settled first or there is no news."""
+    # These are read ahead of the step's start, which is what catches a worker up.
+    if asked.steers or asked.only_for_news or asked.check_calls or has_children:
+        await run.refresh()
+    is_retry = step_id_for(run.invocation_id) in run.record.steps
+    tokens, has_waiting_call = None, False
+    if has_children:
+        await parent.collect(run)
+    if asked.check_calls and not is_retry and (unsettled := _unsettled_calls(run)):
+        outcome, has_waiting_call = unsettled, unsettled.kind == "needs_input"
+    elif asked.only_for_news and not (is_retry or run.record.transcript.pending_steers):
+        outcome = Outcome("complete")  # the last call read the steer already
+    else:
+        outcome, tokens = await _call_model(agent, run)
+    needs_input = has_waiting_call or run.needs_input
+    steered = bool(run.record.transcript.pending_steers)
+    has_more = outcome.kind == "tool_calls" or (outcome.kind == "complete" and steered)
+    listed = {call.name for call in outcome.calls} - agent.fixed_tools.keys()
+    return Inference(
+        outcome,
+        go_on=has_more and not needs_input,
+        needs_input=needs_input,
+        awaits_children=has_children and outcome.kind != "cancelled" and bool(unreported(run)),
+        tokens=tokens,
+        listed_tools={
+            name: agent.activity_policy(await policy_of(agent, run, name)) for name in listed
+        },
+    )
+
+
+def _unsettled_calls(run: ActivityRun) -> Outcome | None:
+    """The calls that have their answer and are yet to run, or else whether any call waits."""
+    run.check()
+    begun = {attempts[0].start.call_id for attempts in run.record.steps.values()}
+    due, is_waiting = [], False
+    for call_id, call in run.open_state.calls.items() if run.open_state else ():
+        if call.result_by is not None:
+            continue
+        # For a call that no step has begun, a client's answer is the result.
+        if call.decision == "approved" or (call.decision == "result" and call_id in begun):
+            due.append(ToolCall(call_id, tool_name(run.record.transcript.calls[call_id].part)))
+        is_waiting |= call.decision is None and call_id in begun
+    return Outcome("tool_calls", due) if due else Outcome("needs_input") if is_waiting else None
+
+
+async def _call_model(agent: LoopAgent, run: ActivityRun) -> tuple[Outcome, int]:
+    """One model step. Returns what the log says came of it, and the tokens that it used."""
+    async with run.step(label=_MODEL_LABEL) as step:
+        if not step.finished:
+            _check_max_steps(run, agent.options.max_steps)
+            await agent.adapter.call_model(run, step, None)
+    outcome, end = step.outcome, run.record.steps[step.id][-1].end
+    if outcome.kind == "complete" and end and end.finish_reason == "tool-calls":
+        outcome = Outcome("tool_calls")  # such as a handoff, which the adapter settled by itself
+    return outcome, step.usage.get("inputTokens", 0) + step.usage.get("outputTokens", 0)
+
+
+def _check_max_steps(run: ActivityRun, limit: int) -> None:
+    starts = (attempts[0].start for attempts in run.record.steps.values())
+    # A tool's step bears the tool's name, which may be the same word.
+    if sum(start.label == _MODEL_LABEL and not start.call_id for start in starts) > limit:
+        message = f"The agent reached its limit of {limit} model calls (max_steps)."
+        raise ApplicationError(message, type="MaxSteps", non_retryable=True)

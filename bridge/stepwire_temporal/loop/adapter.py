@@ -1,0 +1,184 @@
+"""`AgentAdapter`: what the loop asks of an agent, and the options that it runs one under."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from temporalio.common import RetryPolicy
+
+from stepwire.errors import ConfigurationError
+from stepwire.options import Count, Duration, Name, checked
+from stepwire.sessions.agent.step import Step
+from stepwire_temporal.app import Authorize
+from stepwire_temporal.loop.resources import Resource
+from stepwire_temporal.runs.activity import ActivityRun
+from stepwire_temporal.runs.naming import AppName
+from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE, ActivityPolicy, Overlap, check_retry
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class ToolPolicy:
+    """How the loop runs a tool's calls. Each field means what the same option of `@tool` does."""
+
+    approval: bool = False
+    browser: bool = False
+    timeout: Duration | None = None
+    retry: RetryPolicy | None = None
+    at_most_once: bool | None = None
+    task_queue: Name | None = None
+    resources: Sequence[Resource[Any]] = ()
+    background: bool = False
+
+    def __post_init__(self) -> None:
+        if self.at_most_once is None:
+            object.__setattr__(self, "at_most_once", self.approval)
+        if self.retry is not None:
+            check_retry("retry", self.retry)
+        if self.browser and (self.resources or self.background):
+            raise ConfigurationError(
+                "a browser tool has no resources, and no background to run in."
+            )
+        if self.at_most_once and self.retry is not None and self.retry.maximum_attempts != 1:
+            raise ConfigurationError(
+                "it runs at most once (the default with approval), so it cannot be retried. "
+                "Drop retry, or pass at_most_once=False."
+            )
+
+
+@dataclass(frozen=True)
+class ToolRequest:
+    """A tool call to run. If it has waited, this also holds what it waited for."""
+
+    id: str
+    name: str
+    arguments: Any
+    approved: bool = False
+    answered: bool = False
+    """Whether a client has sent `answer`, which may itself be None."""
+    answer: Any = None
+
+
+@checked
+@dataclass(frozen=True)
+class WaitFor:
+    """Returned in place of a tool's result: the run suspends, and later runs the call again."""
+
+    what: Literal["approval", "client"]
+
+
+@runtime_checkable
+class AgentAdapter(Protocol):
+    """An agent, as the loop drives it. Each call is one attempt at one activity, on any worker."""
+
+    @abstractmethod
+    async def call_model(self, run: ActivityRun, step: Step, final_request: str | None) -> None:
+        """Make one model call, and write its reply to `step`.
+
+        The loop runs the tool calls that were written, and then asks for another model call. It
+        also asks for one after a reply with no calls whose finish reason is `tool-calls`.
+
+        Args:
+            final_request: After a stop with findings: a last user's message, to answer in words.
+        """
+
+    @abstractmethod
+    async def call_tool(self, run: ActivityRun, step: Step, call: ToolRequest) -> Any:
+        """Run one tool call. Returns its result, or a `WaitFor`."""
+
+    async def tool_policy(self, run: ActivityRun, name: str) -> ToolPolicy:
+        """How to run the calls of one tool."""
+        return ToolPolicy()
+
+    async def prepare(self) -> None:
+        """Load whatever is slow. A worker awaits this before it takes its first task."""
+
+
+def _three_attempts() -> RetryPolicy:
+    return RetryPolicy(initial_interval=timedelta(seconds=1), maximum_attempts=3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopOptions:
+    """The options of every agent on the loop.
+
+    Args:
+        name: Tells its work from another app's. The default comes from where it is defined.
+        retry: For model calls.
+        timeout: For one attempt at a model call.
+        tool_retry: For tools that set none of their own.
+        tool_timeout: For one attempt at a tool that sets none of its own.
+        heartbeat_timeout: How long a worker may be silent before its step is tried again.
+        max_steps: The most model calls in one run.
+        max_children: The most sub-agents and background tools that one run has going at once.
+        max_history_events: Continue as new at this length, if Temporal has not yet suggested it.
+        findings_timeout: How long a stopped run may take to sum up.
+        overlap: What a message does when it arrives during a run: `queue`, `interrupt`, `reject`.
+        approval_expiry: How long a call waits for an approval or a client. By default, for ever.
+        authorize: Decides who may do what, at the gateway.
+    """
+
+    name: AppName | None = None
+    retry: RetryPolicy = field(default_factory=_three_attempts)
+    timeout: Duration = timedelta(minutes=10)
+    tool_retry: RetryPolicy = field(default_factory=_three_attempts)
+    tool_timeout: Duration = timedelta(minutes=10)
+    heartbeat_timeout: Duration = timedelta(seconds=10)
+    max_steps: Count = 50
+    max_children: Count = 8
+    max_history_events: Count | None = None
+    findings_timeout: Duration = timedelta(seconds=30)
+    overlap: Overlap = "queue"
+    approval_expiry: Duration | None = None
+    task_queue: Name = DEFAULT_TASK_QUEUE
+    authorize: Authorize | None = None
+
+    def __post_init__(self) -> None:
+        check_retry("retry", self.retry)
+        check_retry("tool_retry", self.tool_retry)
+
+
+@checked
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """What one delegation may spend. When any part runs out, the child stops with its findings.
+
+    Args:
+        steps: Model calls. The default is the sub-agent's `max_steps`.
+        tokens: Input and output together, as the provider counts them.
+    """
+
+    steps: Count | None = None
+    tokens: Count | None = None
+    time: Duration | None = None
+
+
+@dataclass(frozen=True)
+class LoopAgent:
+    """An adapter, with all that a worker knows of it before any run.
+
+    Args:
+        fixed_tools: The policies of the tools that every run has.
+        lists_tools: Whether a run may have other tools too, whose policies the adapter gives.
+        subagents: The agents that some of `fixed_tools` delegate to, by the tool's name.
+        budget: What one delegation to this agent may spend.
+    """
+
+    adapter: AgentAdapter
+    options: LoopOptions
+    fixed_tools: Mapping[str, ToolPolicy] = field(default_factory=dict)
+    lists_tools: bool = True
+    subagents: Mapping[str, "LoopAgent"] = field(default_factory=dict)
+    budget: Budget = field(default_factory=Budget)
+
+    def activity_policy(self, tool: ToolPolicy) -> ActivityPolicy:
+        """The options of the activity that runs a tool."""
+        retry = RetryPolicy(maximum_attempts=1) if tool.at_most_once else tool.retry
+        return ActivityPolicy.of(
+            tool.timeout or self.options.tool_timeout,
+            self.options.heartbeat_timeout,
+            retry or self.options.tool_retry,
+            tool.task_queue,
+        )
