@@ -6,16 +6,25 @@ from stepwire.errors import ToolError
 from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from stepwire_temporal.agent.agent import Agent
-    from stepwire_temporal.agent.subagents import Budget, subagent
-    from stepwire_temporal.agent.tools import ToolContext, tool
+    from stepwire_temporal.agent.agent import Agent, subagent
+    from stepwire_temporal.agent.tools import RunContext, Tool, ToolContext, Toolset, tool
     from stepwire_temporal.agent.trimming import trim_prompt
     from stepwire_temporal.app import App, Authorize
     from stepwire_temporal.gateway.app import Gateway
+    from stepwire_temporal.loop.activities import adapter_app
+    from stepwire_temporal.loop.adapter import (
+        AgentAdapter,
+        Budget,
+        ToolPolicy,
+        ToolRequest,
+        WaitFor,
+    )
     from stepwire_temporal.loop.controls import Controls
     from stepwire_temporal.loop.payloads import Findings
     from stepwire_temporal.loop.resident import Resident
     from stepwire_temporal.loop.resources import Lease, Resource
+    from stepwire_temporal.models import Model, ModelRequest
+    from stepwire_temporal.models.errors import ModelError
     from stepwire_temporal.runs.activity import ActivityRun, current_run, open_step
     from stepwire_temporal.runs.context import step_id_for
     from stepwire_temporal.runs.naming import AppSource
@@ -27,16 +36,19 @@ else:
     __getattr__ = lazy_names(
         __name__,
         {
-            "agent.agent": ["Agent"],
-            "agent.subagents": ["Budget", "subagent"],
-            "agent.tools": ["ToolContext", "tool"],
+            "agent.agent": ["Agent", "subagent"],
+            "agent.tools": ["RunContext", "Tool", "ToolContext", "Toolset", "tool"],
             "agent.trimming": ["trim_prompt"],
             "app": ["App", "Authorize"],
             "gateway.app": ["Gateway"],
+            "loop.activities": ["adapter_app"],
+            "loop.adapter": ["AgentAdapter", "Budget", "ToolPolicy", "ToolRequest", "WaitFor"],
             "loop.controls": ["Controls"],
             "loop.payloads": ["Findings"],
             "loop.resident": ["Resident"],
             "loop.resources": ["Lease", "Resource"],
+            "models": ["Model", "ModelRequest"],
+            "models.errors": ["ModelError"],
             "runs.activity": ["ActivityRun", "current_run", "open_step"],
             "runs.context": ["step_id_for"],
             "runs.naming": ["AppSource"],
@@ -52,6 +64,7 @@ __all__ = [
     "ActivityPolicy",
     "ActivityRun",
     "Agent",
+    "AgentAdapter",
     "App",
     "AppSource",
     "Authorize",
@@ -60,15 +73,25 @@ __all__ = [
     "Findings",
     "Gateway",
     "Lease",
+    "Model",
+    "ModelError",
+    "ModelRequest",
     "Overlap",
     "Resident",
     "Resource",
+    "RunContext",
     "RunInput",
     "StateView",
     "StepwirePlugin",
+    "Tool",
     "ToolContext",
     "ToolError",
+    "ToolPolicy",
+    "ToolRequest",
+    "Toolset",
+    "WaitFor",
     "WorkflowRun",
+    "adapter_app",
     "current_run",
     "open_run",
     "open_step",

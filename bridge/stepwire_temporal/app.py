@@ -139,22 +139,6 @@ def adapter_for(value: object) -> Callable[[Any], App] | None:
         return lambda app: app
     if hasattr(type(value), "to_app"):
         return lambda agent: agent.to_app()
-    if type(value).__name__ == "Agent" and hasattr(value, "_default_name"):
-        from stepwire_temporal.agent.assembly import WORKFLOWS, activities_of, other_task_queues
-        from stepwire_temporal.loop.workflow import AgentWorkflow
-        from stepwire_temporal.models import warm_up
-
-        return lambda app: App(
-            workflow=AgentWorkflow,
-            name=app.name or app._default_name(),
-            activities=activities_of(app),
-            workflows=WORKFLOWS,
-            task_queue=app.task_queue,
-            authorize=app.authorize,
-            prepare=warm_up,
-            controls=True,
-            other_task_queues=sorted(other_task_queues(app)),
-        )
     adapters = _installed_adapters()
     packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
     package = next((each for each in packages if each in adapters.names), None)

@@ -50,10 +50,9 @@ class TemporalServer(Process):
             f"--ui-port={ui_port}" if ui_port else "--headless",
         ]
         log = directory / "temporal.log"
+        env = {"GOGC": "400"} | neutral_environment()  # 6% less CPU, for 25 MB
         # The banner's last line is printed once the server takes calls.
-        super().__init__(
-            "Temporal", lambda: Program(command, neutral_environment(), log), log, "Metrics:"
-        )
+        super().__init__("Temporal", lambda: Program(command, env, log), log, "Metrics:")
 
     @property
     def env(self) -> Mapping[str, str]:

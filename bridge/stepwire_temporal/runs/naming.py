@@ -358,16 +358,3 @@ def _shared_part(*samples: str) -> float | None:
     limit = min((each[-1] for each in hashes if len(each) == _SAMPLE_SIZE), default="g")
     first, second = ({item for item in each if item <= limit} for each in hashes)
     return len(first & second) / min(len(first), len(second)) if first and second else None
-
-
-def name_where_made(app: object) -> Any:
-    source = AppSource.capture(app, None)
-    return lambda: source.identity.name
-
-
-def name_where_held(graph: object) -> str | None:
-    return AppSource(graph).identity.name if _place_where_held(graph) else None
-
-
-def name_in_spec(spec: str) -> str:
-    return AppSource(spec).identity.name
