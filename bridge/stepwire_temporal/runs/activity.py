@@ -65,7 +65,7 @@ async def adopted_run(
 ) -> AsyncIterator["ActivityRun"]:
     """`current_run`, for an activity that may be told its run in its input."""
     with final_errors(), heartbeating():
-        ref = ref or current_ref()
+        ref = ref or _current_ref()
         async with AgentSession(ref.session_name) as session:
             run = ActivityRun(session.feed, ref, after_stop=after_stop)
             try:
@@ -236,7 +236,7 @@ def _claim_only_step() -> None:
         context.has_opened_step = True
 
 
-def current_ref() -> RunRef:
+def _current_ref() -> RunRef:
     """The ids of the run inside which the current activity was started."""
     context = activity_context.get()
     if context is None:

@@ -18,7 +18,7 @@ from stepwire.fold.prompt import drafts_before
 from stepwire.fold.run import Run, RunStatus
 from stepwire.fold.state import RunState, is_steer
 from stepwire.options import checked_call
-from stepwire.sessions.agent import lifecycle
+from stepwire.sessions.agent import closing
 from stepwire.sessions.agent.abort import AbortSignal
 from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
 from stepwire.sessions.agent.step import Step, ToolCall
@@ -151,7 +151,7 @@ class AgentRun:
     def needs_input(self) -> bool:
         """Whether this invocation has made a call that only a client can settle."""
         self._ready()
-        approvals, steps = lifecycle.held_approvals(self), self.record.steps
+        approvals, steps = closing.held_approvals(self), self.record.steps
         return any(
             steps[call.made_by][-1].start.invocation_id == self.invocation_id
             for call_id, call in (self.open_state.calls if self.open_state else {}).items()
@@ -183,7 +183,7 @@ class AgentRun:
         if not self.open_state or self.open_state.suspension:
             raise RunClosed(f"This input was already served: its run is {self.record.status}.")
         self._watch()
-        await lifecycle.publish_denials(self)
+        await closing.publish_denials(self)
 
     async def load(self) -> None:
         """Catch up with a run that another process started, and with any cancel of it."""
@@ -228,7 +228,7 @@ class AgentRun:
     async def suspend(self, *, expires_in: timedelta | None = None) -> None:
         """Wait for clients' answers. A later invocation resumes the run under the same id."""
         expires_at = int((time.time() + expires_in.total_seconds()) * 1000) if expires_in else None
-        await lifecycle.suspend_run(self._ready(), expires_at)
+        await closing.suspend_run(self._ready(), expires_at)
 
     @checked_call
     async def end(
@@ -241,7 +241,7 @@ class AgentRun:
         self._ready()
         if isinstance(error, BaseException):
             error = report_failure(error, what="A run", session=self.session_name, run_id=self.id)
-        await lifecycle.end_run(self, "error" if error else reason, error)
+        await closing.end_run(self, "error" if error else reason, error)
 
     def check(self) -> None:
         """Raise unless new work may start."""
@@ -267,7 +267,7 @@ class AgentRun:
 
     async def abandon_work(self) -> None:
         """Close open attempts and calls as an end would, but leave the run open for a last step."""
-        await lifecycle.abandon_work(self)
+        await closing.abandon_work(self)
 
     @checked_call
     async def note(self, *labels: str, source: _Source = "note") -> None:
@@ -279,12 +279,12 @@ class AgentRun:
         if not all(isinstance(label, str) for label in labels):
             raise InvalidInput("A note is text.")
         starts = [self.event(StepStart, step_id=f"{source}:{uuid4().hex}", label=t) for t in labels]
-        serials = await lifecycle.publish_all(self, starts)
+        serials = await closing.publish_all(self, starts)
         ends = [
             self.event(StepEnd, step_id=start.step_id, start_serial=serial)
             for start, serial in zip(starts, serials, strict=True)
         ]
-        await lifecycle.publish_all(self, ends)
+        await closing.publish_all(self, ends)
 
     async def refresh(self) -> None:
         """Wait until `record` has all that the channel has stored by now."""

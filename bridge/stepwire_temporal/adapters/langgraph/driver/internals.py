@@ -50,7 +50,9 @@ def transcript_pointer(transcript_id: str, head: int) -> Any:
     return types._TranscriptRef(transcript_id, head)
 
 
-def transcript(transcript_id: str, entries: Sequence[tuple[int, Any, Any]], has_more: bool) -> Any:
+def loaded_transcript(
+    transcript_id: str, entries: Sequence[tuple[int, Any, Any]], has_more: bool
+) -> Any:
     """Each entry is a number, a message's id and the message."""
     return types._Transcript(
         transcript_id, [types._TranscriptEntry(*entry) for entry in entries], has_more

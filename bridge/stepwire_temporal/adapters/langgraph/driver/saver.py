@@ -206,7 +206,7 @@ class RecordSaver(BaseCheckpointSaver[str]):
             message_id, message = tables.get(place, TRANSCRIPT_ENTRIES, (owner, seq))
             entries.append((seq, message_id, self.serde.loads_typed(message)))
         following = tables.get(place, TRANSCRIPT_ENTRIES, (ref.transcript_id, ref.head + 1))
-        return internals.transcript(ref.transcript_id, entries[::-1], following is not None)
+        return internals.loaded_transcript(ref.transcript_id, entries[::-1], following is not None)
 
     def get_next_version(self, current: str | None, channel: None) -> str:
         """A count, and a random part that keeps two branches from sharing a version."""
