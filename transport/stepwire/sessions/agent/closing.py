@@ -89,6 +89,12 @@ def held_approvals(run: WritableRun) -> dict[str, str]:
     }
 
 
+def calls_to_run_again(run: WritableRun) -> set[str | None]:
+    """The calls whose step asked a client for an answer, which is then not yet their result."""
+    lasts = (attempts[-1] for attempts in run.record.steps.values())
+    return {a.start.call_id for a in lasts if a.end and a.end.finish_reason == "tool-calls"}
+
+
 async def publish_denials(run: WritableRun) -> None:
     """The stock `useChat` shows a denial only once the agent repeats it."""
     calls = run.open_state.calls if run.open_state else {}
@@ -179,13 +185,17 @@ def _close_calls(run: WritableRun, state: RunState, is_cut_short: bool = True) -
     begun = {attempts[0].start.call_id for attempts in run.record.steps.values()}
     if is_cut_short and not state.suspension:  # no step says when a delegated call begins
         begun |= {call_id for call_id, call in state.calls.items() if call.delegated}
+    again = calls_to_run_again(run)
     return [
         replace(
             _about_call(run, call_id, {"kind": "tool-output-error"}),
             data={"errorText": INTERRUPTED if call_id in begun else NOT_RUN},
         )
         for call_id, call in state.calls.items()
-        if call.result_by is None and call.decision in (None, "approved")
+        if call.result_by is None
+        and (
+            call.decision in (None, "approved") or (call.decision == "result" and call_id in again)
+        )
     ]
 
 
