@@ -158,6 +158,9 @@ function standing(node: Node, child: Parent): Draft[] {
   const { drafts } = node;
   if (!(node instanceof Run && child instanceof Run)) return drafts;
   if (child.first.retries) return node.finishedDrafts;
-  const end = drafts.findIndex(({ key }) => key === child.first.regenerates);
-  return end < 0 ? drafts : drafts.slice(0, end);
+  const { regenerates, parent } = child.first;
+  const end = drafts.findIndex(({ key }) => key === regenerates);
+  // If it regenerates a regeneration, it names none of these, but it has the same parent.
+  const kept = end < 0 ? drafts.findIndex(({ key }) => key === parent) + 1 || undefined : end;
+  return regenerates ? drafts.slice(0, kept) : drafts;
 }

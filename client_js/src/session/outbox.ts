@@ -100,8 +100,8 @@ export class Outbox {
       const isRefused = kind !== "unreachable" && this.#isPublished(eventId);
       if (isRefused && startsRun(event)) await this.withdraw(event.key, "refused");
       const { runs, served, received } = feed.buffer.conversation;
-      // An answer that counted stands, and the gateway's watch resumes the run.
-      if (isRefused && event.kind === "answer" && received.get(eventId) === COUNT) {
+      // An answer or a cancel that counted stands, and the gateway's watch acts on it.
+      if (isRefused && !startsRun(event) && received.get(eventId) === COUNT) {
         this.remove(event);
         return { runId: null, invocationId: null };
       }

@@ -47,8 +47,8 @@ def test_it_type_checks_with_nothing_else_installed(project):
 @pytest.mark.parametrize(
     ("names", "options", "limit"),
     [
-        ("{ connect }", ["--external:ably"], 16_000),
-        ("*", ["--external:ably"], 16_500),
+        ("{ connect }", ["--external:ably"], 16_200),
+        ("*", ["--external:ably"], 16_700),
         ("*", [], 61_000),
     ],
     ids=["connect", "everything", "with ably-js"],

@@ -175,6 +175,7 @@ async def test_what_the_ledger_has_is_not_lost(stack, browser):
     assert run_id in ends  # or the relay would keep the run open for ever
 
 
+@pytest.mark.stack(in_process=True, shared=False)
 async def test_a_save_between_attaching_and_reading_the_ledger_is_no_loss(stack, monkeypatch):
     gate = Gate()
     stack.model.on("Go", ["One ", gate, ToolCall("refund", {"order": "1"})], "Paid.")

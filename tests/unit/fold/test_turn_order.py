@@ -158,3 +158,21 @@ def test_a_prompt_holds_the_turns_that_were_taken_in_order():
     for seed, chat in enumerate(CHATS[:30]):
         for run_id, deliveries, expected in chat.prompts:
             assert prompt_of(deliveries, run_id) == expected, (seed, run_id)
+
+
+def test_a_later_message_that_is_regenerated_twice_stays_replaced(language):
+    channel = Channel()
+    channel.say("u", "u")
+    for run, parent, replaced, keys in [
+        ("r1", "u", None, ["a", "b"]),
+        ("r2", "a", "b", ["c"]),
+        ("r3", "a", "c", ["d"]),
+    ]:
+        channel.agent("run-start", run, parent=parent, msg_regenerate=replaced)
+        for key in keys:
+            stream = channel.output(run, key, {"kind": "text"}, "", status="streaming")
+            channel.change(stream, key, status="complete")
+        channel.agent("run-end", run, run_reason="complete")
+
+    assert language.fold(channel.live)["keys"] == ["u", "a", "d"]
+    assert prompt_of(channel.live) == ["u", "a", "d"]

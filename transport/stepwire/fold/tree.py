@@ -189,4 +189,8 @@ def _standing(node: Node, child: Node | None) -> list[Draft]:
     if child.retries:
         return node.finished_drafts
     keys = [draft.key for draft in node.drafts]
-    return node.drafts[: keys.index(child.regenerates) if child.regenerates in keys else None]
+    if child.regenerates in keys:
+        return node.drafts[: keys.index(child.regenerates)]
+    # It regenerates a regeneration, so it names none of these, but it has the same parent.
+    is_again = child.regenerates and child.parent in keys
+    return node.drafts[: keys.index(child.parent or "") + 1] if is_again else node.drafts

@@ -10,6 +10,8 @@ from stepwire.fold.run import Run
 from stepwire.sessions.client.reader import Reader
 from stepwire.sessions.feeds.feed import PATIENCE
 from stepwire.wire.events import (
+    Answer,
+    Cancel,
     ClientEvent,
     Decision,
     Regenerate,
@@ -80,11 +82,11 @@ class ClientSession(Reader):
         ]
         if not run_id and self._last_input_id and self._last_input_id not in state.served:
             cancels.append(inputs.cancellation(input_id=self._last_input_id))
-        gateway = self._require_gateway()
+        self._require_gateway()
         for cancel in reversed(cancels):  # newest first, so that no queued run gets its turn
             await self._publish(cancel)
         for cancel in cancels:  # last, since the log alone stops a run that is working
-            await gateway.invoke(cancel.event_id)
+            await self._announce(cancel)
 
     async def approve(self, call_id: str) -> str:
         """Let a tool call run. Raises `Refused` if it was already decided."""
@@ -127,12 +129,16 @@ class ClientSession(Reader):
         if decision == "approved" and not may((await gateway.token()).client_id, "approve"):
             raise Refused("This caller may not answer this tool call.")
         await self._publish(answer)
+        return await self._announce(answer) or answer.run_id
+
+    async def _announce(self, event: Answer | Cancel) -> str:
+        """POST an event that stands even if that is refused. Gives the run's id, if it is not."""
         try:
-            return await gateway.invoke(answer.event_id)
+            return await self._require_gateway().invoke(event.event_id)
         except GatewayError as error:
             if error.status not in _REFUSALS:
                 raise
-        return answer.run_id  # the answer counted, and the gateway's watch resumes the run
+        return ""  # the gateway's watch on the session acts on it
 
     async def _ask(self, events: Sequence[UserPart] | Sequence[Regenerate]) -> str:
         gateway, input_id = self._require_gateway(), events[0].message_id

@@ -1,4 +1,4 @@
-"""What a client says of an approval is what happened, whenever `authorize` turns it down."""
+"""What a client says of a decision is what happened, whenever `authorize` turns it down."""
 
 import pytest
 
@@ -50,3 +50,13 @@ async def test_an_approval_that_counted_is_no_failure(stack, connect):
         (run,) = watcher.runs
         await watcher.until(lambda run=run: run.end)
         assert run.call("c1")["output"] == f"refunded {order}"
+
+
+@pytest.mark.parametrize("language", ["python", "typescript"])
+async def test_a_stop_that_counted_is_no_failure(stack, connect, language):
+    watcher, stopper, set_headers = await suspended(stack, connect, language, f"{language}-stop")
+    await set_headers({"x-turn-down": "chat 99 429 60"})
+
+    await stopper.cancel()
+
+    await watcher.until(lambda: watcher.runs[0].status == "cancelled")
