@@ -149,7 +149,7 @@ async def test_an_outage_never_passes_a_part_of_a_conversation_off_as_the_whole(
 
 
 async def test_a_long_conversation(start_stack, stock, monkeypatch):
-    stack = await start_stack(APP)
+    stack = await start_stack(APP, in_process=True)
     await write_turns(stack.settings, "short", 2)
     await write_turns(stack.settings, "long", 150, varied=True)
     expected = [text for n in range(150) for text in (f"Question {n}", f"Answer {n}")]
