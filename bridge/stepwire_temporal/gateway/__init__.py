@@ -1,1 +1,1 @@
-"""The HTTP side: tokens for clients, and a workflow for each input."""
+"""The HTTP side: the `Sessions` service, and the protocols that are built on it."""

@@ -1,13 +1,11 @@
-"""The gateway, put together."""
+"""The gateway: the HTTP protocols on one `Sessions` service, as an ASGI app."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 from temporalio.client import Client
 
@@ -16,13 +14,16 @@ from stepwire.options import checked
 from stepwire.settings import Settings
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.app import as_app
-from stepwire_temporal.gateway.archive import archive_routes
-from stepwire_temporal.gateway.auth import Authorizer
-from stepwire_temporal.gateway.backend import Backend
-from stepwire_temporal.gateway.chat import chat_routes
-from stepwire_temporal.gateway.control import control_routes
-from stepwire_temporal.gateway.http import ERROR_HANDLERS, answering_bugs, error_response
-from stepwire_temporal.gateway.threads.routes import protocol_routes
+from stepwire_temporal.gateway.http import (
+    ERROR_HANDLERS,
+    Authenticator,
+    answering_bugs,
+    error_response,
+    probe_routes,
+)
+from stepwire_temporal.gateway.protocols.native import NativeProtocol
+from stepwire_temporal.gateway.protocols.threads import ThreadProtocol
+from stepwire_temporal.gateway.sessions import Sessions
 from stepwire_temporal.telemetry import observing_requests
 
 
@@ -55,17 +56,15 @@ class Gateway:
                 "The gateway needs an authorize function. To let anyone in, "
                 "pass --allow-anonymous (allow_anonymous=True in code)."
             )
-        self._backend = Backend(app, temporal, settings)
+        sessions = Sessions(app, check_owners=bool(authorize), temporal=temporal, settings=settings)
+        self._backend = sessions.backend
         self._backend.pool.ownership.serves = True
-        door = Authorizer(authorize, self._backend.pool.ledger.records)
+        authenticate = Authenticator(authorize)
         self._asgi = Starlette(
             routes=[
-                *chat_routes(self._backend, door),
-                *control_routes(self._backend, door),
-                *archive_routes(self._backend.pool, door),
-                *protocol_routes(app, assistant_id, self._backend, door),
-                Route("/healthz", self._health),
-                Route("/readyz", self._readiness),
+                *NativeProtocol(sessions, authenticate).routes(),
+                *ThreadProtocol(sessions, authenticate, assistant_id).routes(),
+                *probe_routes(self.check),
             ],
             exception_handlers=ERROR_HANDLERS,
             middleware=[Middleware(answering_bugs)],
@@ -84,6 +83,14 @@ class Gateway:
                 return await refusal(scope, receive, send)
         return await self._asgi(scope, receive, send)
 
+    async def check(self) -> None:
+        """Raise unless it is ready for work. `/readyz` answers by this."""
+        await self._backend.check()
+
+    async def check_queue(self) -> None:
+        """Raise if only another app's workers poll the app's task queue."""
+        await self._backend.check_queue()
+
     async def aclose(self) -> None:
         """Close its connections. Only an app that mounts the gateway needs to call this."""
         await self._backend.close()
@@ -91,12 +98,7 @@ class Gateway:
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
         await self._backend.pool.open_ledger()
+        with suppress(StepwireError):  # the first request for a thread tries again
+            await self._backend.resume_deletions()
         yield
         await self.aclose()
-
-    async def _health(self, _: Request) -> Response:
-        return JSONResponse({"status": "ok"})
-
-    async def _readiness(self, _: Request) -> Response:
-        await self._backend.check()
-        return JSONResponse({"status": "ready"})

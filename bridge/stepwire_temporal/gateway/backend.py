@@ -1,57 +1,137 @@
-"""What the gateway's routes act through: the channel, Temporal, and a watch on open runs."""
+"""What sessions are acted on through: the channel, Temporal, and the tasks that outlive a call."""
 
 import asyncio
-import time
+import logging
+from collections.abc import Sequence
 from contextlib import suppress
+from uuid import uuid4
 
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from stepwire.sessions.agent.invocation import Plan, plan
+from stepwire.channel.tokens import caller_token
+from stepwire.errors import Refused, StepwireError
+from stepwire.sessions.agent.invocation import Plan, find_input, plan
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
+from stepwire.wire.codec import encode
 from stepwire.wire.events import Cancel, ClientEvent, Input
-from stepwire_temporal.app import App, names_of, workflow_name
+from stepwire.wire.identity import Caller
+from stepwire.wire.message import checked_size
+from stepwire_temporal.app import App
+from stepwire_temporal.gateway.events import InvocationHandle
 from stepwire_temporal.gateway.watcher import Watcher
 from stepwire_temporal.runs.client import check_temporal, connect, with_plugin
-from stepwire_temporal.runs.queues import check_queue
 from stepwire_temporal.runs.starter import WorkflowStarter
 
-_QUEUE_CHECK_SECONDS = 10
+log = logging.getLogger(__name__)
+
+DELETION_RECORD = "deletion.due"
+"""Marks a session that is to be deleted once the invocation in the record's key is over."""
+
+_REJOIN_SECONDS = 5.0
+"""How long a result outlasts its run, for a client that has only lost its connection."""
 
 
 class Backend:
-    """Connects on first use, since an app that mounts the gateway sends it no lifespan events."""
+    """One app's connections. They open on first use: a mounted gateway gets no lifespan events."""
 
     def __init__(self, app: App, temporal: Client | None, settings: Settings | None) -> None:
+        self.app = app
         self.pool = FeedPool(settings)
         self.watcher = Watcher(self.pool, self.starter)
-        self._app = app
-        self._name = names_of(app)[0]
-        self._queue_trusted_until = 0.0
         self._temporal = temporal and with_plugin(temporal, settings)
+        self._starter: WorkflowStarter | None = None
         self._connecting = asyncio.Lock()
+        self._deletions: set[asyncio.Task[None]] = set()
+        self._has_resumed_deletions = False
 
     async def starter(self) -> WorkflowStarter:
         async with self._connecting:
-            self._temporal = self._temporal or await connect(self.pool.settings)
-        workflow = workflow_name(self._app.workflow)
-        return WorkflowStarter(self._temporal, workflow, self._app.task_queue, self._name)
+            if self._starter is None:
+                temporal = self._temporal or await connect(self.pool.settings)
+                self._starter = self.app.starter(temporal)
+            return self._starter
+
+    async def publish(
+        self, feed: SavedFeed, caller: Caller, events: Sequence[ClientEvent]
+    ) -> ClientEvent:
+        """Publish with the caller's token, so that the channel stamps the events as theirs.
+
+        Returns the last as the log has it, or raises `Refused` if it did not count.
+        """
+        messages, batch_id = [*map(encode, events)], uuid4().hex
+        checked_size(*messages)
+        token = caller_token(self.pool.access, caller, feed.name)
+
+        async def attempt() -> list[str]:
+            return await (await feed.sync()).publish_as(token, feed.name, messages, batch_id)
+
+        await feed.reach((await feed.with_retries(attempt))[-1])
+        return await find_input(feed, events[-1].event_id)
 
     async def act(self, feed: SavedFeed, event: ClientEvent) -> Plan | None:
         """Set going what a client's event calls for. None for a cancel that names no run yet."""
         if isinstance(event, Input):
-            planned = plan(feed, event)
+            planned, starter = plan(feed, event), await self.starter()
             if planned.trigger:
-                await self.check_queue()
-            await (await self.starter()).launch(feed.name, planned)
+                await starter.check_queue()
+            await starter.launch(feed.name, planned)
             self.watcher.watch(feed.name, planned)
+            if planned.waiting:  # no closing follows, and the other answers may take days
+                await feed.save()
             return planned
         self.watcher.watch(feed.name)
         run_id = feed.conversation.state.cancelled_run(event) if isinstance(event, Cancel) else None
         run = feed.conversation.runs_by_id.get(run_id or "")
         return Plan(run.id, run.invocation_id or "", None) if run else None
+
+    async def delete_after(self, handle: InvocationHandle) -> None:
+        """Delete a session soon after an invocation is over, unless another run is then active."""
+        name, ids = handle.feed.name, {"run": handle.run_id, "event": handle.event_id}
+        await self.pool.ledger.records.put(name, DELETION_RECORD, handle.id, ids, owner="")
+        self._start_deletion(name, handle.id, ids)
+
+    async def resume_deletions(self) -> None:
+        """Take up, once, the deletions that any gateway has yet to finish."""
+        if not self._has_resumed_deletions:
+            due = await self.pool.ledger.records.owned_by("", DELETION_RECORD)
+            self._has_resumed_deletions = True
+            for record in due:
+                self._start_deletion(record.session, record.key, record.value)
+
+    def _start_deletion(self, name: str, invocation_id: str, ids: dict[str, str]) -> None:
+        task = asyncio.create_task(self._delete(name, invocation_id, ids))
+        self._deletions.add(task)
+        task.add_done_callback(self._deletions.discard)
+
+    async def _delete(self, name: str, invocation_id: str, ids: dict[str, str]) -> None:
+        records = self.pool.ledger.records
+        try:
+            async with self.pool.feed(name) as feed:
+                handle = InvocationHandle(feed, invocation_id, ids["run"], ids["event"])
+                self.watch(handle)
+                await handle.wait()
+            await asyncio.sleep(_REJOIN_SECONDS)
+            # With the record gone, the session was deleted, and its name may be in use again.
+            if await records.get(name, DELETION_RECORD, invocation_id):
+                with suppress(Refused):
+                    await self.pool.delete_session(name)
+                await records.delete(name, DELETION_RECORD, invocation_id)
+        except (StepwireError, RPCError) as error:
+            log.warning("Could not delete session %s yet: %s", name, error)
+            await asyncio.sleep(_REJOIN_SECONDS)
+            self._start_deletion(name, invocation_id, ids)
+
+    def watch(self, handle: InvocationHandle) -> None:
+        """See that an invocation gets its ending, though the gateway that took it may be gone."""
+        feed = handle.feed
+        event, _ = feed.conversation.received.get(handle.event_id, (None, None))
+        if isinstance(event, Input) and handle.is_accepted and handle.run is None:
+            self.watcher.watch(feed.name, plan(feed, event))
+        else:
+            self.watcher.watch(feed.name)
 
     async def check(self) -> None:
         """Raise unless the channel and Temporal can be reached, and the queue is this app's."""
@@ -60,15 +140,11 @@ class Backend:
         await self.check_queue()
 
     async def check_queue(self) -> None:
-        """Raise `QueueTaken` if only another app's workers poll. They would not do our work."""
-        if time.monotonic() < self._queue_trusted_until:
-            return
-        starter, trust = await self.starter(), _QUEUE_CHECK_SECONDS
-        with suppress(RPCError):
-            if not await check_queue(starter.temporal, starter.task_queue, [self._name]):
-                trust = 0  # the queue has no worker yet, and the first may be anyone's
-        self._queue_trusted_until = time.monotonic() + trust
+        await (await self.starter()).check_queue()
 
     async def close(self) -> None:
+        for task in self._deletions:
+            task.cancel()
+        await asyncio.gather(*self._deletions, return_exceptions=True)
         await self.watcher.close()
         await self.pool.close()

@@ -1,11 +1,22 @@
-"""Requests in and errors out. Every error is `{"error": "<a sentence>"}`."""
+"""What all HTTP protocols share: who is calling, bodies, streams, and `{"error": "..."}`."""
 
-from typing import Any
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
 
 import orjson
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from temporalio.service import RPCError
 
@@ -21,40 +32,207 @@ from stepwire.errors import (
 from stepwire.failures import RemoteError, log_failure, new_reference, report_failure
 from stepwire.redaction import redact
 from stepwire.sessions.agent.invocation import UnknownInput
+from stepwire.wire.identity import Caller, check_session_name, root_session
+from stepwire.wire.message import json_text
+from stepwire_temporal.access import Authorize
+from stepwire_temporal.gateway.auth import NO_ACCESS, Forbidden, NotFound
 from stepwire_temporal.runs.client import TemporalUnavailable
+from stepwire_temporal.runs.queues import QueueTaken
 
 MAX_BODY_BYTES = 1024 * 1024
+PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+_KEEPALIVE_SECONDS = 5.0
+_ANONYMOUS = Caller("anonymous")
 
 # In both, the first match wins.
-_STATUSES = {UnknownInput: 404, InvalidInput: 400, Refused: 409, ShownError: 503}
+_STATUSES = {
+    UnknownInput: 404,
+    NotFound: 404,
+    InvalidInput: 400,
+    Forbidden: 403,
+    Refused: 409,
+    ShownError: 503,
+}
 _OUTAGES = {
     ChannelUnavailable: "The channel is unavailable",
     LedgerUnavailable: "The ledger is unavailable",
     TemporalUnavailable: "Temporal is unavailable",
     RPCError: "Temporal is unavailable",
+    QueueTaken: "This app's workers do not serve that run or task queue",
     ConfigurationError: "The server is not set up correctly",
     Exception: "The server is unavailable",
 }
 
 
-async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
-    too_large = HTTPException(413, f"A request's body is at most {limit:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > limit:
-            raise too_large
-    request._body = bytes(body)  # Starlette's own cache, for an `authorize` that reads it too
-    return request._body
+@dataclass(frozen=True)
+class Authenticator:
+    """Asks the app's `authorize` who is calling. With none, it lets anyone in."""
+
+    authorize: Authorize | None
+
+    async def __call__(self, request: Request, session_name: str) -> Caller:
+        root = check_session_name(root_session(session_name))  # a child goes by its root's readers
+        request.state.stepwire_session = root  # for the log, should the request fail
+        if self.authorize is None:
+            return _ANONYMOUS
+        try:
+            ask = partial(self.authorize, request, root)
+            is_async = inspect.iscoroutinefunction(self.authorize)
+            answer = ask() if is_async else await run_in_threadpool(ask)
+            caller = await answer if inspect.isawaitable(answer) else answer
+            if caller and not isinstance(caller, Caller):
+                kind = type(caller).__name__
+                raise TypeError(f"authorize must return a Caller or None, not {kind}.")
+        except (HTTPException, StepwireError):
+            raise
+        except Exception as error:
+            text = report_failure(error, what="authorize", session=root)
+            raise HTTPException(500, f"authorize failed. {text}") from None
+        if not caller:
+            raise Forbidden(NO_ACCESS)
+        return caller
+
+
+def route(
+    method: str,
+    path: str,
+    handler: Callable[[Request], Awaitable[ASGIApp]],
+    max_body_bytes: int = MAX_BODY_BYTES,
+) -> Route:
+    """A route whose body is limited, whoever reads it.
+
+    What the handler enters on `request.state.stepwire_exits` is held while its response streams.
+    """
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def limited() -> Message:
+            nonlocal received
+            if int(request.headers.get("content-length", 0)) <= max_body_bytes:
+                message = await receive()
+                if (received := received + len(message.get("body", b""))) <= max_body_bytes:
+                    return message
+            raise HTTPException(413, f"A request's body is at most {max_body_bytes:,} bytes.")
+
+        request = Request(scope, limited)
+        async with AsyncExitStack() as request.state.stepwire_exits:
+            await (await handler(request))(scope, receive, send)
+
+    async def endpoint(_: Request) -> ASGIApp:
+        return respond
+
+    return Route(path, endpoint, methods=[method])
 
 
 async def read_json(request: Request) -> Any:
     try:
-        return orjson.loads((await read_body(request)).decode("utf-8-sig"))
+        return orjson.loads((await request.body()).decode("utf-8-sig"))
     except ValueError as error:
         raise InvalidInput(f"The body is not JSON: {error}") from None
+
+
+class Body(BaseModel):
+    """The fields of a request. A null is the same as a field that is left out."""
+
+    @classmethod
+    def parse(cls, fields: Any) -> Self:
+        """Raises `InvalidInput`, naming the first field that is wrong."""
+        if not isinstance(fields, Mapping):
+            raise InvalidInput("The body must be a JSON object.")
+        try:
+            return cls.model_validate({k: v for k, v in fields.items() if v is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InvalidInput(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
+    return Response(json_text(body), status, {**PRIVATE, **headers}, "application/json")
+
+
+@dataclass
+class StreamedResponse:
+    """Server-sent events, or JSON that takes a while. Headers go at once, then keep-alives.
+
+    sse-starlette will not do: it patches uvicorn's signal handler, and at a shutdown it ends a
+    stream as if it were whole, so that clients do not reconnect.
+    """
+
+    content: AsyncGenerator[str, None]
+    media_type: str
+    headers: Mapping[str, str]
+    on_disconnect: Callable[[], Awaitable[None]] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {**PRIVATE, "X-Accel-Buffering": "no", **self.headers}
+        headers["Content-Type"] = self.media_type
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+        sending = asyncio.Lock()
+
+        async def write(text: str) -> None:
+            message = {"type": "http.response.body", "body": text.encode(), "more_body": True}
+            try:
+                async with sending:
+                    await send(message)
+            except OSError:  # how some servers tell of a disconnect
+                raise ClientDisconnect from None
+
+        async def forward() -> None:
+            async with aclosing(self.content) as content:
+                async for text in content:
+                    await write(text)
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(_KEEPALIVE_SECONDS)
+                await write("\n" if self.media_type == "application/json" else ": keep-alive\n\n")
+
+        async def disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        tasks = [asyncio.create_task(job()) for job in (forward, keep_alive, disconnect)]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        if tasks[0] in done and not isinstance(tasks[0].exception(), ClientDisconnect):
+            tasks[0].result()
+            await send({"type": "http.response.body"})
+        elif self.on_disconnect:
+            await self.on_disconnect()
+
+
+def probe_routes(check: Callable[[], Awaitable[None]]) -> list[Route]:
+    """`/healthz`, and `/readyz`, for which `check` raises unless the process is ready for work."""
+
+    async def health(_: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def readiness(_: Request) -> Response:
+        await check()
+        return JSONResponse({"status": "ready"})
+
+    return [Route("/healthz", health), Route("/readyz", readiness)]
+
+
+def monitoring_app(check: Callable[[], Awaitable[None]]) -> Starlette:
+    """The monitoring port of a worker or a gateway. It has no log-in, so keep it private."""
+
+    async def metrics(_: Request) -> Response:
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+    async def with_cause(_: Request, error: Exception) -> Response:
+        return JSONResponse({"error": redact(str(error))}, 503)
+
+    handlers = ERROR_HANDLERS | dict.fromkeys((RPCError, StepwireError), with_cause)
+    routes = [*probe_routes(check), Route("/metrics", metrics)]
+    return Starlette(routes=routes, exception_handlers=handlers)
 
 
 async def error_response(request: Request, error: Exception) -> Response:
@@ -71,15 +249,7 @@ async def error_response(request: Request, error: Exception) -> Response:
     return JSONResponse({"error": f"{sentence}. Reference: {reference}."}, 503)
 
 
-async def _operator_response(_: Request, error: Exception) -> Response:
-    return JSONResponse({"error": redact(str(error))}, 503)
-
-
 ERROR_HANDLERS = dict.fromkeys((HTTPException, RPCError, StepwireError), error_response)
-MONITOR_ERROR_HANDLERS = ERROR_HANDLERS | dict.fromkeys(
-    (RPCError, StepwireError), _operator_response
-)
-"""For a private port, whose reader is an operator who needs the cause."""
 
 
 def answering_bugs(app: ASGIApp) -> ASGIApp:
@@ -112,5 +282,5 @@ def _name_of(request: Request) -> str:
 
 
 def _session_of(request: Request) -> str | None:
-    """`Authorizer` notes it, once it is known to be a session's name."""
+    """`Authenticator` notes it, once it is known to be a session's name."""
     return getattr(request.state, "stepwire_session", None)

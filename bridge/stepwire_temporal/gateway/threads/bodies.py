@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from stepwire_temporal.gateway.http import read_body, read_json
+from stepwire_temporal.gateway.http import read_json
 
 Mode = Literal["values", "updates", "messages", "messages-tuple", "custom"]
 Modes = Annotated[
@@ -29,7 +29,7 @@ class Body(BaseModel):
             query = request.query_params
             given = {key: [value for value in query.getlist(key) if value] for key in query}
             return cls.parse({k: v[0] if len(v) == 1 else v for k, v in given.items() if v})
-        is_empty = not (await read_body(request)).strip()
+        is_empty = not (await request.body()).strip()
         return cls.parse({} if is_empty else await read_json(request))
 
     @classmethod

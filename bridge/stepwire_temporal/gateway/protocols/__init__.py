@@ -1,0 +1,1 @@
+"""HTTP protocols on `Sessions`. Each only parses requests and encodes responses."""

@@ -1,0 +1,452 @@
+"""Acting on conversations as a caller. Every HTTP protocol is built on this, and needs no more."""
+
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, Self, cast
+from uuid import uuid4
+
+from temporalio.client import Client, WorkflowExecutionStatus
+
+from stepwire.channel.tokens import Token, caller_token
+from stepwire.errors import InvalidInput, Refused
+from stepwire.fold import inputs
+from stepwire.fold.conversation import Update
+from stepwire.fold.rules import WITHDRAWN
+from stepwire.ledger.records import Record
+from stepwire.sessions.agent.invocation import Plan, final_answer, find_input, plan
+from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.settings import Settings, relay_origin
+from stepwire.wire.events import (
+    Answer,
+    Cancel,
+    ClientEvent,
+    Decision,
+    Input,
+    Output,
+    Regenerate,
+    UserPart,
+)
+from stepwire.wire.history import Page
+from stepwire.wire.identity import ALL_RIGHTS, MAX_NAME_LENGTH, Caller, Right, caller_id
+from stepwire.wire.message import json_text
+from stepwire.wire.references import File, file_for
+from stepwire.wire.ui import UIMessage
+from stepwire_temporal.app import as_app
+from stepwire_temporal.gateway.auth import THREAD_RECORD, NotFound, check_owner, require, rights_in
+from stepwire_temporal.gateway.backend import Backend
+from stepwire_temporal.gateway.events import MAX_TRANSIENTS, Followed, Follower, InvocationHandle
+from stepwire_temporal.loop import requests
+from stepwire_temporal.loop.inputs import checked_text, posted
+from stepwire_temporal.runs.apps import find_workflow
+
+Overlap = Literal["reject", "interrupt"]
+
+_LAUNCH_MS = 30_000
+"""A message that is older than this, and has no workflow, was never brought to a gateway."""
+
+
+class Reply(NamedTuple):
+    """An answer to a tool call. `value` is a result, an error's text, or a denial's reason."""
+
+    decision: Decision
+    value: Any = None
+
+
+class SessionInfo(NamedTuple):
+    """A session that a caller created. `created_at` is in Unix milliseconds."""
+
+    name: str
+    created_at: int
+    metadata: dict[str, Any]
+
+
+class Stopped(NamedTuple):
+    """A run that was told to stop, and its findings if they were waited for."""
+
+    run_id: str
+    findings: str | None
+
+
+class Sessions:
+    """An app's sessions. Each method checks the rights of the `Caller` that it is given.
+
+    Args:
+        check_owners: False lets any caller into another's private session.
+        temporal: The default connects as Temporal's own configuration says.
+    """
+
+    def __init__(
+        self,
+        app: object,
+        *,
+        check_owners: bool = True,
+        temporal: Client | None = None,
+        settings: Settings | None = None,
+    ) -> None:
+        self.app = as_app(app)
+        self.backend = Backend(self.app, temporal, settings)
+        self._check_owners = check_owners
+        self._pool = self.backend.pool
+        public_url = self._pool.settings.public_relay_url
+        self._public_relay_url = public_url and relay_origin(public_url)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.backend.close()
+
+    @property
+    def capabilities(self) -> dict[str, bool]:
+        """What the app's runs take, beyond the messages, answers and cancels that all do."""
+        return {"steer": self.app.controls, "stop": self.app.controls}
+
+    async def admit(self, name: str, caller: Caller, *rights: Right) -> Caller:
+        """The caller as the session takes them, if they may read it and have `rights` there."""
+        caller = rights_in(name, caller)
+        require(caller, *rights)
+        if self._check_owners:
+            await check_owner(self._pool.ledger.records, name, caller)
+        return caller
+
+    @asynccontextmanager
+    async def open(self, name: str, caller: Caller) -> AsyncIterator["CallerSession"]:
+        """Hold a session, with all that any gateway has accepted for it so far."""
+        await self.admit(name, caller)
+        async with self._pool.feed(name) as feed:
+            await feed.refresh()
+            # Someone may have created it meanwhile, and their messages must not pass for ownerless.
+            session = CallerSession(self, feed, await self.admit(name, caller))
+            with feed.listening(session.notice):
+                yield session
+
+    async def list(self, caller: Caller) -> Sequence[SessionInfo]:
+        """The sessions that the caller created, newest first."""
+        require(caller, "read")
+        return [*map(_info, await self._pool.ledger.records.owned_by(caller.id, THREAD_RECORD))]
+
+    async def token(self, name: str, caller: Caller) -> Token:
+        """A token with which the caller's own client joins the session's channel."""
+        token = caller_token(self._pool.access, await self.admit(name, caller), name)
+        # A stock client never POSTs its cancel, so this may be all that we hear of it.
+        self.backend.watcher.watch(name)
+        if token.relay_url and self._public_relay_url:
+            return replace(token, relay_url=self._public_relay_url)
+        return token
+
+    async def invoke(self, name: str, caller: Caller, event_id: str) -> Plan | None:
+        """Act on an event that a client published itself. None for a cancel with no run yet."""
+        caller = await self.admit(name, caller)
+        async with self._pool.feed(name) as feed:
+            event = await find_input(feed, event_id)
+            require(caller, _right_for(event, caller))
+            _check_not_withdrawn(feed, event)
+            return await self.backend.act(feed, event)
+
+    async def history(self, name: str, caller: Caller, *, before: str, turns: int) -> Page:
+        """The ledger's newest `turns` ahead of the serial `before`, or else of its end."""
+        await self.admit(name, caller)
+        return await self._pool.ledger.turns.page(name, before=before, turns=turns)
+
+    async def upload(self, name: str, caller: Caller, file: File) -> None:
+        await self.admit(name, caller, "send")
+        await self._pool.ledger.files.put(name, file)
+
+    async def download(self, name: str, caller: Caller, file_id: str) -> File:
+        await self.admit(name, caller)
+        if not (file_id.isalnum() and (file := await self._pool.ledger.files.get(name, file_id))):
+            raise NotFound("This session has no such file.")
+        return file
+
+    async def export(self, name: str, caller: Caller) -> dict[str, Any]:
+        """The session's messages, events, files and children, as one JSON value."""
+        await self.admit(name, caller)
+        return await self._pool.export_session(name)
+
+    async def delete(self, name: str, caller: Caller) -> None:
+        """Erase a session. It takes every right, and raises `Refused` while a run is active."""
+        await self.admit(name, caller, *ALL_RIGHTS)
+        await self._pool.delete_session(name)
+
+
+class CallerSession:
+    """One session, held open for one caller. `Sessions.open` makes it."""
+
+    def __init__(self, sessions: Sessions, feed: SavedFeed, caller: Caller) -> None:
+        self.name = feed.name
+        self.feed = feed
+        self.caller = caller
+        self._sessions = sessions
+        self._backend = sessions.backend
+        self._transients: deque[Output] = deque(maxlen=MAX_TRANSIENTS)
+
+    @property
+    def messages(self) -> list[UIMessage]:
+        """The messages on the visible branch."""
+        return self.feed.conversation.messages
+
+    def notice(self, update: Update | None) -> None:
+        """Keep transient data, which may come between `send` and `follow` and is never stored."""
+        if update and isinstance(update.event, Output) and update.event.transient:
+            self._transients.append(update.event)
+
+    async def info(self) -> SessionInfo | None:
+        """None for a session that nobody created, such as one that began in the page."""
+        record = await self.feed.ledger.records.get(self.name, THREAD_RECORD, "")
+        return _info(record) if record else None
+
+    async def exists(self) -> bool:
+        """Whether it has a message or an owner."""
+        return bool(self.feed.conversation.tree.siblings or await self.info())
+
+    async def create(self, metadata: Mapping[str, Any]) -> bool:
+        """Make the caller the owner of a new session. False if it exists."""
+        if await self.exists():
+            return False
+        require(self.caller, "send")
+        value = {"metadata": dict(metadata), "nonce": uuid4().hex}
+        record = await self.feed.ledger.records.put_if_absent(
+            self.name, THREAD_RECORD, "", value, owner=self.caller.id
+        )
+        await self._sessions.admit(self.name, self.caller)  # another caller may have come first
+        return bool(record.value["nonce"] == value["nonce"])
+
+    async def send(
+        self,
+        content: inputs.Content,
+        *,
+        message_id: str | None = None,
+        edits: str | None = None,
+        overlap: Overlap | None = None,
+    ) -> InvocationHandle:
+        """Send a message, or a new version of the message `edits`, and start its run.
+
+        Sending it again under the same `message_id` gives the same invocation. `overlap` says
+        what to do about unfinished work ahead of it. By default, the app decides.
+        """
+        require(self.caller, "send")
+        if message_id is not None:
+            message_id = checked_text(message_id, "A message's id", MAX_NAME_LENGTH)
+        conversation = self.feed.conversation
+        events = inputs.user_message(conversation, content, message_id=message_id, edits=edits)
+        for event in events:
+            if "data" in event.part:
+                event.part = {**event.part, "data": await self._inline(event.part["data"])}
+        if (message := self._sent_before(events)) is None:
+            await self._in_the_way(overlap, None)
+            try:
+                message = cast(UserPart, await self._publish(events))
+            except Refused:
+                await self.feed.refresh()  # a repeat may have overtaken this
+                if (message := self._sent_before(events)) is None:
+                    raise
+        _check_not_withdrawn(self.feed, message)
+        try:  # only the log's order tells which of two that raced is ahead
+            in_the_way = await self._in_the_way(overlap, message)
+        except Refused:
+            await self.feed.publish(inputs.withdrawal(message.message_id, "busy"))
+            raise
+        await self._cancel(in_the_way)
+        return await self._start(message)
+
+    async def regenerate(self, message_id: str | None = None) -> InvocationHandle:
+        """Start a branch with a new reply in place of a message or a run, by default the last."""
+        require(self.caller, "send")
+        event = inputs.regeneration(self.feed.conversation, message_id)
+        return await self._start(await self._publish([event]))
+
+    async def answer(self, replies: Mapping[str, Reply]) -> InvocationHandle:
+        """Answer tool calls, by their ids. The invocation is pending while others still wait."""
+        if not replies:
+            raise InvalidInput("There is no answer to give.")
+        conversation, answers = self.feed.conversation, []
+        for call_id, reply in replies.items():
+            answers.append(answer := inputs.answer(conversation, call_id, *reply))
+            run = conversation.state.runs.get(answer.run_id)
+            call = run.calls.get(call_id) if run else None
+            if call and reply.decision in ("result", "error"):
+                require(self.caller, "approve" if call.approver_only else "send")
+            else:
+                require(self.caller, _right_for(answer, self.caller))
+        for answer in answers:
+            if answer.decision == "result":
+                answer.value = await self._inline(answer.value)
+        return await self._start(await self._publish(answers))
+
+    async def cancel(self, run_id: str | None = None) -> None:
+        """Stop a run, started or not. By default, stop all that are open or about to start."""
+        require(self.caller, "cancel")
+        every = [*self.feed.conversation.state.runs, *await self._unopened(self._questions())]
+        await self._cancel([run_id] if run_id else every)
+
+    async def steer(
+        self, text: str, *, run_id: str | None = None, message_id: str | None = None
+    ) -> UserPart:
+        """Add a message to a run in progress, and return once the run is bound to read it."""
+        require(self.caller, "send")
+        return await requests.steer(
+            (await self._backend.starter()).temporal,
+            self.feed,
+            text,
+            run_id=run_id,
+            message_id=message_id,
+            by=self.caller.client_id,
+            app=self._sessions.app,
+        )
+
+    async def stop(self, reason: str, *, run_id: str | None = None, wait: bool = False) -> Stopped:
+        """Have a run stop and sum up what it has found."""
+        require(self.caller, "cancel")
+        temporal, app = (await self._backend.starter()).temporal, self._sessions.app
+        run, workflow_id = await requests.stop(
+            temporal,
+            self.feed,
+            reason,
+            run_id=run_id,
+            by=self.caller.id,
+            task_queue=app.task_queue,
+            app=app,
+        )
+        findings = wait and await requests.findings_of(temporal, self.feed, run.id, workflow_id)
+        return Stopped(run.id, findings.text if findings else None)
+
+    def invocation(self, invocation_id: str) -> InvocationHandle:
+        """An invocation by its id, whichever client asked for it, and started or not."""
+        feed, conversation = self.feed, self.feed.conversation
+        for run in reversed(conversation.runs_by_id.values()):
+            if any(opening.invocation_id == invocation_id for opening in run.openings):
+                return InvocationHandle(feed, invocation_id, run.id)
+        open_runs = map(conversation.runs_by_id.__getitem__, conversation.state.runs)
+        answers = filter(None, (final_answer(conversation, run) for run in open_runs))
+        for event in (*answers, *self._questions()):
+            if (planned := plan(feed, event)).invocation_id == invocation_id:
+                return InvocationHandle(feed, invocation_id, planned.run_id, event.event_id, False)
+        raise NotFound("This session has no such run.")
+
+    async def wait(self, handle: InvocationHandle) -> None:
+        """Wait until an invocation is over."""
+        self._backend.watch(handle)
+        await handle.wait()
+
+    async def follow(
+        self, handle: InvocationHandle, after: str | None = None
+    ) -> AsyncGenerator[Followed, None]:
+        """An invocation's events until it is over: from its start, or from after a cursor."""
+        async with aclosing(self.follow_batches(handle, after)) as batches:
+            async for batch in batches:
+                for followed in batch:
+                    yield followed
+
+    def follow_batches(
+        self, handle: InvocationHandle, after: str | None = None
+    ) -> AsyncGenerator[list[Followed], None]:
+        """`follow`, with the events that are ready at once given together."""
+        self._backend.watch(handle)
+        return Follower(handle, after).batches(() if after else self._transients)
+
+    async def _publish(self, events: Sequence[ClientEvent]) -> ClientEvent:
+        return await self._backend.publish(self.feed, self.caller, events)
+
+    async def _start(self, event: ClientEvent) -> InvocationHandle:
+        planned = cast(Plan, await self._backend.act(self.feed, event))
+        return InvocationHandle(self.feed, planned.invocation_id, planned.run_id, event.event_id)
+
+    async def _cancel(self, run_ids: Sequence[str]) -> None:
+        if not run_ids:
+            return
+        # Newest first, so that no queued run gets its turn.
+        await self._publish([inputs.cancellation(run_id=run_id) for run_id in reversed(run_ids)])
+        self._backend.watcher.watch(self.name)
+        waiting = self.feed.conversation.state.waiting
+        for question in self._questions():  # with no worker, only a watcher can end these
+            if question.message_id in waiting and plan(self.feed, question).run_id in run_ids:
+                self._backend.watcher.watch(self.name, plan(self.feed, question))
+
+    async def _inline(self, value: Any) -> Any:
+        """`value` or, if it is too large for the channel, a reference to it in the ledger."""
+        if (file := file_for(value, json_text(value))) is None:
+            return value
+        await self.feed.ledger.files.put(self.name, file)
+        return file.reference
+
+    def _sent_before(self, events: Sequence[UserPart]) -> UserPart | None:
+        """The message that `events` repeat. Raises if another has their id."""
+        message_id = events[0].message_id
+        if (message := posted(self.feed, message_id)) is None:
+            return None
+        parts = self.feed.conversation.tree.owners[message_id].drafts[0].message["parts"]
+        is_own = caller_id(message.sender) == self.caller.id and not message.run_id
+        if not (is_own and parts == [event.part for event in events]):
+            raise Refused(f"The message id {message_id!r} is taken.")
+        return message
+
+    def _questions(self) -> list[Input]:
+        """The inputs that ask for a run of their own, oldest first."""
+        return [
+            event
+            for event, verdict in self.feed.conversation.received.values()
+            if verdict.kind == "count"
+            and (
+                isinstance(event, Regenerate) or (isinstance(event, UserPart) and not event.run_id)
+            )
+        ]
+
+    async def _unopened(self, questions: Sequence[Input]) -> list[str]:
+        """The runs that are about to start for `questions`."""
+        state, run_ids = self.feed.conversation.state, []
+        for question in (each for each in questions if each.message_id in state.waiting):
+            run_id = plan(self.feed, question).run_id
+            if not state.early_cancels.isdisjoint((question.message_id, run_id)):
+                continue
+            if question.timestamp < time.time() * 1000 - _LAUNCH_MS:
+                workflow = await find_workflow((await self._backend.starter()).temporal, run_id)
+                if not (workflow and workflow.status == WorkflowExecutionStatus.RUNNING):
+                    continue
+            run_ids.append(run_id)
+        return run_ids
+
+    async def _in_the_way(self, overlap: Overlap | None, message: Input | None) -> list[str]:
+        """The runs that a message must interrupt. Raises `Refused` if it may not go ahead.
+
+        A message overlaps with each run that is ahead of it in the log, and at work or about to
+        be. One that waits for answers is in nobody's way.
+        """
+        conversation = self.feed.conversation
+        state, runs = conversation.state, conversation.runs_by_id
+        if overlap is None or (message and message.message_id in state.served):
+            return []
+        questions = self._questions()
+        behind = [each for each in questions if message and each.serial >= message.serial]
+        not_ahead = {state.served.get(each.message_id) for each in behind}
+        ahead = [
+            run_id
+            for run_id, run in state.runs.items()
+            if run_id not in not_ahead
+            and (not run.suspension or final_answer(conversation, runs[run_id]))
+        ]
+        ahead += await self._unopened(questions[: len(questions) - len(behind)])
+        if ahead and overlap == "reject":
+            raise Refused("This session already has a run in progress.")
+        if ahead:
+            require(self.caller, "cancel")
+        return ahead
+
+
+def _info(record: Record) -> SessionInfo:
+    return SessionInfo(record.session, record.created_at // 1000, record.value["metadata"])
+
+
+def _check_not_withdrawn(feed: SavedFeed, event: ClientEvent) -> None:
+    if isinstance(event, Input) and event.message_id in feed.conversation.state.withdrawn:
+        raise Refused(WITHDRAWN)
+
+
+def _right_for(event: ClientEvent, caller: Caller) -> Right:
+    if isinstance(event, Answer):
+        # Which right a result takes depends on its call, and the rules see to that.
+        is_result = event.decision in ("result", "error")
+        return "send" if is_result and "approve" not in caller.rights else "approve"
+    return "cancel" if isinstance(event, Cancel) else "send"
