@@ -15,24 +15,22 @@ from stepwire.errors import ConfigurationError
 from stepwire.options import checked
 from stepwire_temporal import App, AppSource, current_run
 from stepwire_temporal.adapters.langgraph.app import graph_app, require_langgraph
-from stepwire_temporal.adapters.langgraph.driver.protocol import Event, Request
+from stepwire_temporal.adapters.langgraph.driver.protocol import Event, Key, Name, Request
 from stepwire_temporal.locating import locate, split_spec
 from stepwire_temporal.sandbox.audit import Denied, auditing, principal_of
 from stepwire_temporal.sandbox.host import Guest, GuestFailed, Host
 from stepwire_temporal.sandbox.policy import Policy, load_policy
 
-_Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
-_Task = Annotated[str, Field(pattern=r"^[0-9a-f-]{32,36}$")]
-_Name = Annotated[str, Field(max_length=1000)]
+_STRICT = ConfigDict(extra="forbid", strict=True)
 
 
 class _Plain(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = _STRICT
 
 
 class _Text(_Plain):
     type: Literal["text-delta", "reasoning-delta"]
-    id: _Name
+    id: Name
     delta: Any
 
     def model_post_init(self, _: Any) -> None:
@@ -44,9 +42,9 @@ class _Tool(_Plain):
     """A tool call or its result, but never one for a client to run or to approve."""
 
     type: Literal["tool-input-available", "tool-output-available", "tool-output-error"]
-    toolCallId: _Name
+    toolCallId: Name
     providerExecuted: Literal[True]
-    toolName: _Name = ""
+    toolName: Name = ""
     input: Any = None
     output: Any = None
     errorText: str = ""
@@ -54,66 +52,14 @@ class _Tool(_Plain):
 
 class _Usage(_Plain):
     type: Literal["finish-step"]
-    usage: dict[_Key, Annotated[int, Field(ge=0, lt=2**40)]]
-
-
-class _Output(_Plain):
-    type: Literal["output"]
-    task: _Task
-    node: _Name
-    chunk: Annotated[_Text | _Tool | _Usage, Field(discriminator="type")] | None
-
-
-class _Custom(_Plain):
-    type: Literal["custom"]
-    data: Any
-
-
-class _State(_Plain):
-    checkpoint_id: _Name
-    values: Any
-    next: list[_Name]
-    hidden: list[_Name]
-
-
-class _Save(_Plain):
-    type: Literal["save"]
-    changes: dict[_Key, str | None]
-    task: _Task | None
-    state: _State | None
-    hold: bool
-
-
-class _Interrupt(_Plain):
-    id: _Key
-    value: Any
-    fingerprint: _Name
-    response_schema: Any = None
-
-
-class _End(_Plain):
-    type: Literal["end"]
-    state: _State
-    interrupts: list[_Interrupt]
-
-
-class _Handled(_Plain):
-    type: Literal["handled"]
-    error_type: _Name
-    traceback: str
-    reference: _Key
-
-
-class _Failure(_Plain):
-    type: Literal["failure"]
-    shown: str | None
-    error_type: _Name
-    traceback: str
-    final: bool
+    usage: dict[Key, Annotated[int, Field(ge=0, lt=2**40)]]
 
 
 _EVENT: TypeAdapter[Any] = TypeAdapter(
-    Annotated[_Output | _Custom | _Save | _Handled | _End | _Failure, Field(discriminator="type")]
+    Annotated[Event, Field(discriminator="type")], config=_STRICT
+)
+_CHUNK: TypeAdapter[Any] = TypeAdapter(
+    Annotated[_Text | _Tool | _Usage, Field(discriminator="type")]
 )
 
 
@@ -121,6 +67,8 @@ def checked_event(body: Any) -> Event:
     """A driver's event with nothing else in it. No event can name a thread, a run or a caller."""
     try:
         _EVENT.validate_python(body)
+        if (chunk := body.get("chunk")) is not None:
+            _CHUNK.validate_python(chunk)
     except ValidationError:
         raise Denied("it is not an output or a checkpoint of the guest's own thread") from None
     return cast(Event, body)

@@ -33,7 +33,7 @@ async def test_the_real_key_goes_in_one_header_to_its_destination(
         call(env["MAPS_URL"] + "/places/oslo", x_token=env["MAPS_KEY"])
     """)
 
-    [request], placeholder = weather.requests, shell.guest.loans["WEATHER_KEY"].placeholder
+    [request], placeholder = weather.requests, shell.guest.grants["WEATHER_KEY"].placeholder
     assert (request.path, request.body) == (f"/v1/today?q={placeholder}", placeholder.encode())
     assert request.headers == {
         "authorization": f"Bearer {WEATHER_KEY}",
@@ -97,7 +97,7 @@ async def test_a_key_that_comes_back_is_a_placeholder_again(start_shell, policy)
             call(f"{env['WEATHER_URL']}/{path}", env["WEATHER_KEY"])
     """)
 
-    bearer = f"Bearer {shell.guest.loans['WEATHER_KEY'].placeholder}"
+    bearer = f"Bearer {shell.guest.grants['WEATHER_KEY'].placeholder}"
     assert (echo["status"], echo["body"]) == (401, f"Wrong key: {bearer}")
     assert echo["headers"]["x-key"] == zipped["body"] == bearer
     assert packed["status"] == 403
@@ -124,7 +124,7 @@ async def test_a_redirect_leads_back_to_the_proxy_or_nowhere(start_shell, policy
             call(env["WEATHER_URL"] + "/moved?" + place, env["WEATHER_KEY"])
     """)
 
-    assert inside["headers"]["location"] == shell.guest.loans["WEATHER_KEY"].base_url + "/today"
+    assert inside["headers"]["location"] == shell.guest.grants["WEATHER_KEY"].base_url + "/today"
     assert [answer["status"] for answer in outside] == [403] * 3
     assert (len(weather.requests), maps.requests) == (4, [])
 
@@ -140,7 +140,7 @@ async def test_a_destination_that_is_down_is_a_502(start_shell, policy, weather)
 async def test_another_guests_placeholder_is_worth_nothing(start_shell, policy, weather):
     earlier, later = await start_shell(policy), await start_shell(policy)
     with earlier.working():
-        placeholder = earlier.guest.loans["WEATHER_KEY"].placeholder
+        placeholder = earlier.guest.grants["WEATHER_KEY"].placeholder
         [answer] = await later.python(f'call(env["WEATHER_URL"], {placeholder!r})')
     assert (answer["status"], weather.requests) == (403, [])
 
@@ -189,6 +189,7 @@ async def test_a_guest_that_keeps_trying_is_ended(start_shell, policy):
 
 
 SAVE = {"type": "save", "changes": {"a": "b"}, "task": None, "state": None, "hold": False}
+STATE = {"checkpoint_id": "1", "values": {}, "next": [], "hidden": []}
 CALL = {"type": "tool-input-available", "toolCallId": "1", "providerExecuted": True}
 OUTPUT = {"type": "output", "task": "0" * 32, "node": "tools", "chunk": CALL}
 
@@ -199,6 +200,9 @@ OUTPUT = {"type": "output", "task": "0" * 32, "node": "tools", "chunk": CALL}
         (SAVE, {"thread_id": "another"}),
         (SAVE, {"type": "load"}),
         (SAVE, {"changes": {"a": {"lc": 1, "type": "constructor"}}}),
+        (SAVE, {"changes": {"not a key": "b"}}),
+        (SAVE, {"hold": "yes"}),
+        (SAVE | {"state": STATE}, {"state": STATE | {"caller": "another"}}),
         (OUTPUT, {"task": "1"}),
         (OUTPUT, {"chunk": CALL | {"clientExecuted": True}}),
         (OUTPUT, {"chunk": CALL | {"type": "tool-approval-request"}}),

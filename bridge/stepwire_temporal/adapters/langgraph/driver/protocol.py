@@ -4,9 +4,17 @@ import math
 from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired
 
-Changes = dict[str, str | None]
+from pydantic import Field
+from typing_extensions import TypedDict
+
+# A host holds a guest's events to these limits.
+Key = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,128}$")]
+TaskId = Annotated[str, Field(pattern=r"^[0-9a-f-]{32,36}$")]
+Name = Annotated[str, Field(max_length=1000)]
+
+Changes = dict[Key, str | None]
 """Checkpoint records by key, with None for one to delete. Only the driver can read them."""
 
 MEMORY_PREFIX = "store-"
@@ -18,9 +26,9 @@ _LARGEST_INTEGER = 2**63
 
 
 class Interrupt(TypedDict):
-    id: str
+    id: Key
     value: Any
-    fingerprint: str
+    fingerprint: Name
     """Changes once the graph has saved anything that followed from an answer."""
     response_schema: NotRequired[Any]
 
@@ -44,10 +52,10 @@ class Request(TypedDict):
 
 
 class State(TypedDict):
-    checkpoint_id: str
+    checkpoint_id: Name
     values: Any
-    next: list[str]
-    hidden: list[str]
+    next: list[Name]
+    hidden: list[Name]
     """The keys of `values` that the graph's output schema leaves out."""
 
 
@@ -55,8 +63,8 @@ class Output(TypedDict):
     """A UI chunk from a task. With None, all that the task has shown is withdrawn."""
 
     type: Literal["output"]
-    task: str
-    node: str
+    task: TaskId
+    node: Name
     chunk: dict[str, Any] | None
 
 
@@ -72,7 +80,7 @@ class Save(TypedDict):
 
     type: Literal["save"]
     changes: Changes
-    task: str | None
+    task: TaskId | None
     """The task that this finishes. All of its output has come before."""
     state: State | None
     hold: bool
@@ -91,9 +99,9 @@ class Handled(TypedDict):
     """An exception that the graph has carried on from. Its messages hold only the reference."""
 
     type: Literal["handled"]
-    error_type: str
+    error_type: Name
     traceback: str
-    reference: str
+    reference: Key
 
 
 class Failure(TypedDict):
@@ -102,7 +110,7 @@ class Failure(TypedDict):
     type: Literal["failure"]
     shown: str | None
     """Its text, if it was raised to be shown."""
-    error_type: str
+    error_type: Name
     traceback: str
     final: bool
     """Whether trying again cannot help."""
