@@ -241,10 +241,12 @@ def _current_ref() -> RunRef:
     context = activity_context.get()
     if context is None:
         raise ConfigurationError(
-            "open_step works in an activity whose Temporal client has StepwirePlugin."
+            "open_step and current_run need a Temporal client with StepwirePlugin."
         )
     if context.origin.run is None:
-        raise ConfigurationError("open_step works in an activity started inside open_run's block.")
+        raise ConfigurationError(
+            "open_step and current_run work in an activity started inside open_run's block."
+        )
     return context.origin.run
 
 

@@ -9,9 +9,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from stepwire.errors import StepwireError
+from stepwire import AgentRun, StepwireError
 from stepwire.redaction import redact
-from stepwire.sessions.agent.run import AgentRun
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from stepwire.errors import ConfigurationError
-from stepwire.options import checked
+from stepwire import ConfigurationError, checked
 from stepwire_temporal import App, AppSource, current_run
 from stepwire_temporal.adapters.langgraph.app import graph_app, require_langgraph
 from stepwire_temporal.adapters.langgraph.driver.protocol import Event, Key, Name, Request

@@ -11,8 +11,7 @@ from typing import Any
 
 import httpx
 
-from stepwire.errors import StepwireError
-from stepwire.failures import RemoteError
+from stepwire import RemoteError, StepwireError
 from stepwire.redaction import secrets_in
 from stepwire_temporal.sandbox.audit import (
     Audit,

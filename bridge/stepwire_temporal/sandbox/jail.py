@@ -16,7 +16,7 @@ from pathlib import Path
 
 import stepwire
 import stepwire_temporal
-from stepwire.errors import ConfigurationError
+from stepwire import ConfigurationError
 from stepwire_temporal.devtools.programs import find_program
 from stepwire_temporal.sandbox.policy import MEGABYTE, Limits
 from stepwire_temporal.sandbox.snapshot import Snapshot

@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from stepwire.errors import ConfigurationError
+from stepwire import ConfigurationError
 
 MEGABYTE = 2**20
 METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")

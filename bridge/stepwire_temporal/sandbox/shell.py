@@ -12,13 +12,10 @@ from uuid import uuid4
 from pydantic import BaseModel, Field, ValidationError
 from temporalio.exceptions import ApplicationError
 
-from stepwire import AgentSession
-from stepwire.options import checked
-from stepwire.sessions.agent.run import AgentRun
+from stepwire import AgentRun, AgentSession, checked
 from stepwire.wire.identity import root_session
-from stepwire_temporal.agent.tools import ToolContext, tool
-from stepwire_temporal.loop.resources import Lease, Resource
-from stepwire_temporal.runs.activity import current_run, worker_pool
+from stepwire_temporal import Lease, Resource, Tool, ToolContext, current_run, tool
+from stepwire_temporal.runs.activity import worker_pool
 from stepwire_temporal.sandbox.audit import auditing, principal_of
 from stepwire_temporal.sandbox.host import Guest, GuestFailed, Host
 from stepwire_temporal.sandbox.policy import MEGABYTE, Policy, load_policy
@@ -32,7 +29,7 @@ _REPLACED = "This is a new sandbox: the files of earlier commands are gone."
 
 
 @checked
-def shell_tool(policy: str | os.PathLike[str], *, name: str = "shell", **options: Any) -> Any:
+def shell_tool(policy: str | os.PathLike[str], *, name: str = "shell", **options: Any) -> Tool:
     """A tool that runs shell commands under a policy. `options` are those of `@tool`."""
     loaded = load_policy(policy)
     shells = _Shells(loaded, Path.cwd())

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stepwire.errors import ConfigurationError
+from stepwire import ConfigurationError
 from stepwire_temporal.sandbox.policy import MEGABYTE
 
 log = logging.getLogger(__name__)
