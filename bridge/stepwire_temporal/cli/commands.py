@@ -11,6 +11,8 @@ from typer import Argument, BadParameter, Option, Typer, confirm
 from stepwire_temporal.cli.running import (
     announce,
     exit_on_signals,
+    relay_key,
+    relay_service,
     run_until_stopped,
     set_up_logging,
 )
@@ -145,8 +147,6 @@ def relay(
 ) -> None:
     """Run the channel server. Needs STEPWIRE_KEY."""
     exit_on_signals()
-    from stepwire_temporal.cli.relaying import relay_key, relay_service
-
     service = relay_service(
         key=relay_key(),
         host=host,

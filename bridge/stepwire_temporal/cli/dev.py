@@ -8,11 +8,12 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stepwire.errors import ConfigurationError, StepwireError
-from stepwire_temporal.cli.running import run_until_stopped
+from stepwire_temporal.cli.running import relay_service, run_until_stopped
 from stepwire_temporal.devtools.ports import LOOPBACK, http_url, listen, reserve_port
 from stepwire_temporal.devtools.temporal import (
     TemporalServer,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from stepwire_temporal import App
 
 _DEMO = "stepwire_temporal.demo.agent:agent"
+_DEMO_MODEL = "stepwire_temporal.demo.model"
 
 
 def run_dev(
@@ -48,16 +50,15 @@ def run_dev(
             **temporal.env,
         }
         _write_settings(data_dir / "env", settings)
-        scripted = spec is None and model is None
-        if scripted:
-            from stepwire_temporal.demo.model import demo_model
-
-            settings |= cleanup.enter_context(demo_model()).env
-        app = _load(spec or _DEMO, model, sandbox, settings)
-        model = model or (None if sandbox else _own_model(spec or _DEMO))
-        dev = _Dev(
-            app, spec or _DEMO, model, scripted, key, data_dir, listener, relay_port, temporal
-        )
+        starters = []
+        if spec is None and model is None:
+            demo = import_module(_DEMO_MODEL)  # by name, as any app is: it builds on the test kit
+            settings |= cleanup.enter_context(demo.demo_model()).env
+            starters = demo.STARTERS
+        spec = spec or _DEMO
+        app = _load(spec, model, sandbox, settings)
+        model = model or (None if sandbox else _own_model(spec))
+        dev = _Dev(app, spec, model, starters, key, data_dir, listener, relay_port, temporal)
         run_until_stopped(dev.serve(origins))
 
 
@@ -116,10 +117,13 @@ def _use_only(settings: Mapping[str, str]) -> None:
 
 @dataclass
 class _Dev:
+    """What `stepwire dev` has set up by the time that its event loop starts."""
+
     app: "App"
     spec: str
     model: str | None
-    scripted: bool
+    starters: list[tuple[str, str]]
+    """Prompts for the scripted model, if that is in use."""
     key: str
     data_dir: Path
     listener: socket.socket
@@ -130,9 +134,7 @@ class _Dev:
         from stepwire_temporal import Gateway
         from stepwire_temporal.cli.admin import use_ledger
         from stepwire_temporal.cli.loading import name_of
-        from stepwire_temporal.cli.relaying import relay_service
         from stepwire_temporal.cli.services import prepared, web_service, worker_service
-        from stepwire_temporal.demo import STARTERS
         from stepwire_temporal.gateway.threads.routes import PREFIXES
         from stepwire_temporal.page import local_app, local_origins, page_app
 
@@ -151,9 +153,9 @@ class _Dev:
         )
         page = page_app(
             model=model,
-            scripted=self.scripted,
+            scripted=bool(self.starters),
             temporal_ui=self.temporal.ui_url,
-            starters=STARTERS if self.scripted else [],
+            starters=self.starters,
         )
         app = await prepared(self.app)  # while Temporal starts
         async with AsyncExitStack() as services:
@@ -168,7 +170,7 @@ class _Dev:
             await services.enter_async_context(web)
             print(
                 f"stepwire dev is ready at {http_url(LOOPBACK, port)}",
-                f"  Model        {'scripted and offline, not an AI' if self.scripted else model}",
+                f"  Model        {'scripted and offline, not an AI' if self.starters else model}",
                 f"  Temporal UI  {self.temporal.ui_url}",
                 f"  Temporal     {self.temporal.address}",
                 f"  Relay        {http_url(LOOPBACK, self.relay_port)}",

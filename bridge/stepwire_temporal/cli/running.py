@@ -1,4 +1,4 @@
-"""A server's process: its signals, logs and traces, and running it until it is told to stop."""
+"""A server's process: its signals and logs, and running it until it is told to stop."""
 
 import asyncio
 import gc
@@ -7,9 +7,9 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any
 
@@ -20,6 +20,7 @@ from stepwire.errors import ConfigurationError
 from stepwire.redaction import redact
 from stepwire.wire.message import well_formed
 from stepwire_temporal.cli.terminal import inert
+from stepwire_temporal.devtools.ports import listen
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _EXIT_SECONDS = 15
@@ -115,3 +116,29 @@ class JsonFormatter(logging.Formatter):
         if record.exc_info:
             line["exception"] = well_formed(redact(self.formatException(record.exc_info)))
         return orjson.dumps(line, default=str).decode()
+
+
+def relay_key() -> str:
+    if key := os.environ.get("STEPWIRE_KEY", "").strip():
+        return key
+    raise ConfigurationError(
+        "The relay needs STEPWIRE_KEY, of the form app.key:secret. To make one: "
+        "export STEPWIRE_KEY=app.key:$(openssl rand -hex 32)"
+    )
+
+
+@asynccontextmanager
+async def relay_service(
+    *, host: str, port: int, monitor_port: int | None = None, **options: Any
+) -> AsyncIterator[None]:
+    """The relay, as a context that is ready on entry and drains on exit."""
+    # Here and not among the other services, since a relay should not load Temporal.
+    from stepwire.relay import Relay
+    from stepwire.relay.server import listening
+
+    listen(host, port).close()  # for its advice on a busy port
+    keys = os.environ.get("STEPWIRE_ENCRYPTION_KEYS")
+    namespaces = os.environ.get("STEPWIRE_IMITATED_NAMESPACES", "").replace(",", " ").split()
+    relay = Relay(encryption_keys=keys, namespaces=namespaces, **options)
+    async with listening(relay, host, port, monitor_port):
+        yield
