@@ -129,10 +129,6 @@ class App:
         return Worker(client, **{**ours, **options})
 
 
-def names_of(app: App) -> list[str]:
-    return [app.identity.name]
-
-
 def adapter_for(value: object) -> Callable[[Any], App] | None:
     """What makes an `App` of `value`, if anything does."""
     if isinstance(value, App):

@@ -135,7 +135,7 @@ class _Dev:
         from stepwire_temporal.cli.admin import use_ledger
         from stepwire_temporal.cli.loading import name_of
         from stepwire_temporal.cli.services import prepared, web_service, worker_service
-        from stepwire_temporal.gateway.threads.routes import PREFIXES
+        from stepwire_temporal.gateway.protocols.threads import PREFIXES
         from stepwire_temporal.page import local_app, local_origins, page_app
 
         port = self.listener.getsockname()[1]

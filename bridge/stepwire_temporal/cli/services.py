@@ -23,7 +23,7 @@ from starlette.types import ASGIApp
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal import App, Gateway
-from stepwire_temporal.gateway.monitoring import monitoring_app
+from stepwire_temporal.gateway.http import monitoring_app
 from stepwire_temporal.runs.client import check_temporal, connect
 from stepwire_temporal.runs.failures import is_reported
 from stepwire_temporal.runs.plugin import app_interceptor, pool_of
@@ -102,7 +102,7 @@ async def gateway_service(
     async def check() -> None:
         if draining:
             raise StepwireError("The gateway is draining.")
-        await gateway._backend.check()
+        await gateway.check()
 
     async with _monitored(check, monitoring), web_service(gateway, listener):
         try:
@@ -134,7 +134,7 @@ async def _check_ledger(*, is_worker: bool) -> None:
 async def _check_queue(gateway: Gateway) -> None:
     """A second app on a queue does not start. Other trouble with Temporal is for `/readyz`."""
     try:
-        await asyncio.wait_for(gateway._backend.check_queue(), _QUEUE_CHECK_SECONDS)
+        await asyncio.wait_for(gateway.check_queue(), _QUEUE_CHECK_SECONDS)
     except QueueTaken:
         raise
     except (StepwireError, TimeoutError):

@@ -40,11 +40,7 @@ class QueueTaken(ConfigurationError):
 
 def identity_with(identity: str, apps: Sequence[AppIdentity]) -> str:
     """A worker's identity in Temporal, with as much of its apps' as fits."""
-    forms = (
-        [app.to_text() for app in apps],
-        [app.without_samples().to_text() for app in apps],
-        [app.name for app in apps],
-    )
+    forms = ([app.to_text() for app in apps], [app.name for app in apps])
     marked = (identity + _MARK + json.dumps(form, ensure_ascii=False) for form in forms if form)
     return next((text for text in marked if len(text.encode()) <= _MAX_IDENTITY_BYTES), identity)
 
@@ -61,10 +57,6 @@ async def polling_as(
             "A queue is free 5 minutes after its last worker has stopped."
         )
     return next((poller for poller in ours if poller in apps), ours[0] if ours else None)
-
-
-async def check_queue(temporal: Client, task_queue: str, names: Sequence[str]) -> bool:
-    return bool(await polling_as(temporal, task_queue, list(map(AppIdentity, names))))
 
 
 async def app_on(temporal: Client, task_queue: str) -> AppIdentity | None:

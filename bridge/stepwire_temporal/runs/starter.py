@@ -31,10 +31,6 @@ class WorkflowStarter:
     _poller: AppIdentity | None = field(default=None, init=False)
     _trusted_until: float = field(default=0.0, init=False)
 
-    def __post_init__(self) -> None:
-        if isinstance(self.app, str):
-            self.app = AppIdentity(self.app)
-
     async def check_queue(self) -> None:
         """Raise `QueueTaken` if only another app's workers poll. They would not do our work."""
         if self.app is None or time.monotonic() < self._trusted_until:
