@@ -30,7 +30,7 @@ from tests.integration.investigations.support import (
 )
 from tests.support import calls, history_events, publish_only, texts
 
-pytestmark = pytest.mark.stack(f"{APP}:agent")
+pytestmark = pytest.mark.stack(f"{APP}:agent", in_process=True)
 
 MEASURE = ToolCall("measure")
 DIG = ToolCall("start", {"task": "Dig"})
@@ -93,7 +93,7 @@ async def test_a_process_with_no_temporal_client_can_close_a_suspended_run(stack
         await asleep(stack, each)
     if how == "delete":
         await finish_child(stack, client, journal)  # a session with work in progress is refused
-    await stack.gateway.kill()
+    await stack.gateway.stop()
 
     async with AgentSession(client.name, settings=stack.settings) as session:
         run = session.adopt_run(client.runs[0].id, client.runs[0].invocation_id)
@@ -159,7 +159,7 @@ async def test_a_queue_holds_no_activity_and_moves_on_behind_a_terminated_run(st
 
     await client.cancel(queued[1])
     assert (await client.wait(queued[1])).status == "cancelled"
-    await stack.gateway.kill()
+    await stack.gateway.stop()
     await temporal.get_workflow_handle(first).terminate()
     await client.until(lambda: all(run.end for run in client.runs))
 
@@ -168,7 +168,8 @@ async def test_a_queue_holds_no_activity_and_moves_on_behind_a_terminated_run(st
     assert [await was_woken_by_a_signal(stack, run_id) for run_id in queued] == [True] * 4
 
 
-async def test_a_timer_makes_up_for_a_signal_that_nobody_sends(stack):
+async def test_a_timer_makes_up_for_a_signal_that_nobody_sends(stack, monkeypatch):
+    monkeypatch.setattr("stepwire_temporal.runs.workflow._QUEUE_FALLBACK", timedelta(seconds=1))
     client = await stack.client()
     async with AgentSession(client.name, settings=stack.settings) as session:
         outside = session.create_run(Invocation(client.name, await publish_only(client, "Mine")))
@@ -176,7 +177,7 @@ async def test_a_timer_makes_up_for_a_signal_that_nobody_sends(stack):
         queued = await client.send("Next")
         await client.until(lambda: len(client.runs) == 2)
         await asleep(stack, queued)
-        await outside.end()
+        await outside.end()  # it has no Temporal client
 
     assert (await client.wait(queued)).status == "complete"
     assert "TIMER_FIRED" in await history_events(stack, queued)
@@ -200,9 +201,11 @@ async def test_a_year_with_no_signal_makes_few_checks(monkeypatch):
     assert len(pauses) < 120
 
 
-@pytest.mark.stack("tests.integration.investigations.upgraded_app:agent", workers=0)
-async def test_waits_that_began_as_activities_carry_on_after_an_upgrade(stack, journal):
-    old = await stack.add_worker(env={"TEST_UNPATCHED": "1"})
+async def test_waits_that_began_as_activities_carry_on_after_an_upgrade(
+    stack, journal, monkeypatch
+):
+    patched = workflow.patched
+    monkeypatch.setattr(workflow, "patched", lambda _: False)
     suspended, waiters = await suspended_with_both(stack, journal)
     stack.model.on(report("start-1", "Gold."), "Rich.")
     stack.model.on("Busy", [gate := Gate(), "Done."])
@@ -218,8 +221,9 @@ async def test_waits_that_began_as_activities_carry_on_after_an_upgrade(stack, j
         ["stepwire.run.wait"],
     ]
 
-    await old.kill()
-    await stack.add_worker()
+    await stack.worker.stop()
+    monkeypatch.setattr(workflow, "patched", patched)
+    await stack.worker.start()
     gate.open()
     await finish_child(stack, suspended, journal)
     assert journal.entries("release") == []
