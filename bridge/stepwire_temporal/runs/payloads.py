@@ -48,7 +48,7 @@ class RunRef:
 class OpenRunInput:
     invocation: Invocation
     seal_rank: str | None
-    """Set when this continues another workflow run, whose unfinished steps it must seal."""
+    """Set when this continues another workflow run, whose unfinished steps it must fail."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from uuid import uuid4
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.service import RPCError, RPCStatusCode
 
-from stepwire.errors import LedgerUnavailable, Refused, RunClosed, StepwireError
+from stepwire.errors import Refused, RunClosed, StepwireError
 from stepwire.fold.state import RunState
 from stepwire.sessions.agent.invocation import Invocation, Plan, final_answer, plan
 from stepwire.sessions.agent.run import AgentRun
@@ -109,7 +109,7 @@ async def sweep_waiters(temporal: Client, pool: FeedPool) -> None:
     """
     while True:
         await asyncio.sleep(RECOVERY_INTERVAL)
-        with suppress(LedgerUnavailable):
+        with suppress(StepwireError):  # the ledger is out
             for session_name in await pool.ledger.records.outdated(waiters_of(temporal)):
                 try:
                     async with pool.feed(session_name) as feed:

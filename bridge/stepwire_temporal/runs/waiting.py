@@ -27,7 +27,7 @@ T = TypeVar("T")
 WAKE = "stepwire.wake"
 WAITERS = "stepwire:waiters:"
 
-_LEDGER_PATIENCE = 2.0
+_LEDGER_TIMEOUT = 2.0
 
 
 async def check_when_woken(
@@ -36,7 +36,7 @@ async def check_when_woken(
     """In a workflow: call `check` now and at each wake, until it gives something true.
 
     With no signal it is called after `fallback`, or after a tenth of the time slept if that is
-    longer. So a year's wait makes about 110 checks, and never needs to continue as new.
+    longer. So a year's wait makes under 120 checks, and never needs to continue as new.
     """
     woken, slept = asyncio.Event(), timedelta(0)
     workflow.set_signal_handler(WAKE, woken.set)
@@ -126,7 +126,7 @@ async def wake_waiters(temporal: Client, feed: SavedFeed) -> None:
     records, waiters = feed.ledger.records, waiters_of(temporal)
     with suppress(LedgerUnavailable, TimeoutError):
         reading = records.in_session(waiters, feed.name)
-        for record in await asyncio.wait_for(reading, _LEDGER_PATIENCE):
+        for record in await asyncio.wait_for(reading, _LEDGER_TIMEOUT):
             waiter = Waiter(**record.value)
             if (record.owner or "") >= feed.conversation.state.last_serial:
                 continue

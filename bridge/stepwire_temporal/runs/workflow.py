@@ -114,7 +114,7 @@ class WorkflowRun:
         self._activity_count = 0
         self._id_uses: Counter[str] = Counter()
         self._failing_steps: list[Awaitable[None]] = []
-        self._keyed_activities = self._self_sealing = set[str]()
+        self._keyed_activities: set[str] = set()
         self._tool_activities: set[str] = set()
 
     def suspend(self) -> None:
@@ -157,7 +157,7 @@ class WorkflowRun:
         seal_rank = attempt_rank(workflow.now()) if current_generation() else None
         opening = payloads.OpenRunInput(self._invocation, seal_rank)
         opened = await uninterrupted(run_locally(payloads.OPEN, opening, OpenRunResult))
-        self.ref = self._ref = opened.ref
+        self.ref = opened.ref
         """The ids by which any process can find this invocation of the run."""
         self.id = opened.ref.run_id
         set_subject(Subject(opened.ref.session_name, self.id))
