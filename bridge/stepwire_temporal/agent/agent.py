@@ -226,7 +226,7 @@ def _by_name(candidates: Iterable[object]) -> dict[str, Tool]:
             )
         check_name(tool.name)
         if tool.name in tools:
-            raise ConfigurationError(f"2 tools are called {tool.name!r}.")
+            raise ConfigurationError(f"Two tools are called {tool.name!r}.")
         tools[tool.name] = tool
     return tools
 

@@ -58,14 +58,6 @@ def child_tools(tools: Iterable[Tool]) -> list[Tool]:
     return [stop_child] if children else []
 
 
-def __getattr__(name: str) -> Any:
-    from importlib import import_module
-
-    if name in ("subagent", "Budget"):
-        return getattr(import_module("stepwire_temporal.agent.agent"), name)
-    raise AttributeError(name)
-
-
 @tool
 async def steer_child(child: str, message: str, context: ToolContext) -> str:
     """Give new context to a sub-agent that is running in the background.

@@ -11,6 +11,7 @@ from temporalio.exceptions import ApplicationError
 from stepwire.errors import ConfigurationError
 from stepwire.fold.parts import tool_name
 from stepwire.options import checked
+from stepwire.sessions.agent.closing import calls_to_run_again
 from stepwire.sessions.agent.step import Outcome, ToolCall
 from stepwire_temporal.app import App
 from stepwire_temporal.loop import findings, payloads, resident
@@ -201,12 +202,11 @@ def _unsettled_calls(run: ActivityRun) -> Outcome | None:
     """The calls that have their answer and are yet to run, or else whether any call waits."""
     run.check()
     begun = {attempts[0].start.call_id for attempts in run.record.steps.values()}
-    due, is_waiting = [], False
+    again, due, is_waiting = calls_to_run_again(run), [], False
     for call_id, call in run.open_state.calls.items() if run.open_state else ():
         if call.result_by is not None:
             continue
-        # For a call that no step has begun, a client's answer is the result.
-        if call.decision == "approved" or (call.decision == "result" and call_id in begun):
+        if call.decision == "approved" or (call.decision == "result" and call_id in again):
             due.append(ToolCall(call_id, tool_name(run.record.transcript.calls[call_id].part)))
         is_waiting |= call.decision is None and call_id in begun
     return Outcome("tool_calls", due) if due else Outcome("needs_input") if is_waiting else None

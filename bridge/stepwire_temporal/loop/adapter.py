@@ -33,8 +33,8 @@ class ToolPolicy:
     background: bool = False
 
     def __post_init__(self) -> None:
-        if self.at_most_once is None:
-            object.__setattr__(self, "at_most_once", self.approval)
+        if self.approval and self.at_most_once is None:
+            object.__setattr__(self, "at_most_once", True)
         if self.retry is not None:
             check_retry("retry", self.retry)
         if self.browser and (self.resources or self.background):
@@ -46,6 +46,12 @@ class ToolPolicy:
                 "it runs at most once (the default with approval), so it cannot be retried. "
                 "Drop retry, or pass at_most_once=False."
             )
+
+    def runs_once(self, *, approved: bool) -> bool:
+        """Whether a call gets one attempt. By default it does if a person had to approve it."""
+        if self.at_most_once is None:
+            return approved and self.retry is None
+        return self.at_most_once
 
 
 @dataclass(frozen=True)

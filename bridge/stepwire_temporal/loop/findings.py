@@ -1,4 +1,4 @@
-"""A stop with findings: halt what is in flight, then sum up in one last step."""
+"""A stop with findings: abort what is in flight, then sum up in one last step."""
 
 import asyncio
 import time
@@ -66,7 +66,7 @@ async def write_fallback_findings(_: None) -> str:
 
 async def _gather_reports(run: AgentRun, seconds: float) -> None:
     def all_ended() -> bool:
-        return all(card.status != "running" for card in unreported(run).values())
+        return all(child.status != "running" for child in unreported(run).values())
 
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):

@@ -36,8 +36,8 @@ from stepwire_temporal.runs.recovery import settle_calls
 STOP_RECORD = "stop"
 MAX_REASON_LENGTH = 1000
 _MAX_ID_LENGTH = 200
-_PATIENCE = 10.0
-_LEDGER_PATIENCE = 2.0
+_ANSWER_SECONDS = 10.0
+_LEDGER_SECONDS = 2.0
 _OVER = "The run is over."
 
 
@@ -132,7 +132,7 @@ async def stop(
         except _MovedOn:
             if not await feed.until(
                 lambda seen=seen: (run.status, run.invocation_id) != seen,  # type: ignore[misc]
-                _PATIENCE,
+                _ANSWER_SECONDS,
             ):
                 raise
     raise Refused(_OVER)
@@ -142,7 +142,7 @@ async def _request_for(feed: SavedFeed, reason: str, by: str | None) -> StopRequ
     key = uuid4().hex
     try:
         await asyncio.wait_for(
-            feed.ledger.records.put(feed.name, STOP_RECORD, key, reason), _LEDGER_PATIENCE
+            feed.ledger.records.put(feed.name, STOP_RECORD, key, reason), _LEDGER_SECONDS
         )
     except (LedgerUnavailable, TimeoutError):  # a run has to be stoppable during an outage too
         return StopRequest(reason, by)
@@ -238,12 +238,12 @@ def _check_controls(app: App | None, workflow: WorkflowExecutionDescription | No
 
 async def _acknowledged(update: Awaitable[object]) -> None:
     try:
-        await asyncio.wait_for(update, _PATIENCE)
+        await asyncio.wait_for(update, _ANSWER_SECONDS)
     except (TimeoutError, WorkflowUpdateRPCTimeoutOrCancelledError):
         if (task := asyncio.current_task()) and task.cancelling():
             raise asyncio.CancelledError from None  # the SDK reports our own cancel this way too
         raise Unanswered(
-            f"No worker answered in {_PATIENCE:g} s. The request may still take effect."
+            f"No worker answered in {_ANSWER_SECONDS:g} s. The request may still take effect."
         ) from None
     except WorkflowUpdateFailedError as error:
         reason = describe(error.cause)

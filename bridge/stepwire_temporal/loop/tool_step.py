@@ -13,12 +13,7 @@ from stepwire.sessions.agent.step import Step, ToolCall
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import Answer
 from stepwire.wire.identity import root_session
-from stepwire_temporal.loop.adapter import (
-    LoopAgent,
-    ToolPolicy,
-    ToolRequest,
-    WaitFor,
-)
+from stepwire_temporal.loop.adapter import LoopAgent, ToolPolicy, ToolRequest, WaitFor
 from stepwire_temporal.runs.activity import ActivityRun
 from stepwire_temporal.runs.failures import as_failure, is_run_cancelled, shown_text
 from stepwire_temporal.runs.payloads import RUN_CANCELLED
@@ -44,26 +39,32 @@ async def policy_of(agent: LoopAgent, run: ActivityRun, name: str) -> ToolPolicy
 async def run_call(agent: LoopAgent, run: ActivityRun, step: Step, call: ToolCall) -> None:
     """One attempt at one call: publish its result, or leave it waiting."""
     policy = await policy_of(agent, run, call.name)
-    # Temporal's single attempt is not enough: a reset schedules the activity afresh.
-    if policy.at_most_once and len(run.record.steps[step.id]) > 1:
-        raise ToolError("The call was interrupted and is not repeated. It may have taken effect.")
     request = await _request(run, step, call)
+    once = policy.runs_once(approved=request.approved)
+    # Temporal's single attempt is not enough: a reset schedules the activity afresh.
+    if once and len(run.record.steps[step.id]) > 1:
+        raise ToolError("The call was interrupted and is not repeated. It may have taken effect.")
     # A background tool runs as a child's call, and what was approved is the parent's.
     if policy.approval and not (request.approved or policy.background):
         output = WaitFor("approval")
     elif policy.browser:
-        output = request.answer if request.answered else WaitFor("client")
+        _check_may_wait(run, request)
+        return  # a suspension lets a client give any call its result
     else:
         try:
             output = await agent.adapter.call_tool(run, step, request)
         except Exception as error:
             if step.abort_signal.aborted and _reads_as_a_stop(error):
                 raise
-            raise _tool_failure(call.name, error) from None
-    if isinstance(output, WaitFor):
-        _leave_waiting(run, step, request, output)
-    else:
+            raise _tool_failure(call.name, error, final=once or None) from None
+    if not isinstance(output, WaitFor):
         _write_result(step, call.id, output)
+        return
+    _check_may_wait(run, request)
+    if output.what == "approval":
+        step.write(approval_request(call.id))
+    else:  # the finish reason is what `calls_to_run_again` looks for
+        step.write({"type": "finish", "finishReason": "tool-calls"})
 
 
 async def _request(run: ActivityRun, step: Step, call: ToolCall) -> ToolRequest:
@@ -76,17 +77,15 @@ async def _request(run: ActivityRun, step: Step, call: ToolCall) -> ToolRequest:
     return ToolRequest(call.id, call.name, arguments, answered=True, answer=answer)
 
 
-def _leave_waiting(run: ActivityRun, step: Step, call: ToolRequest, wait: WaitFor) -> None:
-    """A suspension lets a client answer any call with no result, so only an approval is written."""
+def _check_may_wait(run: ActivityRun, call: ToolRequest) -> None:
     if run.session_name != root_session(run.session_name):
         raise ToolError(f"The call cannot wait: {CHILD_CANNOT_WAIT}")
     if call.approved or call.answered:
         raise ToolError("The call cannot wait again: each call takes one approval or one answer.")
-    if wait.what == "approval":
-        step.write(approval_request(call.id))
 
 
 def approval_request(call_id: str) -> Chunk:
+    """The chunk that makes a call wait for a person. Viewers get it when the run suspends."""
     approval_id = f"approval-{secrets.token_hex(8)}"
     return {"type": "tool-approval-request", "toolCallId": call_id, "approvalId": approval_id}
 
@@ -102,12 +101,12 @@ def _write_result(step: Step, call_id: str, output: Any) -> None:
         raise InvalidInput(f"{_UNDELIVERABLE}{error}") from None
 
 
-def _tool_failure(name: str, error: Exception) -> ApplicationError:
+def _tool_failure(name: str, error: Exception, final: bool | None) -> ApplicationError:
     """Settled here, since further out it could be taken for news about the tool's own run."""
     if _reads_as_a_stop(error):
         cause, error = error, ToolError(shown_text(error) or "")
         error.__cause__ = cause
-    return as_failure(error, what=f"Tool {name}")
+    return as_failure(error, what=f"Tool {name}", final=final)
 
 
 def _reads_as_a_stop(error: Exception) -> bool:

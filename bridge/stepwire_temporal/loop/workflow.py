@@ -55,7 +55,7 @@ class Dispatcher:
         """Run the calls in parallel, until each has its result in the log or waits."""
         delegated = [call for call in calls if call.name in self._policy.delegates]
         if delegated:
-            await uninterrupted(self._start_children(delegated))  # no card without its child
+            await uninterrupted(self._start_children(delegated))  # no status without its child
         await asyncio.gather(
             *(
                 self._run.execute_tool(
