@@ -176,10 +176,8 @@ def _run(job: Job, streams: list[int], inherited: list[socket.socket | Connectio
         for number in (1, 2)
     )
     os.chdir(job.cwd)
-    # The preload set these, and without them litellm downloads its tables on first use.
-    offline = {name: os.environ[name] for name in os.environ if name.startswith("LITELLM_LOCAL_")}
     os.environ.clear()
-    os.environ.update({**offline, **job.env})
+    os.environ.update(job.env)
     sys.argv, sys.path = list(job.argv), list(job.path)
     pkgutil.resolve_name(job.function)()
 

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -23,6 +24,7 @@ from stepwire_temporal.devtools.processes import Process
 
 Context = AbstractAsyncContextManager[None]
 
+_THREADS = 1000
 # For each provider's SDK: its clients, its own address, and the variable that gives another.
 _SDKS = {
     "openai": (("OpenAI", "AsyncOpenAI"), "https://api.openai.com/v1", "OPENAI_BASE_URL"),
@@ -116,6 +118,8 @@ class Service(Server):
 async def worker(app: App) -> AsyncIterator[None]:
     if app.prepare:
         await app.prepare()  # here, since the command would go on to freeze the process's objects
+    # A graph's sync nodes take these threads, and asyncio's own are few.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     # A copy of the app's modules, which the sandbox would import, would lack a test's patches.
     restrictions = SandboxRestrictions.default.with_passthrough_all_modules()
     async with worker_service(

@@ -22,7 +22,7 @@ from stepwire.relay.server import listening
 from stepwire.settings import Settings
 from stepwire_temporal import App, StepwirePlugin
 from stepwire_temporal.access import Authorize
-from stepwire_temporal.app import as_app
+from stepwire_temporal.app import adapter_for, as_app
 from stepwire_temporal.cli.loading import load, load_app, name_of
 from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
 from stepwire_temporal.devtools.processes import Process
@@ -82,6 +82,11 @@ class Stack:
         directory: Path | None = None,
     ) -> None:
         has_objects = not isinstance(app, str | None) or callable(authorize)
+        if not isinstance(app, str | None) and adapter_for(app) is None:
+            raise ConfigurationError(
+                "Stack: app must be an app or its `module:attribute`, "
+                f"not an object of the class {type(app).__name__}."
+            )
         if has_objects and in_process is False:
             raise ConfigurationError("Other processes need the app and `authorize` by their names.")
         if sandbox and not isinstance(app, str):

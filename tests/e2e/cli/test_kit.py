@@ -1,16 +1,19 @@
 import asyncio
+import inspect
+import os
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 import pytest
 
+from stepwire_temporal.testing.forking import ForkedChild, Job, fork_server
 from stepwire_temporal.testing.model import Gate, Hang
 from tests.e2e.cli.support import APP, all_gone, family_of
-
-DOCS = Path(__file__).parents[3] / "docs"
+from tests.support import ROOT, eventually
 
 
 @pytest.mark.stack(APP)
@@ -79,10 +82,13 @@ async def test_fails(start_stack):
 async def test_hangs(start_stack):
     stack = await start_stack()
     await stack.relay.freeze()
-    print("FROZEN", flush=True)
+    print("FROZEN", stack.relay.pid, flush=True)
     await asyncio.sleep(60)
 """
 USERS_CONFTEST = """
+from stepwire_temporal.testing.forking import fork_server
+
+fork_server({address!r})
 pytest_plugins = ["stepwire_temporal.testing"]
 
 def pytest_runtest_logreport(report):
@@ -91,27 +97,45 @@ def pytest_runtest_logreport(report):
 
 
 async def test_a_failure_shows_logs_and_a_killed_run_leaves_nothing(tmp_path):
-    (tmp_path / "conftest.py").write_text(USERS_CONFTEST)
+    (tmp_path / "conftest.py").write_text(USERS_CONFTEST.format(address=fork_server()))
     (tmp_path / "test_users.py").write_text(USERS_TESTS)
-    command = [sys.executable, "-m", "pytest", "-s", f"--basetemp={tmp_path / 'temp'}"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as run:
-        output = ""
-        while "FROZEN" not in output and (line := run.stdout.readline()):
-            output += line
-        started = family_of(run.pid)
-        run.kill()
-    assert "FROZEN" in output
-    assert "('Log of relay', 'Relay ready" in output
+    command = ["pytest", "-s", f"--basetemp={tmp_path / 'temp'}"]
+    job = Job("pytest:console_main", command, dict(os.environ), tmp_path, sys.path)
+    with (log := tmp_path / "output").open("w") as output:
+        run = ForkedChild(job, [output.fileno()] * 3)
+    with closing(run):
+        frozen = await eventually(lambda: re.search(r"FROZEN (\d+)\n", log.read_text()))
+        started = family_of(run.pid) | family_of(int(frozen[1]))
+
+    assert "('Log of relay', 'Relay ready" in log.read_text()
     await all_gone(started)
 
 
-async def test_the_example_in_the_docs(start_stack, tmp_path, monkeypatch):
-    page = (DOCS / "testing.md").read_text()
+async def test_the_fork_server_ends_with_the_process_that_started_it():
+    program = "import stepwire_temporal.testing.forking as f; print(f.fork_server()); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-u", "-c", program], **pipes) as owner:
+        address = Path(owner.stdout.readline().strip())
+        started = family_of(owner.pid)
+        assert address.is_socket()
+        owner.kill()
+
+    await all_gone(started)
+    assert not address.parent.exists()
+
+
+@pytest.mark.parametrize("name", ["test_shop.py", "test_bank.py", "test_crash.py"])
+async def test_the_examples_in_the_docs(name, start_stack, tmp_path, monkeypatch, request):
+    page = (ROOT / "docs" / "testing.md").read_text()
     files = dict(re.findall(r"```python\n# (\S+)\n(.*?)```", page, re.DOTALL))
     (tmp_path / "shop.py").write_text(files["shop.py"])
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("shop", None))
     example = {}
-    exec(files["test_shop.py"], example)
-    test = example["test_a_cut_stream_leaves_nothing_behind"]
+    exec(files[name], example)
+    [test] = [value for key, value in example.items() if key.startswith("test_")]
     [mark] = [mark for mark in test.pytestmark if mark.name == "stack"]
-    await test(await start_stack(*mark.args, **mark.kwargs))
+
+    fixtures = {"stack": await start_stack(*mark.args, **mark.kwargs), "monkeypatch": monkeypatch}
+    await test(*(fixtures[parameter] for parameter in inspect.signature(test).parameters))
