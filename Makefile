@@ -5,15 +5,20 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PAGE := bridge/stepwire_temporal/page/static
 
-.PHONY: client lint-client page lint-page browser system-browser demo test lint lint-python
+.PHONY: client lint-client page lint-page browser system-browser demo test test-all pytest lint lint-python
 
 demo: .venv/installed page
 	stepwire dev
 
-# The tests mostly wait on other processes, so they take more workers than there are cores.
-test:
-	$(MAKE) --no-print-directory --jobs=4 browser lint client page tests/stock/node_modules/.installed
-	pytest -q -n 4 --dist loadgroup
+# The tests often wait on other processes, so they take more workers than there are cores.
+WORKERS ?= 6
+
+test: SELECTION := not extended
+test test-all:
+	$(MAKE) --no-print-directory --jobs=4 --keep-going pytest lint SELECTION="$(SELECTION)"
+
+pytest: browser client page tests/stock/node_modules/.installed
+	pytest -q -n $(WORKERS) --dist loadgroup --no-loadscope-reorder -m "$(SELECTION)"
 
 lint: lint-python lint-client lint-page
 
@@ -85,16 +90,25 @@ client_js/dist/index.js: .venv/installed client_js/build.js \
 		$(shell find client_js/src -type f)
 	cd client_js && npm run --silent build
 
-lint-client: .venv/installed
+# The client and the page are linted again only when something that they read has changed.
+CLIENT_FILES := $(wildcard client_js/*.js*) $(shell find client_js/src)
+
+lint-client: client_js/node_modules/.linted-client
+
+client_js/node_modules/.linted-client: .venv/installed $(CLIENT_FILES)
 	cd client_js && npm run --silent lint
+	touch $@
 
 page: $(PAGE)/main.js
 
 $(PAGE)/main.js: .venv/installed $(shell find client_js/src client_js/page -type f)
 	cd client_js && npm run --silent build:page -- ../$(PAGE)
 
-lint-page: .venv/installed
+lint-page: client_js/node_modules/.linted-page
+
+client_js/node_modules/.linted-page: .venv/installed $(CLIENT_FILES) $(shell find client_js/page)
 	cd client_js && npm run --silent lint:page
+	touch $@
 
 # The tests use a Chromium on PATH, or else Playwright's own. The headless shell is the lighter.
 HAS_BROWSER := command -v chromium-headless-shell || command -v chromium

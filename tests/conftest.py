@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import sys
@@ -14,6 +15,13 @@ pytest_plugins = ["stepwire_temporal.testing", "tests.servers"]
 
 # So that no worker is left alone with a long file at the end.
 LONGEST_FIRST = ["tests/e2e/page/", "tests/faults/", "tests/e2e/", "tests/integration/"]
+
+# Beside those with the mark.
+EXTENDED = (
+    "tests/e2e/benchmarks/test_harness.py::test_measures",
+    "tests/e2e/packaging/",
+    "tests/faults/soak/",
+)
 
 
 def pytest_configure(config):
@@ -34,10 +42,18 @@ def pytest_collection_modifyitems(items):
     """Tests that share servers go to one worker: those of a file, and all those of the page."""
     items.sort(key=_place_in_order)
     for item in items:
+        if item.nodeid.startswith(EXTENDED):
+            item.add_marker(pytest.mark.extended)
         file = item.nodeid.partition("::")[0]
         item.add_marker(
             pytest.mark.xdist_group("page" if file.startswith("tests/e2e/page/") else file)
         )
+
+
+def pytest_collection_finish():
+    """What is loaded by now stays, so the garbage collector need not look through it again."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _place_in_order(item):
