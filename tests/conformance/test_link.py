@@ -120,6 +120,18 @@ async def test_the_token_and_the_server_decide_the_form(service, form, name):
     assert attachment.guarded is attachment.keeps_all is (form != "ably")
 
 
+async def test_a_host_that_logs_at_info_gets_no_token_and_no_text(service, name, caplog):
+    caplog.set_level("INFO")
+    token = agent_token(service.access())
+    link = await service.link(lambda _: token)
+
+    await link.publish(name, texts("private"))
+
+    assert await stored(link, name) == ["private"]
+    assert token.token not in caplog.text
+    assert "private" not in caplog.text
+
+
 @pytest.mark.parametrize("data", ["", "é 😀", {"a": [1, None]}, 7, None], ids=repr)
 async def test_a_message_arrives_and_is_stored_as_it_was_sent(service, name, data):
     link = await service.link()

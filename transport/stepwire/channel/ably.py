@@ -9,6 +9,7 @@ It uses the package's public API, but for two gaps, which the tests show:
 """
 
 import asyncio
+import logging
 import time
 from base64 import b64encode
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -34,6 +35,11 @@ _NEEDS_MUTABLE_MESSAGES = (
     "mutableMessages rule for the namespace stepwire and, if a session's name has a colon, for "
     "the part before it."
 )
+
+# The one change that we make to another library's logging: below WARNING these two write out tokens
+# and messages, and the package has no setting against it.
+for _name in ("ably.transport.websockettransport", "ably.rest.auth"):
+    logging.getLogger(_name).addFilter(lambda record: record.levelno >= logging.WARNING)
 
 
 class AblyLink(BaseLink):
