@@ -44,6 +44,18 @@ agent = Agent("openai/scripted", tools=[whose, pay, routed, helper])
 '''
 
 
+PAYROLL = '''
+from stepwire_temporal import Agent, tool
+
+@tool
+def salary() -> str:
+    """Tell a salary."""
+    return "payroll"
+
+agent = Agent("openai/scripted", tools=[salary])
+'''
+
+
 @pytest.fixture
 def app_in(tmp_path):
     def write(folder, owner=None):
@@ -90,6 +102,63 @@ async def test_a_second_app_is_refused_and_the_next_release_is_not(start_stack, 
     await client.approve(calls(client)[0]["toolCallId"])
 
     assert await output(client) == "second release"
+
+
+async def test_a_second_image_with_the_same_path_is_refused(start_stack, image):
+    def app_with(source):
+        (file := image() / "app.py").write_text(source)
+        return f"{file}:agent"
+
+    stack = await start_stack(app_with(SOURCE.format(owner="support", owner_queue="unused")))
+    stack.app = app_with(PAYROLL)
+    for start in (stack.add_worker, stack.add_gateway):
+        with pytest.raises(StepwireError, match=r"also called 'app:agent'.* name= and task_queue="):
+            await start()
+
+    next_release = SOURCE.replace("routed, helper]", "helper], instructions='Be kind.'")
+    stack.app = app_with(next_release.format(owner="next release", owner_queue="unused"))
+    await stack.add_worker()
+    await stack.worker.stop()
+    assert await output(await asked(stack)) == "next release"
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+async def test_a_suspended_run_carries_on_after_its_file_is_renamed(
+    start_stack, app_in, tmp_path, is_edited
+):
+    stack = await start_stack(app_in("shop"), **({"temporal": None} if is_edited else {}))
+    client = await asked(stack, "pay")
+    await client.until(lambda: client.runs and client.runs[0].status == "suspended")
+    await asyncio.gather(stack.worker.stop(), stack.gateway.stop())
+
+    file = (tmp_path / "shop/app.py").rename(tmp_path / "shop/main.py")
+    if is_edited:
+        file.write_text(file.read_text().replace("Pay.", "Pay up."))
+        await forget_pollers(stack)
+    stack.app = f"{file}:agent"
+    _, gateway = await asyncio.gather(stack.add_worker(), stack.add_gateway())
+    client = await stack.client(client.name, gateway=gateway)
+    await client.approve(calls(client)[0]["toolCallId"])
+
+    assert await output(client) == "shop"
+    stack.model.on("Thanks", "Welcome.")
+    assert (await client.wait(await client.send("Thanks"))).status == "complete"
+
+
+async def test_a_gateway_with_a_name_of_its_own_marks_work_with_its_workers(start_stack, tmp_path):
+    """Or their next release, which is no copy of it any more, would leave that work."""
+    (folder := tmp_path / "shop").mkdir()
+    for file in ("worker.py", "web.py"):
+        (folder / file).write_text(PAYROLL)
+    stack = await start_stack(f"{folder}/worker.py:agent", gateways=0)
+    stack.app = f"{folder}/web.py:agent"
+    gateway = await stack.add_gateway()
+
+    client = await asked(stack, "salary", gateway=gateway)
+
+    assert await output(client) == "payroll"
+    workflow = (await stack.temporal_client()).get_workflow_handle(client.runs[0].id)
+    assert (await app_of(await workflow.describe())).name == "shop/worker:agent"
 
 
 async def test_of_two_apps_that_start_together_one_runs(start_stack, app_in):
@@ -142,7 +211,9 @@ async def test_work_waits_for_its_own_app_while_another_has_the_queue(start_stac
     stack.app = hr
     other_worker, other_gateway = await asyncio.gather(stack.add_worker(), stack.add_gateway())
     paying = await stack.client(paying.name, gateway=other_gateway)
-    await paying.approve(calls(paying)[0]["toolCallId"])
+    with pytest.raises(StepwireError):
+        await paying.approve(calls(paying)[0]["toolCallId"])
+    assert "belongs to the app 'support/app:agent'" in other_gateway.log
     assert await output(await asked(stack, gateway=other_gateway)) == "hr"
     with pytest.raises(Refused, match="belongs to the app 'support/app:agent'"):
         await resident.notify("More news")
@@ -150,11 +221,15 @@ async def test_work_waits_for_its_own_app_while_another_has_the_queue(start_stac
     await asyncio.wait_for(handed_back(temporal, f"resident-{told.name}"), 30)
     assert "set name='support/app:agent'" in other_worker.log
 
-    await other_worker.stop()
+    await asyncio.gather(other_worker.stop(), other_gateway.stop())
     await forget_pollers(stack)
     stack.app = support
-    await stack.add_worker()
-    assert [await output(each) for each in (paying, waiting, told)] == ["support"] * 3
+    _, gateway = await asyncio.gather(stack.add_worker(), stack.add_gateway())
+    assert [await output(each) for each in (waiting, told)] == ["support"] * 2
+    paying = await stack.client(paying.name, gateway=gateway)
+    stack.model.on("Hello?", "Yes.")
+    await paying.wait(await paying.send("Hello?"))
+    assert calls(paying)[0]["output"] == "support"
 
 
 async def handed_back(temporal, workflow_id):
