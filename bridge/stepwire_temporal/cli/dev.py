@@ -1,13 +1,14 @@
 """`stepwire dev`: the whole stack on loopback, with its state in one directory."""
 
 import fcntl
+import gc
 import os
 import secrets
 import shlex
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -134,7 +135,7 @@ class _Dev:
         from stepwire_temporal import Gateway
         from stepwire_temporal.cli.admin import use_ledger
         from stepwire_temporal.cli.loading import name_of
-        from stepwire_temporal.cli.services import prepared, web_service, worker_service
+        from stepwire_temporal.cli.services import web_service, worker_service
         from stepwire_temporal.gateway.protocols.threads import PREFIXES
         from stepwire_temporal.page import local_app, local_origins, page_app
 
@@ -157,7 +158,9 @@ class _Dev:
             temporal_ui=self.temporal.ui_url,
             starters=self.starters,
         )
-        app = await prepared(self.app)  # while Temporal starts
+        if self.app.prepare:
+            await self.app.prepare()  # once, and while Temporal starts
+        app = replace(self.app, prepare=None)
         async with AsyncExitStack() as services:
             await services.enter_async_context(relay)
             await use_ledger()  # the relay is its own, so a new ledger here was meant
@@ -168,6 +171,7 @@ class _Dev:
             paths = ("/api/", "/healthz", "/readyz", *PREFIXES)
             web = web_service(local_app(gateway, paths, page, origins), self.listener)
             await services.enter_async_context(web)
+            gc.freeze()
             print(
                 f"stepwire dev is ready at {http_url(LOOPBACK, port)}",
                 f"  Model        {'scripted and offline, not an AI' if self.starters else model}",

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -56,11 +57,14 @@ def set_up_logging() -> None:
     for name in ("stepwire", "stepwire_temporal"):
         logging.getLogger(name).setLevel(level)
     logging.getLogger("ably").propagate = False  # it logs each refusal as an error; we raise those
+    # litellm's types set this off.
+    warnings.filterwarnings("ignore", "Items? .* using the `ReadOnly` qualifier", UserWarning)
 
 
 def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
     """The first signal cancels `server`, which drains. A second one exits at once."""
     set_up_logging()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)  # a full collection stalls every stream
 
     async def supervise() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(server)
@@ -88,9 +92,7 @@ def run_until_stopped(server: Coroutine[Any, Any, None]) -> None:
 async def announce(service: AbstractAsyncContextManager[None], line: str) -> None:
     """Run one service, and print `line` when it is ready."""
     async with service:
-        # A full collection stalls every stream: keep start-up's objects out, and make them rare.
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        gc.freeze()  # keeps start-up's objects out of later collections
         print(line, flush=True)
         await asyncio.Future()
 

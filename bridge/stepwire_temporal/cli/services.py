@@ -1,11 +1,9 @@
 """The worker and the gateway. Each is a context that is ready on entry, and drains on exit."""
 
 import asyncio
-import gc
 import logging
 import os
 import socket
-import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -13,7 +11,6 @@ from contextlib import (
     contextmanager,
     nullcontext,
 )
-from dataclasses import replace
 from typing import Any
 
 import uvicorn
@@ -51,20 +48,6 @@ def export_traces(service: str) -> None:
     trace.set_tracer_provider(provider)
 
 
-async def prepared(app: App) -> App:
-    """Load what the app needs, and keep that out of later collections, which stall every stream."""
-    # litellm's types set this off.
-    warnings.filterwarnings("ignore", "Items? .* using the `ReadOnly` qualifier", UserWarning)
-    if app.prepare:
-        gc.disable()  # imports are quicker without
-        try:
-            await app.prepare()
-        finally:
-            gc.freeze()
-            gc.enable()
-    return replace(app, prepare=None)
-
-
 @asynccontextmanager
 async def worker_service(
     app: App, monitoring: socket.socket | None = None, **options: Any
@@ -72,7 +55,7 @@ async def worker_service(
     logging.getLogger("temporalio.activity").addFilter(_is_not_a_repeat)
     await _check_ledger(is_worker=True)
     client = await connect()
-    worker = await (await prepared(app)).worker(client, **options)
+    worker = await app.worker(client, **options)
     is_ready = False
 
     async def check() -> None:
