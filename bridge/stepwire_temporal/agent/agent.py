@@ -81,7 +81,7 @@ class Agent(LoopOptions):
         object.__setattr__(self, "tools", list(self.tools))
         functions = {
             name: tool.function if isinstance(tool, FunctionTool) else tool
-            for name, tool in _by_name(each for each in self.tools if not _is_toolset(each)).items()
+            for name, tool in _own_tools(self).items()
         }
         source = AppSource.capture(
             self,
@@ -137,7 +137,7 @@ class _Adapter(AgentAdapter):
         self._model = LiteLLMModel(agent.model) if isinstance(agent.model, str) else agent.model
         self._agent = agent
         self._toolsets = [each for each in agent.tools if _is_toolset(each)]
-        own = _by_name(each for each in agent.tools if not _is_toolset(each)).values()
+        own = _own_tools(agent).values()
         self._fixed = _by_name([*own, *child_tools(own)])
 
     def on_loop(self) -> LoopAgent:
@@ -214,6 +214,10 @@ def _run_context(run: ActivityRun) -> RunContext:
 
 def _is_toolset(candidate: object) -> TypeGuard[Toolset]:
     return not isinstance(candidate, type) and callable(getattr(candidate, "tools", None))
+
+
+def _own_tools(agent: Agent) -> dict[str, Tool]:
+    return _by_name(each for each in agent.tools if not _is_toolset(each))
 
 
 def _by_name(candidates: Iterable[object]) -> dict[str, Tool]:

@@ -1,8 +1,6 @@
 """The loop's activities, each of which calls an adapter, and the `App` that registers them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from temporalio import activity
@@ -10,17 +8,11 @@ from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError
 from stepwire.fold.parts import tool_name
-from stepwire.options import checked
 from stepwire.sessions.agent.closing import calls_to_run_again
 from stepwire.sessions.agent.step import Outcome, ToolCall
 from stepwire_temporal.app import App
 from stepwire_temporal.loop import findings, payloads, resident
-from stepwire_temporal.loop.adapter import (
-    AgentAdapter,
-    LoopAgent,
-    LoopOptions,
-    ToolPolicy,
-)
+from stepwire_temporal.loop.adapter import AgentAdapter, LoopAgent, LoopOptions, ToolPolicy
 from stepwire_temporal.loop.children import parent, supervisor
 from stepwire_temporal.loop.children.status import unreported
 from stepwire_temporal.loop.payloads import Delegate, Inference, InferInput, Policy, for_role
@@ -55,12 +47,6 @@ _SHARED_ACTIVITIES: list[Callable[..., Any]] = [
 ]
 
 
-@partial(checked, label="adapter_app")
-@dataclass(frozen=True, kw_only=True)
-class _AdapterOptions(LoopOptions):
-    """Checked under the name that users know."""
-
-
 def adapter_app(adapter: AgentAdapter, *, source: AppSource | None = None, **options: Any) -> App:
     """An `App` that runs `adapter` on the loop.
 
@@ -73,7 +59,7 @@ def adapter_app(adapter: AgentAdapter, *, source: AppSource | None = None, **opt
             f"adapter_app takes an instance of a subclass of AgentAdapter, not {adapter!r}."
         )
     source = source or AppSource(adapter, settings=adapter)
-    return loop_app(LoopAgent(adapter, _AdapterOptions(**options)), source)
+    return loop_app(LoopAgent(adapter, LoopOptions(**options)), source)
 
 
 def loop_app(root: LoopAgent, source: AppSource | None) -> App:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from temporalio.common import RetryPolicy
@@ -106,6 +107,7 @@ def _three_attempts() -> RetryPolicy:
     return RetryPolicy(initial_interval=timedelta(seconds=1), maximum_attempts=3)
 
 
+@partial(checked, label="adapter_app")
 @dataclass(frozen=True, kw_only=True)
 class LoopOptions:
     """The options of every agent on the loop.

@@ -179,7 +179,9 @@ class _ToolCalls:
         if call is None:
             if not (given_id or name or piece):
                 return
-            call = _Call(self._unique_id(given_id), given_id, index)
+            is_new = isinstance(given_id, str) and all(each.id != given_id for each in self._calls)
+            # The agent replaces an id that providers would refuse, such as this stand-in.
+            call = _Call(str(given_id) if is_new else f"#{len(self._calls)}", given_id, index)
             self._calls.append(call)
         if name and name == call.name:
             call.name_repeats = True
@@ -226,11 +228,6 @@ class _ToolCalls:
 
     def _name_is_whole(self, name: str) -> bool:
         return not any(known != name and known.startswith(name) for known in self._tool_names)
-
-    def _unique_id(self, given_id: object) -> str:
-        if isinstance(given_id, str) and all(call.id != given_id for call in self._calls):
-            return given_id
-        return secrets.token_hex(5)[:9]  # Mistral takes nine letters or digits, only
 
 
 def _part_id() -> str:
