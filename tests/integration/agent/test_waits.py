@@ -1,10 +1,11 @@
 """The edges of calls that wait, of listed tools and of adapters. The rest is in conformance/."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 
-from stepwire import ConfigurationError
+from stepwire import ConfigurationError, Refused
 from stepwire_temporal import Agent, Model, WaitFor, adapter_app, subagent, tool
 from stepwire_temporal.testing.model import ToolCall
 from tests.conformance.agents import example, tool_timeouts
@@ -192,6 +193,16 @@ async def test_the_manuals_tool_waits_only_above_its_limit(start_stack, tmp_path
 def test_a_bad_definition_names_its_fault(make, problem):
     with pytest.raises(ConfigurationError, match=problem):
         make()
+
+
+async def test_steer_and_stop_go_by_what_the_app_declares(start_stack):
+    stack = await start_stack(replace(waiting_apps.adapted, controls=False), in_process=True)
+    client, run, _ = await ask(stack, "unused")
+
+    with pytest.raises(Refused, match="Only an Agent's run"):
+        await client.stop("Enough.")
+
+    assert run.status == "suspended"
 
 
 def shout(text: str) -> str:
