@@ -94,7 +94,7 @@ class AgentRun:
     @property
     def record(self) -> Run:
         """The run as viewers see it. Only read it."""
-        if (run := self.feed.conversation.runs_by_id.get(self.id)) is None:
+        if (run := self.session.run(self.id)) is None:
             raise RunClosed(f"Session {self.feed.name} has no run {self.id}.")
         return run
 
@@ -189,12 +189,8 @@ class AgentRun:
         """Catch up with a run that another process started, and with any cancel of it."""
 
         def is_known() -> bool:
-            record = self.feed.conversation.runs_by_id.get(self.id)
-            return (
-                any(o.invocation_id == self.invocation_id for o in record.openings)
-                if record
-                else False
-            )
+            openings = record.openings if (record := self.session.run(self.id)) else ()
+            return any(opening.invocation_id == self.invocation_id for opening in openings)
 
         if not await self.feed.until(is_known, _DELIVERY_LAG):
             await self.feed.refresh()

@@ -45,7 +45,7 @@ def failure_of(error: Exception, given: Any) -> Failure:
         type="failure",
         shown=plain(_shown(cause)),
         error_type=RemoteError.of(cause).kind,
-        traceback=_trace(error),
+        traceback=plain(RemoteError.of(error).trace),
         final=is_refusal
         or is_marked
         or is_invalid_resume(cause)
@@ -132,20 +132,17 @@ class ErrorFilter(BaseCallbackHandler):
         # No callback hears of an exception from a wrapper around a tool.
         match = has_failed and _TOOL_NODE_ERROR.fullmatch(text)
         if match and match[1] not in _shown_kinds():
-            return self._log(match[1], text)
+            return self._log(RemoteError(match[1], text))
         return text
 
     def _stand_in(self, caught: _Caught) -> str:
-        if caught.stand_in is None:
-            caught.stand_in = self._log(RemoteError.of(caught.error).kind, _trace(caught.error))
+        caught.stand_in = caught.stand_in or self._log(RemoteError.of(caught.error))
         return caught.stand_in
 
-    def _log(self, kind: str, trace: str) -> str:
-        hidden = RemoteError(kind, trace)
-        self._report(
-            Handled(type="handled", error_type=kind, traceback=trace, reference=hidden.reference)
-        )
-        return hidden.text
+    def _log(self, error: RemoteError) -> str:
+        kind, trace, reference = error.kind, plain(error.trace), error.reference
+        self._report(Handled(type="handled", error_type=kind, traceback=trace, reference=reference))
+        return error.text
 
 
 def _fault_in(given: Any, error: Exception) -> InvalidInput | None:
@@ -212,8 +209,3 @@ def _written_messages(value: Any, depth: int = 5) -> Iterator[BaseMessage]:
         case Mapping() | list() | tuple() if depth:
             for item in list(value.values() if isinstance(value, Mapping) else value):
                 yield from _written_messages(item, depth - 1)
-
-
-def _trace(error: BaseException) -> str:
-    trace: str = plain("".join(traceback.format_exception(error)))
-    return trace

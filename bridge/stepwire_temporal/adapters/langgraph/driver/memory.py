@@ -112,11 +112,7 @@ def _intercept(
 def _as_json(value: Any) -> Any:
     """For what JSON has no form of its own, but a usual one."""
     is_usual = isinstance(value, Enum | UUID | Decimal | PurePath | Mapping | set | frozenset)
-    if (
-        is_usual
-        or is_dataclass(value)
-        or hasattr(value, "model_dump")
-        or hasattr(value, "isoformat")
-    ):
+    has_method = hasattr(value, "model_dump") or hasattr(value, "isoformat")
+    if is_usual or has_method or is_dataclass(value):
         return plain(value)
     raise InvalidInput(f"A thread's store holds JSON, and cannot keep a {type(value).__name__}.")
