@@ -108,7 +108,7 @@ def _activities(agent: LoopAgent, role: str) -> list[Callable[..., Any]]:
             return await _infer(agent, run, asked, has_children=bool(fixed_policy.delegates))
 
     @activity.defn(name=for_role(payloads.WRITE_FINDINGS, role))
-    async def write_findings(seconds: float) -> str:
+    async def sum_up(seconds: float) -> str:
         return await findings.write_findings(seconds, agent.adapter)
 
     @activity.defn(name=for_role(payloads.TOOL, role))
@@ -121,7 +121,7 @@ def _activities(agent: LoopAgent, role: str) -> list[Callable[..., Any]]:
             state = run.open_state and run.open_state.calls.get(call.id)
             return bool(state and state.result_by)
 
-    return [policy, infer, write_findings, call_tool]
+    return [policy, infer, sum_up, call_tool]
 
 
 def _policy(agent: LoopAgent) -> Policy:
