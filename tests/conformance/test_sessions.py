@@ -19,6 +19,7 @@ from stepwire_temporal.gateway import events
 from stepwire_temporal.gateway.auth import Forbidden, NotFound, NotOwner
 from stepwire_temporal.gateway.sessions import Reply, Sessions
 from stepwire_temporal.testing.model import Cut, Gate, Hang, ToolCall
+from tests.apps import own
 from tests.apps.agents import agent
 from tests.integration.threads.support import asking, authorize
 from tests.support import calls, publish_only, texts
@@ -381,3 +382,15 @@ async def test_an_old_message_is_in_the_way_only_if_it_has_a_workflow(stack, ses
         await session.cancel()
         await handle.wait()
         assert handle.status == "cancelled"
+
+
+@pytest.mark.parametrize(("app", "takes_them"), [(agent, True), (own.app, False)])
+async def test_readers_are_told_whether_the_app_takes_steer_and_stop(start_stack, app, takes_them):
+    stack = await start_stack(app, authorize=authorize, workers=0)
+    expected, query = {"steer": takes_them, "stop": takes_them}, {"sessionName": "any"}
+
+    async with httpx.AsyncClient(base_url=f"{stack.gateway.url}/api", params=query) as api:
+        assert (await api.get("/capabilities")).status_code == 403
+        api.headers.update(headers(Caller("reader", ["read"])))
+        assert (await api.get("/capabilities")).json() == expected
+        assert (await api.get("/token")).json()["capabilities"] == expected

@@ -1,7 +1,7 @@
 """The gateway: the HTTP protocols on one `Sessions` service, as an ASGI app."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -98,7 +98,6 @@ class Gateway:
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
         await self._backend.pool.open_ledger()
-        with suppress(StepwireError):  # the first request for a thread tries again
-            await self._backend.resume_deletions()
+        self._backend.resume_deletions()
         yield
         await self.aclose()

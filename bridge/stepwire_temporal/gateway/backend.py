@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from uuid import uuid4
 
 from temporalio.client import Client
-from temporalio.service import RPCError
 
 from stepwire.channel.tokens import caller_token
 from stepwire.errors import Refused, StepwireError
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 DELETION_RECORD = "deletion.due"
 """Marks a session that is to be deleted once the invocation in the record's key is over."""
 
+_RETRY_SECONDS = 30.0
 _REJOIN_SECONDS = 5.0
 """How long a result outlasts its run, for a client that has only lost its connection."""
 
@@ -88,41 +89,49 @@ class Backend:
         return Plan(run.id, run.invocation_id or "", None) if run else None
 
     async def delete_after(self, handle: InvocationHandle) -> None:
-        """Delete a session soon after an invocation is over, unless another run is then active."""
+        """Delete a session soon after an invocation is over, unless another has followed it."""
         name, ids = handle.feed.name, {"run": handle.run_id, "event": handle.event_id}
         await self.pool.ledger.records.put(name, DELETION_RECORD, handle.id, ids, owner="")
-        self._start_deletion(name, handle.id, ids)
+        self._in_background(partial(self._delete, name, handle.id, ids))
 
-    async def resume_deletions(self) -> None:
+    def resume_deletions(self) -> None:
         """Take up, once, the deletions that any gateway has yet to finish."""
-        if not self._has_resumed_deletions:
-            due = await self.pool.ledger.records.owned_by("", DELETION_RECORD)
-            self._has_resumed_deletions = True
-            for record in due:
-                self._start_deletion(record.session, record.key, record.value)
 
-    def _start_deletion(self, name: str, invocation_id: str, ids: dict[str, str]) -> None:
-        task = asyncio.create_task(self._delete(name, invocation_id, ids))
-        self._deletions.add(task)
-        task.add_done_callback(self._deletions.discard)
+        async def resume() -> None:
+            for due in await self.pool.ledger.records.owned_by("", DELETION_RECORD):
+                self._in_background(partial(self._delete, due.session, due.key, due.value))
+
+        if not self._has_resumed_deletions:
+            self._has_resumed_deletions = True
+            self._in_background(resume)
 
     async def _delete(self, name: str, invocation_id: str, ids: dict[str, str]) -> None:
         records = self.pool.ledger.records
-        try:
-            async with self.pool.feed(name) as feed:
-                handle = InvocationHandle(feed, invocation_id, ids["run"], ids["event"])
-                self.watch(handle)
-                await handle.wait()
+        async with self.pool.feed(name) as feed:
+            await feed.refresh()
+            handle = InvocationHandle(feed, invocation_id, ids["run"], ids["event"])
+            self.watch(handle)
+            await handle.wait()
             await asyncio.sleep(_REJOIN_SECONDS)
-            # With the record gone, the session was deleted, and its name may be in use again.
-            if await records.get(name, DELETION_RECORD, invocation_id):
-                with suppress(Refused):
-                    await self.pool.delete_session(name)
-                await records.delete(name, DELETION_RECORD, invocation_id)
-        except (StepwireError, RPCError) as error:
-            log.warning("Could not delete session %s yet: %s", name, error)
-            await asyncio.sleep(_REJOIN_SECONDS)
-            self._start_deletion(name, invocation_id, ids)
+            newest = next(reversed(feed.conversation.runs_by_id.values()), None)
+            is_unused = handle.is_last and handle.run is newest
+        # With the record gone, the session was deleted, and its name may be in use again.
+        if is_unused and await records.get(name, DELETION_RECORD, invocation_id):
+            with suppress(Refused):
+                await self.pool.delete_session(name)
+        await records.delete(name, DELETION_RECORD, invocation_id)
+
+    def _in_background(self, job: Callable[[], Awaitable[None]]) -> None:
+        async def through_outages() -> None:
+            while True:
+                try:
+                    return await job()
+                except StepwireError as error:
+                    log.info("Deleting sessions that are due will have to wait: %s", error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+        self._deletions.add(task := asyncio.create_task(through_outages()))
+        task.add_done_callback(self._deletions.discard)
 
     def watch(self, handle: InvocationHandle) -> None:
         """See that an invocation gets its ending, though the gateway that took it may be gone."""

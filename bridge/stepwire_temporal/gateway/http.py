@@ -33,7 +33,6 @@ from stepwire.failures import RemoteError, log_failure, new_reference, report_fa
 from stepwire.redaction import redact
 from stepwire.sessions.agent.invocation import UnknownInput
 from stepwire.wire.identity import Caller, check_session_name, root_session
-from stepwire.wire.message import json_text
 from stepwire_temporal.access import Authorize
 from stepwire_temporal.gateway.auth import NO_ACCESS, Forbidden, NotFound
 from stepwire_temporal.runs.client import TemporalUnavailable
@@ -149,7 +148,8 @@ class Body(BaseModel):
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] = {}) -> Response:
-    return Response(json_text(body), status, {**PRIVATE, **headers}, "application/json")
+    content = orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS)
+    return Response(content, status, {**PRIVATE, **headers}, "application/json")
 
 
 @dataclass

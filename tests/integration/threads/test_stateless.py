@@ -5,6 +5,8 @@ import asyncio
 import httpx
 import pytest
 
+from stepwire.ledger import Ledger
+from stepwire_temporal.gateway.backend import DELETION_RECORD
 from stepwire_temporal.testing.model import Gate
 from tests.apps.agents import agent
 from tests.integration.threads.support import asking
@@ -71,3 +73,23 @@ async def test_a_client_that_comes_back_in_time_gets_its_result(stack, monkeypat
         gate.open()
 
         assert (await api.get(location)).json()["messages"][-1]["content"] == "Once"
+
+
+async def test_a_thread_in_which_another_run_has_followed_is_kept(stack, monkeypatch):
+    monkeypatch.setattr("stepwire_temporal.gateway.backend._REJOIN_SECONDS", 0.5)
+    stack.model.on("Tell", ["Once", gate := Gate()])
+    ledger = Ledger(stack.settings.ledger)
+    async with http(stack) as api:
+        thread = (await leave_early(api, "wait")).split("/")[2]
+        await gate.reached()
+        await api.post("/runs", json=asking("Hi") | {"thread_id": thread})
+        page = await stack.client(thread)
+        await page.until(lambda: len(page.runs) == 2)
+
+        gate.open()
+        async with asyncio.timeout(20):
+            while await ledger.records.in_session(thread, DELETION_RECORD):
+                await asyncio.sleep(0.02)
+
+        assert (await api.get(f"/threads/{thread}")).status_code == 200
+    await ledger.close()

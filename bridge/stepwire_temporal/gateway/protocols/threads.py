@@ -79,7 +79,7 @@ class ThreadProtocol:
         self, method: str, path: str, handler: Callable[[Request], Awaitable[ASGIApp]]
     ) -> Route:
         async def handle(request: Request) -> ASGIApp:
-            await self.sessions.backend.resume_deletions()
+            self.sessions.backend.resume_deletions()  # a mounted gateway has no start of its own
             try:
                 return await handler(request)
             except NotOwner:
