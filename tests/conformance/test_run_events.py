@@ -30,7 +30,7 @@ async def playing(stack):
     invocation = Invocation(client.name, await publish_only(client, "Pets?"))
     async with (
         AgentSession(client.name, settings=stack.settings) as agents_side,
-        Sessions(agent, settings=stack.settings) as sessions,
+        aclosing(Sessions(agent, settings=stack.settings)) as sessions,
     ):
         run = agents_side.create_run(invocation)
         await run.start()

@@ -171,7 +171,7 @@ DRIVERS = {"service": ServiceDriver, "native": NativeDriver, "threads": ThreadDr
 
 def service(stack, settings=None):
     app = replace(agent, task_queue=stack.task_queue)
-    return Sessions(app, settings=settings or stack.settings)
+    return aclosing(Sessions(app, settings=settings or stack.settings))
 
 
 @pytest.fixture
@@ -320,16 +320,13 @@ async def test_a_message_that_is_sent_again_starts_nothing_twice(stack, sessions
             session.invocation("nothing")
 
 
-async def test_an_edit_and_a_regeneration_each_start_a_branch(stack, sessions):
-    stack.model.on("Bye", "Farewell.", "So long.")
+async def test_an_edit_starts_a_branch(stack, sessions):
+    stack.model.on("Bye", "Farewell.")
     async with sessions.open("branches", ALICE) as session:
         await session.wait(await session.send("Hi", message_id="first"))
 
         await session.wait(await session.send("Bye", edits="first"))
         assert texts(session) == ["Bye", "Farewell."]
-
-        await session.wait(await session.regenerate())
-        assert texts(session) == ["Bye", "So long."]
 
 
 async def test_a_run_is_steered_and_stopped_with_findings(stack, sessions):
@@ -342,10 +339,10 @@ async def test_a_run_is_steered_and_stopped_with_findings(stack, sessions):
         gate.open()
         await deeper.wait_for_request(1)
 
-        stopped = await session.stop("Enough.", wait=True)
+        run_id, findings = await session.stop("Enough.", wait=True)
 
-        assert stopped == (handle.run_id, handle.run.findings)
-        assert (handle.run.stop_reason, bool(stopped.findings)) == ("Enough.", True)
+        assert (run_id, findings) == (handle.run_id, handle.run.findings)
+        assert (handle.run.stop_reason, bool(findings)) == ("Enough.", True)
 
 
 async def test_a_message_overlaps_only_with_work_that_is_ahead_of_it(stack, sessions):
@@ -380,17 +377,16 @@ async def test_an_old_message_is_in_the_way_only_if_it_has_a_workflow(stack, ses
             await session.send("Second", overlap="reject")
 
         await session.cancel()
-        await handle.wait()
+        await session.wait(handle)
         assert handle.status == "cancelled"
 
 
 @pytest.mark.parametrize(("app", "takes_them"), [(agent, True), (own.app, False)])
 async def test_readers_are_told_whether_the_app_takes_steer_and_stop(start_stack, app, takes_them):
     stack = await start_stack(app, authorize=authorize, workers=0)
-    expected, query = {"steer": takes_them, "stop": takes_them}, {"sessionName": "any"}
+    url = f"{stack.gateway.url}/api/token?sessionName=any"
 
-    async with httpx.AsyncClient(base_url=f"{stack.gateway.url}/api", params=query) as api:
-        assert (await api.get("/capabilities")).status_code == 403
-        api.headers.update(headers(Caller("reader", ["read"])))
-        assert (await api.get("/capabilities")).json() == expected
-        assert (await api.get("/token")).json()["capabilities"] == expected
+    async with httpx.AsyncClient(headers=headers(Caller("reader", ["read"]))) as api:
+        token = (await api.get(url)).json()
+
+    assert token["capabilities"] == {"steer": takes_them, "stop": takes_them}

@@ -111,7 +111,7 @@ class Backend:
             await feed.refresh()
             handle = InvocationHandle(feed, invocation_id, ids["run"], ids["event"])
             self.watch(handle)
-            await handle.wait()
+            await feed.until(lambda: handle.is_over)
             await asyncio.sleep(_REJOIN_SECONDS)
             newest = next(reversed(feed.conversation.runs_by_id.values()), None)
             is_unused = handle.is_last and handle.run is newest

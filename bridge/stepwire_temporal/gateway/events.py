@@ -232,10 +232,6 @@ class InvocationHandle:
         own = [each for tries in steps for each in tries if each.start.invocation_id == self.id]
         return sorted(own, key=lambda attempt: attempt.start.serial)
 
-    async def wait(self) -> None:
-        """Wait until it is over."""
-        await self.feed.until(lambda: self.is_over)
-
 
 def pending_calls(feed: SavedFeed, run: Run | None) -> list[Part]:
     """The calls whose answers a suspended run waits for."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple, Self, cast
+from typing import Any, Literal, NamedTuple, cast
 from uuid import uuid4
 
 from temporalio.client import Client, WorkflowExecutionStatus
@@ -63,13 +63,6 @@ class SessionInfo(NamedTuple):
     metadata: dict[str, Any]
 
 
-class Stopped(NamedTuple):
-    """A run that was told to stop, and its findings if they were waited for."""
-
-    run_id: str
-    findings: str | None
-
-
 class Sessions:
     """An app's sessions. Each method checks the rights of the `Caller` that it is given.
 
@@ -92,12 +85,6 @@ class Sessions:
         self._pool = self.backend.pool
         public_url = self._pool.settings.public_relay_url
         self._public_relay_url = public_url and relay_origin(public_url)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.backend.close()
 
     @property
     def capabilities(self) -> dict[str, bool]:
@@ -170,6 +157,9 @@ class Sessions:
         """Erase a session. It takes every right, and raises `Refused` while a run is active."""
         await self.admit(name, caller, *ALL_RIGHTS)
         await self._pool.delete_session(name)
+
+    async def aclose(self) -> None:
+        await self.backend.close()
 
 
 class CallerSession:
@@ -252,12 +242,6 @@ class CallerSession:
         await self._cancel(in_the_way)
         return await self._start(message)
 
-    async def regenerate(self, message_id: str | None = None) -> InvocationHandle:
-        """Start a branch with a new reply in place of a message or a run, by default the last."""
-        require(self.caller, "send")
-        event = inputs.regeneration(self.feed.conversation, message_id)
-        return await self._start(await self._publish([event]))
-
     async def answer(self, replies: Mapping[str, Reply]) -> InvocationHandle:
         """Answer tool calls, by their ids. The invocation is pending while others still wait."""
         if not replies:
@@ -297,8 +281,10 @@ class CallerSession:
             app=self._sessions.app,
         )
 
-    async def stop(self, reason: str, *, run_id: str | None = None, wait: bool = False) -> Stopped:
-        """Have a run stop and sum up what it has found."""
+    async def stop(
+        self, reason: str, *, run_id: str | None = None, wait: bool = False
+    ) -> tuple[str, str | None]:
+        """Have a run stop and sum up. Returns its id and, with `wait`, its findings."""
         require(self.caller, "cancel")
         temporal, app = (await self._backend.starter()).temporal, self._sessions.app
         run, workflow_id = await requests.stop(
@@ -311,7 +297,7 @@ class CallerSession:
             app=app,
         )
         findings = wait and await requests.findings_of(temporal, self.feed, run.id, workflow_id)
-        return Stopped(run.id, findings.text if findings else None)
+        return run.id, findings.text if findings else None
 
     def invocation(self, invocation_id: str) -> InvocationHandle:
         """An invocation by its id, whichever client asked for it, and started or not."""
@@ -329,7 +315,7 @@ class CallerSession:
     async def wait(self, handle: InvocationHandle) -> None:
         """Wait until an invocation is over."""
         self._backend.watch(handle)
-        await handle.wait()
+        await self.feed.until(lambda: handle.is_over)
 
     async def follow(
         self, handle: InvocationHandle, after: str | None = None

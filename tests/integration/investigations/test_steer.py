@@ -114,10 +114,10 @@ async def test_bad_and_late_requests_are_refused_with_the_cause(stack):
     assert await answer("steer", text=" \n") == "400 A steer must be text, and cannot be empty."
     assert "at most 12,000 characters" in await answer("steer", text="x" * 12_001)
     assert "has no run 'x'" in await answer("steer", text="Hi", runId="x")
-    assert "400 runId must be a string" in await answer("steer", text="Hi", runId=7)
+    assert "400 runId: Input should be a valid string" in await answer("steer", text="Hi", runId=7)
     assert "is taken" in await answer("steer", text="Go", messageId=client.messages[0]["id"])
     assert "400 A stop's reason must be text" in await answer("stop")
-    assert "400 The body must be" in await answer("stop", sessionName=None)
+    assert "400 sessionName: Field required" in await answer("stop", sessionName=None)
     assert "right to send" in await answer("steer", {"x-access": "room read cancel"}, text="Hi")
     assert "right to cancel" in await answer("stop", {"x-access": "room read send"}, reason="No")
 

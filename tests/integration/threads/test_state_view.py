@@ -21,5 +21,5 @@ async def test_an_app_takes_the_input_that_its_view_does(start_stack, connect):
 
     assert said(values) == [("human", "Look into ticket 7."), ("ai", "OK.")]
     with pytest.raises(UnprocessableEntityError, match="needs a ticket"):
-        await sdk.runs.wait(None, "agent", input={})
+        await sdk.runs.create(None, "agent", input={})
     assert await sdk.threads.search() == []

@@ -60,7 +60,6 @@ class NativeProtocol:
     def routes(self) -> list[Route]:
         return [
             route("GET", "/api/token", self._token),
-            route("GET", "/api/capabilities", self._capabilities),
             route("POST", "/api/chat", self._chat),
             route("POST", "/api/steer", self._steer),
             route("POST", "/api/stop", self._stop),
@@ -74,10 +73,6 @@ class NativeProtocol:
     async def _token(self, request: Request) -> Response:
         token = await self.sessions.token(*await self._in_query(request))
         return json_response(token.to_json() | {"capabilities": self.sessions.capabilities})
-
-    async def _capabilities(self, request: Request) -> Response:
-        await self.sessions.admit(*await self._in_query(request))
-        return json_response(self.sessions.capabilities)
 
     async def _chat(self, request: Request) -> Response:
         invocation = Invocation.from_json(await read_json(request))

@@ -1,1 +1,0 @@
-from stepwire_temporal.gateway.http import monitoring_app as monitoring_app

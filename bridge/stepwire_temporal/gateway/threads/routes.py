@@ -1,1 +1,0 @@
-from stepwire_temporal.gateway.protocols.threads import PREFIXES as PREFIXES
