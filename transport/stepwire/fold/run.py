@@ -15,8 +15,6 @@ AttemptStatus = Literal["active", "complete", "failed", "cancelled", "superseded
 STOP_STEP = "stepwire-stop"
 """The id of the step that announces a stop with findings."""
 FINDINGS_STEP = "stepwire-findings"
-AUDIT_STEP_PREFIX = "sandbox:"
-"""Starts the id of an empty step that records an allow or a denial, and is no work of the run's."""
 _NOTE_ID = re.compile(r"\w+:[0-9a-f]{32}")  # its source, and a random number
 
 

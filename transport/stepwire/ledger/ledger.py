@@ -147,12 +147,7 @@ class Metadata:
         return text
 
     async def put(self, kind: str, text: str) -> None:
-        row = (schema.OWN_SESSION, kind, "", text, time.time_ns() // 1000, b"null")
-        insert = self._database.insert(schema.records).values(row)
-        put = insert.on_conflict_do_update(
-            index_elements=list(schema.records.primary_key), set_={"owner": text}
-        )
-        await self._database.run(lambda connection: connection.execute(put))
+        await self._records.set_owner(schema.OWN_SESSION, kind, text)
 
 
 def _delete_values(connection: Connection, session: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, select, update
+from sqlalchemy import ColumnElement, Connection, Insert, Select, bindparam, delete, select, update
 
 from stepwire.ledger.database import Database
 from stepwire.ledger.schema import records, sessions
@@ -35,13 +35,7 @@ class Records:
         """Store a value. A record that exists keeps its owner and its time of creation."""
 
         def write(connection: Connection) -> None:
-            row = self._row(session, kind, key, value, owner)
-            insert = self._database.insert(records).values(row)
-            connection.execute(
-                insert.on_conflict_do_update(
-                    index_elements=list(records.primary_key), set_={"body": insert.excluded.body}
-                )
-            )
+            connection.execute(self._upsert("body"), self._row(session, kind, key, value, owner))
 
         await self._database.run(write)
 
@@ -51,27 +45,24 @@ class Records:
         """Store a value unless the key has one. Returns the record that won."""
 
         def write(connection: Connection) -> Record:
-            row = self._row(session, kind, key, value, owner)
-            insert = self._database.insert(records).values(row)
             # An update that changes nothing is how to be given the existing row atomically.
-            keep = insert.on_conflict_do_update(
-                index_elements=list(records.primary_key), set_={"owner": records.c.owner}
-            )
-            return self._record(connection.execute(keep.returning(records)).one())
+            keep = self._upsert("key").returning(records)
+            row = self._row(session, kind, key, value, owner)
+            return self._record(connection.execute(keep, row).one())
 
         return await self._database.run(write)
+
+    async def set_owner(self, session: str, kind: str, owner: str) -> None:
+        """Store a record that has only an owner."""
+        row = self._row(session, kind, "", None, owner)
+        await self._database.run(lambda db: db.execute(self._upsert("owner"), row))
 
     async def claim(self, session: str, kind: str, rank: str) -> bool:
         """Take a lock that only a higher `rank` can take away. Returns whether `rank` holds it."""
 
         def write(connection: Connection) -> bool:
-            insert = self._database.insert(records).values(self._row(session, kind, "", None, rank))
-            take = insert.on_conflict_do_update(
-                index_elements=list(records.primary_key),
-                set_={"owner": rank},
-                where=records.c.owner <= rank,
-            )
-            return bool(connection.scalar(take.returning(records.c.owner)) == rank)
+            take = self._upsert("owner", where=records.c.owner <= rank).returning(records.c.owner)
+            return bool(connection.scalar(take, self._row(session, kind, "", None, rank)) == rank)
 
         return await self._database.run(write)
 
@@ -88,24 +79,17 @@ class Records:
             held = update(records).where(*_matching(session, lock), records.c.owner == rank)
             if not connection.execute(held.values(owner=rank)).rowcount:
                 return False
-            gone: dict[str, list[str]] = {}
-            rows = []
+            gone, rows = [], []
             for (kind, key), value in changes.items():
                 if value is None:
-                    gone.setdefault(kind, []).append(key)
+                    gone.append({"gone_kind": kind, "gone_key": key})
                 else:
-                    row = self._row(session, kind, key, value, None)
-                    rows.append(dict(zip(records.c.keys(), row, strict=True)))
-            for kind, keys in gone.items():
-                doomed = records.c.key == bindparam("doomed")
-                statement = delete(records).where(*_matching(session, kind), doomed)
-                connection.execute(statement, [{"doomed": key} for key in keys])
+                    rows.append(self._row(session, kind, key, value, None))
+            if gone:
+                of_kind = delete(records).filter_by(session=session, kind=bindparam("gone_kind"))
+                connection.execute(of_kind.filter_by(key=bindparam("gone_key")), gone)
             if rows:
-                insert = self._database.insert(records)
-                put = insert.on_conflict_do_update(
-                    index_elements=list(records.primary_key), set_={"body": insert.excluded.body}
-                )
-                connection.execute(put, rows)
+                connection.execute(self._upsert("body"), rows)
             return True
 
         return await self._database.run(write)
@@ -150,11 +134,21 @@ class Records:
     async def _read(self, query: Select[Any]) -> list[Record]:
         return await self._database.run(lambda db: [*map(self._record, db.execute(query))])
 
+    def _upsert(self, column: str, where: ColumnElement[bool] | None = None) -> Insert:
+        """An INSERT that, if the record exists, sets only one of its columns."""
+        insert = self._database.insert(records)
+        return insert.on_conflict_do_update(
+            index_elements=list(records.primary_key),
+            set_={column: insert.excluded[column]},
+            where=where,
+        )
+
     def _row(
         self, session: str, kind: str, key: str, value: Any, owner: str | None
-    ) -> tuple[object, ...]:
+    ) -> dict[str, object]:
         body = self._database.encrypt(json_text(value).encode(), session)
-        return session, kind, key, owner, time.time_ns() // 1000, body
+        row = (session, kind, key, owner, time.time_ns() // 1000, body)
+        return dict(zip(records.c.keys(), row, strict=True))
 
     def _record(self, row: Any) -> Record:
         value = orjson.loads(self._database.decrypt(row.body, row.session))

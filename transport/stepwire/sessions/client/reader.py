@@ -118,7 +118,10 @@ class Reader:
     def updates(self) -> AsyncIterator[Update]:
         """Each event that counts, from this call until the session is closed."""
         subscription = ExitStack()
-        queue = subscription.enter_context(self._feed.queueing())
+        queue: asyncio.Queue[Update | None] = asyncio.Queue()
+        listening = self._feed.listening(lambda new: queue.put_nowait(new) if new else None)
+        subscription.enter_context(listening)
+        subscription.callback(queue.put_nowait, None)
         self._subscriptions.add(subscription)
         subscription.callback(self._subscriptions.discard, subscription)
         if self._was_closed:

@@ -26,11 +26,11 @@ from stepwire.sessions.feeds.buffer import FoldBuffer, Version
 from stepwire.sessions.feeds.history import (
     LedgerReader,
     LoadedHistory,
+    Tail,
     has_orphans,
     load_history,
     no_ledger,
     read_tail,
-    read_unordered_tail,
 )
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer, Event, RunEnd, RunResume, RunStart, StepStart
@@ -153,8 +153,7 @@ class Feed:
 
         attachment = await link.attach(self.name, deliver)
         self.enforces_rules, self._channel_keeps_all = attachment.guarded, attachment.keeps_all
-        read = read_tail if self.enforces_rules else read_unordered_tail
-        read_back_to = partial(read, link, self.name, attachment.position)
+        read_back_to = partial(self._read_tail, link, until=attachment.position)
         newest, settled = self._buffer.newest, self.conversation.settled_serial
         known = "" if self._lacks_ledger else min(settled, newest.serial or settled)
         tail = await read_back_to(known) if known else None
@@ -210,7 +209,7 @@ class Feed:
             return
         # The ledger is also ahead if it was written to between the attachment and its reading.
         serial = history.saved.messages[-1].serial
-        if (await read_tail(link, self.name, None, serial)).has_lost(Version(serial)):
+        if (await self._read_tail(link, serial)).has_lost(Version(serial)):
             starts = [losses.start_of(run, run.id) for run in runs if not run.end]
             self._end_lost(starts, [run.end for run in runs if run.end])
 
@@ -238,9 +237,12 @@ class Feed:
             for update in [*self._buffer.refold(), Update(Reloaded())]:
                 self._notify(update)
 
+    async def _read_tail(self, link: Link, back_to: str, until: str | None = None) -> Tail:
+        return await read_tail(link, self.name, until, back_to, is_ordered=self.enforces_rules)
+
     async def _read_again(self, link: Link, back_to: str) -> None:
         """Take from history whatever is still on its way here from another region."""
-        self._apply_all((await read_unordered_tail(link, self.name, None, back_to)).messages)
+        self._apply_all((await self._read_tail(link, back_to)).messages)
 
     def _notify(self, update: Update | None) -> None:
         if update and isinstance(update.event, Answer):
@@ -260,16 +262,6 @@ class Feed:
             yield
         finally:
             self._listeners.remove(listener)
-
-    @contextmanager
-    def queueing(self) -> Iterator[asyncio.Queue[Update | None]]:
-        """A queue of the updates that count, with None after the last."""
-        queue: asyncio.Queue[Update | None] = asyncio.Queue()
-        try:
-            with self.listening(lambda update: queue.put_nowait(update) if update else None):
-                yield queue
-        finally:
-            queue.put_nowait(None)
 
     async def until(self, condition: Callable[[], object], within: float | None = None) -> bool:
         """Wait for `condition` to hold. False if `within` seconds pass first."""

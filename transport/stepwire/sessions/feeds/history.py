@@ -101,31 +101,25 @@ class LoadedHistory(NamedTuple):
         return not _follows_on(self.tail.messages, conversation)
 
 
-async def read_tail(link: Link, name: str, until: str | None, back_to: str) -> Tail:
-    """The channel from `back_to`, or from its last erasure if that is later."""
-    messages: list[Message] = []
-    pages = link.history(name, until=until, page_size=50 if back_to else 1000)
-    async with aclosing(pages):
-        async for message in pages:
-            messages.append(message)
-            if message.serial <= back_to or is_erasure(message):
-                return Tail(messages[::-1], reaches=True)
-    return Tail(messages[::-1], reaches=False)
+async def read_tail(
+    link: Link, name: str, until: str | None, back_to: str, *, is_ordered: bool
+) -> Tail:
+    """The channel from `back_to`, or from its last erasure if that is later.
 
-
-async def read_unordered_tail(link: Link, name: str, until: str | None, back_to: str) -> Tail:
-    """`read_tail` with some overlap, for a channel that gives its messages in a region's order."""
+    One that gives its messages in a region's order is read somewhat further back.
+    """
     messages: list[Message] = []
     reached_at: int | None = None
-    async with aclosing(
-        link.history(name, until=until, page_size=200 if back_to else 1000)
-    ) as pages:
-        async for message in pages:
+    page_size = (50 if is_ordered else 200) if back_to else 1000
+    async with aclosing(link.history(name, until=until, page_size=page_size)) as newest_first:
+        async for message in newest_first:
             if reached_at is not None and message.timestamp < reached_at - _OVERLAP_MS:
                 break
             messages.append(message)
             if reached_at is None and (message.serial <= back_to or is_erasure(message)):
                 reached_at = message.timestamp
+                if is_ordered:
+                    break
     messages.sort(key=lambda message: message.serial)
     erasures = [index for index, message in enumerate(messages) if is_erasure(message)]
     return Tail(messages[max(erasures, default=0) :], reaches=reached_at is not None)

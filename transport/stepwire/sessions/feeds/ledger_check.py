@@ -28,7 +28,7 @@ _INTERVAL, _RETRY_INTERVAL = 30.0, 1.0
 _RENEWAL, _RENEWAL_WITHOUT_SERIAL = 6 * 3600, 45
 # A mark's rank has a bit for each sign that its ledger is the real one. That of a replacement
 # also holds the time at which it was made, which beats them all.
-_HAS_TURNS, _OF_WORKER, _WAS_IN_USE = 4, 2, 1
+_HAS_TURNS, _OF_WORKER, _WAS_IN_USE, _LOWEST_RANK = 8, 4, 2, 1
 
 _DELETIONS = "stepwire:ledger:deletions"
 _DELETION = "stepwire-deleted"
@@ -128,16 +128,15 @@ class LedgerCheck:
         replaced = winner if winner and winner.id != own_id else None
         if replaced or not winner:
             rank = max(int(time.time()), replaced.rank + 1 if replaced else 0)
-            await self._mark(own_id, rank | _HAS_TURNS | _OF_WORKER | _WAS_IN_USE)
+            await self._mark(own_id, rank | _HAS_TURNS | _OF_WORKER | _WAS_IN_USE | _LOWEST_RANK)
         await self.verify()
         await repeat_deletions(await self._link(), self._ledger)
         return replaced.place if replaced else None
 
     async def close(self) -> None:
         if self._watching and self.serves and not (self.is_confirmed or self.refusal):
-            await asyncio.wait(
-                [self._start_check()], timeout=_WAIT
-            )  # a short program leaves its mark too
+            # A short program leaves its mark too.
+            await asyncio.wait([self._start_check()], timeout=_WAIT)
         for task in (self._watching, self._checking):
             if task:
                 task.cancel()
@@ -145,11 +144,7 @@ class LedgerCheck:
     async def _compare(self) -> None:
         winner = await self._winner()
         own_id = await self._ledger.metadata.id()
-        if (
-            self.serves
-            and not self.refusal
-            and (rank := await self._due(winner, own_id)) is not None
-        ):
+        if self.serves and not self.refusal and (rank := await self._rank_due(winner, own_id)):
             own_id = await self._ledger.metadata.make_id()
             winner = await self._mark(own_id, rank)
         self.is_confirmed = winner is not None and winner.id == own_id
@@ -162,9 +157,10 @@ class LedgerCheck:
         if self.refusal:  # it stands even if the channel has lost its marks since
             raise self.refusal.with_traceback(None)
 
-    async def _due(self, winner: _Mark | None, own_id: str | None) -> int | None:
+    async def _rank_due(self, winner: _Mark | None, own_id: str | None) -> int | None:
         """The rank of the mark that this process should publish now, if any."""
-        rank = _OF_WORKER * self.is_worker + _HAS_TURNS * await self._ledger.metadata.has_turns()
+        has_turns = await self._ledger.metadata.has_turns()
+        rank = _LOWEST_RANK | _OF_WORKER * self.is_worker | _HAS_TURNS * has_turns
         if winner and winner.id == own_id:
             newest = [mark for mark in self._marks if mark.id == own_id][-1]
             rank |= winner.rank
