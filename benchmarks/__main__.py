@@ -33,7 +33,7 @@ MEASURES = {
     )
 }
 _ALL = [name for name in MEASURES if name != "overhead"]  # `peer` includes it
-_LONGEST_MEASURE_SECONDS = 900
+_LONGEST_MEASURE_SECONDS = 600
 
 
 async def measure(name: str, effort: Effort) -> Figures:

@@ -24,17 +24,20 @@ _SPANS = {
 def with_tables(page: str) -> str:
     """The page, with each of its marked sections filled in afresh."""
     machine, figures = results.load()
-    sections = {
-        "machine": machine,
-        "targets": _table(_targets(figures)),
-        "streams": _table(_streams(figures)),
-        "length": _table(_length(figures)),
-        "cpu": _table(_cpu(figures)),
+    tables = {
+        "targets": _targets,
+        "streams": _streams,
+        "length": _length,
+        "cpu": _cpu,
+        "waits": _waits,
     }
-    for name, text in sections.items():
-        before, start, rest = page.partition(f"<!-- {name} -->\n")
-        page = f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}"
-    return page
+
+    def filled(section: re.Match[str]) -> str:
+        name = section[1]
+        text = machine if name == "machine" else _table(tables[name](figures))
+        return f"<!-- {name} -->\n{text}\n<!-- end -->"
+
+    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", filled, page, flags=re.DOTALL)
 
 
 def _number(value: float) -> str:
@@ -128,3 +131,18 @@ def _cpu(figures: Figures) -> Iterator[Row]:
         "1,000 tokens through litellm, 20 streams at 50 tokens/s": "1000_tokens",
     }.items():
         yield what, *(_number(figures.median(f"cpu.{name}.{role}")) for role in roles)
+
+
+def _waits(figures: Figures) -> Iterator[Row]:
+    yield "Measure", "Value"
+    for what, name in {
+        "Workflows asleep, for 1,000 suspended runs": "suspensions.sleeping_workflows",
+        "Activities that they hold": "suspensions.pending_activities",
+        "Temporal calls a second, for them all": "suspensions.calls_per_second",
+        "POST to first token with no suspended run, ms": "suspensions.first_token.none",
+        "POST to first token beside the 1,000, ms": "suspensions.first_token.many",
+        "Temporal calls a second, for each of 50 queued messages": "queue.calls_per_message_second",
+        "A run's end to the next one's first step, p50, ms": "queue.next_step_ms.p50",
+        "The same behind a terminated workflow, ms": "queue.next_step_ms.after_terminate",
+    }.items():
+        yield what, _number(figures.median(name))

@@ -29,7 +29,7 @@ _REQUESTS = re.compile(r'^service_requests\{.*service_name="frontend".*\} (\S+)$
 
 
 async def suspensions(rig: Rig, effort: Effort, figures: Figures) -> None:
-    """1,000 suspended runs, one in four with a child and the rest with a resource."""
+    """1,000 suspended runs, one in ten with a child and the rest with a resource."""
     ours, count = await rig.waiting(), effort.of(1000, least=2)
     await _time_turns(rig, ours, effort.of(10), "", Figures())  # to warm up
     await _time_turns(rig, ours, effort.of(30), "none", figures)
@@ -38,7 +38,9 @@ async def suspensions(rig: Rig, effort: Effort, figures: Figures) -> None:
     async def suspend_runs(pool: FeedPool) -> None:
         for number in numbers:
             async with pool.feed(new_session()) as feed:
-                run_id = await _send(rig, ours, feed, _WITH_RESOURCE if number % 4 else _WITH_CHILD)
+                run_id = await _send(
+                    rig, ours, feed, _WITH_RESOURCE if number % 10 else _WITH_CHILD
+                )
                 await _reach(feed, run_id, "suspended")
 
     async with _open_pool(rig) as pool:

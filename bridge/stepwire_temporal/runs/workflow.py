@@ -18,6 +18,7 @@ from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.step import ToolCall
 from stepwire.wire.events import BUSY
 from stepwire_temporal.runs import payloads
+from stepwire_temporal.runs.activity import long_wait_options
 from stepwire_temporal.runs.context import RunHeader, Subject, current_subject, set_subject
 from stepwire_temporal.runs.failures import (
     describe,
@@ -196,28 +197,21 @@ class WorkflowRun:
         return stopped
 
     async def _take_turn(self, opened: OpenRunResult) -> None:
-        verdict = "cancelled" if opened.cancelled else "go"
-        if opened.must_wait and not opened.cancelled:
-            verdict = await self._wait_for_turn()
-        if verdict != "go":
-            await (self._close("error", BUSY) if verdict == "busy" else self._close("cancelled"))
-            self._over_before_it_began = True
-
-    async def _wait_for_turn(self) -> str:
         waiting = payloads.WaitInput(self.ref, self._overlap)
-        if workflow.patched("stepwire.queue-by-signal"):
-            return await check_when_woken(
+        if opened.cancelled or not opened.must_wait:
+            verdict = "cancelled" if opened.cancelled else "go"
+        elif workflow.patched("stepwire.queue-by-signal"):
+            verdict = await check_when_woken(
                 lambda: uninterrupted(run_locally(payloads.CHECK_TURN, waiting)),
                 fallback=_QUEUE_FALLBACK,
             )
-        verdict: str = await workflow.execute_activity(
-            payloads.WAIT,
-            waiting,
-            start_to_close_timeout=timedelta(days=1),
-            heartbeat_timeout=timedelta(seconds=10),
-            retry_policy=_UNTIL_IT_WORKS,
-        )
-        return verdict
+        else:
+            verdict = await workflow.execute_activity(
+                payloads.WAIT, waiting, **long_wait_options(heartbeat_seconds=10)
+            )
+        if verdict != "go":
+            await (self._close("error", BUSY) if verdict == "busy" else self._close("cancelled"))
+            self._over_before_it_began = True
 
     async def _close(
         self, ending: Literal["complete", "suspend", "cancelled", "error"], error: str | None = None

@@ -41,6 +41,7 @@ CONSTANTS = {
     "the place and kind of resources' handles": ("stepwire:leases", "resource"),
     "the kind of a thread's record": "thread",
     "the kind of a thread run's record": "thread.run",
+    "the kind of a due deletion's record": "deletion.due",
     "the kind of a resident's news": "news",
     "the kind of a shell's record": "sandbox.shell",
     "the place of a ledger's own records": "stepwire:ledger",
