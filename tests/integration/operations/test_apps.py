@@ -16,8 +16,9 @@ from stepwire_temporal.runs.apps import APP_KEY, app_of
 
 with workflow.unsafe.imports_passed_through():
     from stepwire_temporal.testing.model import ToolCall
-    from tests.e2e.cli.support import eventually
-    from tests.support import calls, publish_only, texts
+    from tests.support import calls, eventually, publish_only, texts
+
+pytestmark = pytest.mark.processes  # each has an app.py of its own
 
 SOURCE = '''
 from stepwire_temporal import Agent, Resource, subagent, tool
