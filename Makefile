@@ -11,14 +11,15 @@ demo: .venv/installed page
 	stepwire dev
 
 # The tests often wait on other processes, so they take more workers than there are cores.
-WORKERS ?= 6
+WORKERS ?= 5
 
 test: SELECTION := not extended
 test test-all:
 	$(MAKE) --no-print-directory --jobs=4 --keep-going pytest lint SELECTION="$(SELECTION)"
 
+# With one thread for Go code, each worker's Temporal server takes a tenth less CPU.
 pytest: browser client page tests/stock/node_modules/.installed
-	pytest -q -n $(WORKERS) --dist loadgroup --no-loadscope-reorder -m "$(SELECTION)"
+	GOMAXPROCS=1 pytest -q -n $(WORKERS) --dist loadgroup --no-loadscope-reorder -m "$(SELECTION)"
 
 lint: lint-python lint-client lint-page
 

@@ -19,6 +19,7 @@ LONGEST_FIRST = ["tests/e2e/page/", "tests/faults/", "tests/e2e/", "tests/integr
 # Beside those with the mark.
 EXTENDED = (
     "tests/e2e/benchmarks/test_harness.py::test_measures",
+    "tests/e2e/client_js/test_package.py",
     "tests/e2e/packaging/",
     "tests/faults/soak/",
 )
@@ -59,6 +60,14 @@ def pytest_collection_finish():
 def _place_in_order(item):
     places = (n for n, folder in enumerate(LONGEST_FIRST) if item.nodeid.startswith(folder))
     return next(places, len(LONGEST_FIRST))
+
+
+@pytest.fixture
+def stack_defaults(request):
+    """Stacks run in process in the tiers that kill nothing, unless a test is marked."""
+    kills_nothing = request.node.nodeid.startswith(("tests/integration/", "tests/conformance/"))
+    needs_processes = request.node.get_closest_marker("processes")
+    return {"in_process": True} if kills_nothing and not needs_processes else {}
 
 
 @pytest.fixture

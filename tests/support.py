@@ -5,12 +5,16 @@ import inspect
 from pathlib import Path
 from uuid import uuid4
 
+import pytest
 from temporalio.api.enums.v1 import EventType
 
 from stepwire.wire.events import UserPart
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
+
+AGAIN_ON_HOSTED = pytest.param(True, marks=pytest.mark.extended)
+"""A value for `hosted` that repeats a test which also runs on the relay."""
 
 
 async def eventually(condition, timeout=30):

@@ -8,12 +8,13 @@ import pytest
 from stepwire.wire.identity import AGENT_ID
 from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall, Usage
 from tests.e2e.client_js.driver import ClientError, calls, texts
+from tests.support import AGAIN_ON_HOSTED
 from tests.unit.fold.channel import Channel
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["relay", "hosted"])
+@pytest.fixture(scope="module", params=[False, AGAIN_ON_HOSTED], ids=["relay", "hosted"])
 def hosted(request):
     return request.param
 

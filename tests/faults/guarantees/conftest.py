@@ -6,10 +6,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from tests.faults.guarantees.support import Intruder, finish, outcomes
-from tests.support import assert_all_agree, texts
+from tests.support import AGAIN_ON_HOSTED, assert_all_agree, texts
 
 ALL_HOSTED = any(map(os.environ.get, ("STEPWIRE_TEST_HOSTED", "STEPWIRE_TEST_ABLY_KEY")))
-AGAIN_ON_HOSTED = pytest.param(True, marks=pytest.mark.extended)
 
 
 def pytest_configure(config):
