@@ -26,7 +26,7 @@ from tests.faults.guarantees.support import (
     workflow,
     workflow_closed,
 )
-from tests.support import attempts, states, texts
+from tests.support import attempts, history_events, states, texts
 
 UNFINISHED = ["Half a thought", HalfToolCall("lookup", {"key": "k"}), Hang()]
 
@@ -70,7 +70,9 @@ async def test_a_failing_model_ends_the_run_with_its_cause(
     assert cause in run.error
     assert "scripted-model-key" not in run.error
     assert journal.entries("lookup") == []
+    assert (await history_events(stack, run.id))[-1] == "WORKFLOW_EXECUTION_FAILED"
     assert said(await aftermath(client, watcher)) == ["Hi", "One more"]
+    assert run.error in watcher.errors[0]
 
 
 async def test_retry_after_is_honoured(stack, aftermath):
@@ -166,17 +168,21 @@ async def test_a_workflow_that_times_out_ends_its_run(stack, intruder, aftermath
     await aftermath(client)
 
 
-async def test_a_workflow_cancel_closes_open_parts(stack, stock, aftermath):
-    stack.model.on("Hi", UNFINISHED)
+async def test_a_workflow_cancel_closes_the_socket_and_open_parts(stack, stock, aftermath):
+    script = stack.model.on("Hi", UNFINISHED)
     client = await stack.client()
     watcher = await stock(stack, client.name)
     run_id = await client.send("Hi")
     await until(client, lambda: states(client) == ["input-streaming"])
+    shown = texts(client)
 
     await (await workflow(stack, run_id)).cancel()
 
+    await script.requests[0].wait_for_disconnect()
     assert (await finish(client, run_id)).status == "cancelled"
     assert states(client) == ["output-error"]
+    assert texts(client) == shown
+    assert (await history_events(stack, run_id))[-1] == "WORKFLOW_EXECUTION_CANCELED"
     await aftermath(client, watcher)
 
 

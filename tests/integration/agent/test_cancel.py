@@ -1,4 +1,4 @@
-"""Stop, over the channel and from Temporal."""
+"""Stop, over the channel."""
 
 import pytest
 
@@ -27,23 +27,6 @@ async def test_a_cancel_reaches_the_activity_over_the_channel_alone(stack, stock
     assert events[-1] == "WORKFLOW_EXECUTION_COMPLETED"
     assert not [event for event in events if "SIGNAL" in event or "CANCEL" in event]
     await assert_all_agree(stack, client, sender)
-
-
-async def test_a_workflow_cancel_closes_the_socket_and_ends_the_run(stack, stock):
-    script = stack.model.on("Story", ["Once upon", Hang()])
-    client = await stack.client()
-    watcher = await stock(stack, client.name)
-    run_id = await client.send("Story")
-    await client.until(lambda: texts(client) == ["Story", "Once upon"])
-
-    await (await stack.temporal_client()).get_workflow_handle(run_id).cancel()
-    await script.requests[0].wait_for_disconnect()
-    run = await client.wait(run_id)
-
-    assert run.status == "cancelled"
-    assert texts(client) == ["Story", "Once upon"]
-    assert (await history_events(stack, run_id))[-1] == "WORKFLOW_EXECUTION_CANCELED"
-    await assert_all_agree(stack, client, watcher)
 
 
 async def test_a_cancel_interrupts_a_tool_and_the_next_prompt_says_so(stack, stock, journal):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall
-from tests.support import assert_all_agree, attempts, calls, history_events, texts
+from stepwire_temporal.testing.model import Cut, Gate, Hang, ToolCall
+from tests.support import assert_all_agree, attempts, calls, texts
 
 pytestmark = pytest.mark.stack("tests.apps.agents:agent")
 
@@ -43,21 +43,6 @@ async def test_a_killed_worker_is_replaced_and_its_finished_tool_does_not_rerun(
     assert attempts(run) == [["complete"], ["complete"], ["superseded", "complete"]]
     assert len(journal.entries("lookup")) == 1
     await assert_all_agree(stack, client, watcher)
-
-
-async def test_exhausted_retries_end_the_run_with_an_error(stack, stock):
-    script = stack.model.on("Hi", HttpError(500, "Out of cheese."))
-    client = await stack.client()
-    watcher = await stock(stack, client.name)
-
-    run = await client.wait(await client.send("Hi"))
-
-    assert run.status == "error"
-    assert "The model provider failed (HTTP 500)" in run.error
-    assert len(script.requests) == 3
-    assert (await history_events(stack, run.id))[-1] == "WORKFLOW_EXECUTION_FAILED"
-    await assert_all_agree(stack, client, watcher)
-    assert run.error in watcher.errors[0]
 
 
 async def test_a_tool_keeps_its_idempotency_key_across_retries(stack, journal):
