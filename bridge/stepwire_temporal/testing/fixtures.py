@@ -9,10 +9,10 @@ import pytest
 import pytest_asyncio
 
 from stepwire.errors import ConfigurationError
-from stepwire_temporal.devtools.temporal import TemporalServer, temporal_server
+from stepwire_temporal.devtools.temporal import TemporalServer, neutral_environment, temporal_server
 from stepwire_temporal.testing.forking import fork_server
 from stepwire_temporal.testing.in_process import restore_environment
-from stepwire_temporal.testing.patches import check_patches, watching_patches
+from stepwire_temporal.testing.patches import watching_patches
 from stepwire_temporal.testing.stack import Stack
 
 _STACKS = pytest.StashKey[list[Stack]]()
@@ -28,7 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collection(session: pytest.Session) -> None:
     """Patches from before now are other plugins' own."""
     cleanup = ExitStack()
-    cleanup.enter_context(watching_patches())
+    cleanup.enter_context(watching_patches(pytest.MonkeyPatch))
     session.config.add_cleanup(cleanup.close)
 
 
@@ -47,9 +47,9 @@ def stepwire_temporal_server(tmp_path_factory: pytest.TempPathFactory) -> Iterat
 
 
 @pytest.fixture(scope="module")
-def _stepwire_shared_stacks() -> Iterator[list[tuple[dict[str, Any], Stack]]]:
-    """The stacks that a module's tests share, each with the options that it was made from."""
-    stacks: list[tuple[dict[str, Any], Stack]] = []
+def _stepwire_shared_stacks() -> Iterator[list[tuple[object, Stack]]]:
+    """The stacks that a module's tests share, each with the options and variables it began with."""
+    stacks: list[tuple[object, Stack]] = []
     yield stacks
     for _, stack in stacks:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
@@ -68,7 +68,7 @@ async def start_stack(
     tmp_path_factory: pytest.TempPathFactory,
     monkeypatch: pytest.MonkeyPatch,  # so that its patches hold until the app has stopped
     stack_defaults: dict[str, Any],
-    _stepwire_shared_stacks: list[tuple[dict[str, Any], Stack]],
+    _stepwire_shared_stacks: list[tuple[object, Stack]],
 ) -> AsyncIterator[Callable[..., Awaitable[Stack]]]:
     """`await start_stack(app, **options)` gives a running `Stack` that ends with the test.
 
@@ -82,10 +82,11 @@ async def start_stack(
             is_shared = options.pop("shared", False)
             if options.get("app") is not None and "temporal" not in options:
                 options["temporal"] = request.getfixturevalue("stepwire_temporal_server")
-            kept = (each for used, each in _stepwire_shared_stacks if is_shared and used == options)
+            # Running processes would miss a change of the environment.
+            key = (options, neutral_environment() | {"PYTEST_CURRENT_TEST": ""})
+            kept = (each for used, each in _stepwire_shared_stacks if is_shared and used == key)
             running = next(kept, None)
             stack = running or Stack(**options, directory=tmp_path_factory.mktemp("stack"))
-            check_patches(stack)
             stacks.append(stack)
             if not is_shared:
                 return await cleanup.enter_async_context(stack)
@@ -94,7 +95,7 @@ async def start_stack(
                     "A stack that is in process ends with its test's event loop: drop shared=True."
                 )
             if not running:
-                _stepwire_shared_stacks.append((options, await stack.__aenter__()))
+                _stepwire_shared_stacks.append((key, await stack.__aenter__()))
             stacks[-1] = own = await cleanup.enter_async_context(stack.shared())
             return own
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -26,18 +26,21 @@ from stepwire_temporal.app import adapter_for, as_app
 from stepwire_temporal.cli.loading import load, load_app, name_of
 from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
 from stepwire_temporal.devtools.processes import Process
-from stepwire_temporal.devtools.temporal import TemporalServer, neutral_environment, temporal_server
+from stepwire_temporal.devtools.temporal import (
+    TemporalServer,
+    is_connection_setting,
+    neutral_environment,
+    temporal_server,
+)
 from stepwire_temporal.testing import in_process as services
 from stepwire_temporal.testing.agreement import Witnesses
 from stepwire_temporal.testing.forking import ForkedCommand
 from stepwire_temporal.testing.in_process import Server, Service
 from stepwire_temporal.testing.model import ScriptedModel
+from stepwire_temporal.testing.patches import refusing_patches
 from stepwire_temporal.testing.proxy import Proxy
 
 _READY = {"relay": "Relay ready", "worker": "Worker ready", "serve": "Gateway ready"}
-
-running_stacks: set["Stack"] = set()
-"""Those that a test is using now."""
 
 
 @checked
@@ -89,17 +92,17 @@ class Stack:
             )
         if has_objects and in_process is False:
             raise ConfigurationError("Other processes need the app and `authorize` by their names.")
-        if sandbox and not isinstance(app, str):
-            raise ConfigurationError("A sandbox needs the graph as `module:attribute`.")
+        if sandbox and (has_objects or in_process):
+            raise ConfigurationError("A sandbox needs `module:attribute` and in_process=False.")
         self.app = app
         self.in_process = has_objects or bool(in_process)
-        self.local_patches = local_patches
+        self._local_patches = local_patches
         self.task_queue = f"test-{secrets.token_hex(6)}"
         self.workers: list[Process] = []
         self.gateways: list[Server] = []
         self._counts = (0, 0) if app is None else (workers, gateways)
         self._authorize = authorize
-        self._sandbox = Path(sandbox) if sandbox else None
+        self._sandbox = sandbox
         self._hosted = hosted
         self._store = store
         self._extra_env = dict(env or {})
@@ -132,9 +135,9 @@ class Stack:
         own = copy.copy(self)
         own.workers, own.gateways = [*self.workers], [*self.gateways]
         own._processes, own._witnesses, own._cleanup = [*self._processes], {}, AsyncExitStack()
-        running_stacks.discard(self)
+        self._refusing.close()  # between its uses, other tests may patch what they like
         async with own._cleanup:
-            own._mark_running()
+            own._refuse_patches()
             own._cleanup.push_async_callback(own._stop_services, len(self._processes))
             self.model.reset()
             for process in [*([] if self.app is None else [self.temporal]), *self._processes]:
@@ -239,6 +242,7 @@ class Stack:
         return {process.name: process.log for process in self._processes}
 
     async def _start(self) -> None:
+        self._refuse_patches()
         enter = self._cleanup.enter_context
         self.directory = self._directory or Path(enter(tempfile.TemporaryDirectory()))
         self._shared_log = self.directory / "stack.log"
@@ -265,7 +269,6 @@ class Stack:
             if self.app is not None:
                 enter(services.app_environment(self._variables(), self.directory))
                 self._loaded_app = self._load_app()
-        self._mark_running()
         self._cleanup.push_async_callback(self._stop_services, 0)
         await _start_all(starting)
         workers, gateways = self._counts
@@ -274,9 +277,15 @@ class Stack:
             + [self._new_gateway() for _ in range(gateways)]
         )
 
-    def _mark_running(self) -> None:
-        running_stacks.add(self)
-        self._cleanup.callback(running_stacks.discard, self)
+    def _refuse_patches(self) -> None:
+        def misses_variable(name: str) -> bool:
+            # A stack sets these for itself, so the test's own values are for the test alone.
+            is_own = name in self.env or is_connection_setting(name)
+            return not is_own and any(each.running for each in (*self.workers, *self.gateways))
+
+        self._refusing = self._cleanup.enter_context(ExitStack())
+        if self.app is not None and not (self.in_process or self._local_patches):
+            self._refusing.enter_context(refusing_patches(self.app, misses_variable))
 
     async def _stop_services(self, first: int) -> None:
         """Workers and gateways first, since they need the relay as they stop."""
@@ -291,14 +300,11 @@ class Stack:
         return neutral_environment() | self.env | self._extra_env
 
     def _load_app(self) -> App:
-        if isinstance(self.app, str):
-            app = load_app(self.app, task_queue=self.task_queue, sandbox=self._sandbox)
-        else:
-            app = replace(as_app(self.app), task_queue=self.task_queue)
+        app = load_app(self.app) if isinstance(self.app, str) else as_app(self.app)
         authorize: Any = self._authorize or app.authorize
         if isinstance(authorize, str):
             authorize = load(authorize, example="app:authorize")
-        return replace(app, authorize=authorize)
+        return replace(app, task_queue=self.task_queue, authorize=authorize)
 
     def _new_relay(self, name: str) -> Server:
         store = self._store or f"sqlite:///{self.directory / 'relay.db'}"

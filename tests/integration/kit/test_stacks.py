@@ -150,10 +150,14 @@ async def test_a_shared_stack_is_whole_again_for_each_use(stepwire_temporal_serv
             assert (second.workers, second.gateway.pid) == ([stack.worker], gateway)
 
 
-async def test_stacks_are_shared_only_if_their_options_agree(start_stack):
+async def test_stacks_are_shared_only_if_their_options_and_variables_agree(
+    start_stack, monkeypatch
+):
     first, again = await start_stack(shared=True), await start_stack(shared=True)
     other, unshared = await start_stack(shared=True, hosted=True), await start_stack()
+    monkeypatch.setenv("BANK", "a test bank")
+    later = await start_stack(shared=True)
     assert first.relay is again.relay
-    assert first.relay not in (other.relay, unshared.relay)
+    assert first.relay not in (other.relay, unshared.relay, later.relay)
     with pytest.raises(ConfigurationError, match="drop shared=True"):
         await start_stack(shop.agent, shared=True)
