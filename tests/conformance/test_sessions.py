@@ -259,7 +259,7 @@ async def test_a_run_is_cancelled_and_only_then_its_session_deleted(stack, sessi
 
 
 @pytest.mark.stack(workers=0)
-async def test_a_bare_uuid_is_its_owners_and_any_other_name_is_for_authorize(sessions, driver):
+async def test_a_bare_uuid_is_its_owners_and_so_is_any_thread(sessions, driver):
     private, shared = await created(sessions), await created(sessions, "acme:support")
 
     for attempt in (
@@ -270,7 +270,13 @@ async def test_a_bare_uuid_is_its_owners_and_any_other_name_is_for_authorize(ses
     ):
         with pytest.raises(NotOwner):
             await attempt
-    assert await driver.read(private, ALICE) == await driver.read(shared, BOB) == []
+    assert await driver.read(private, ALICE) == await driver.read(shared, ALICE) == []
+    if isinstance(driver, ThreadDriver):
+        for attempt in (driver.read(shared, BOB), driver.delete(shared, BOB)):
+            with pytest.raises(NotOwner):
+                await attempt
+    else:
+        assert await driver.read(shared, BOB) == []
     assert [info.name for info in await sessions.list(ALICE)] == [shared, private]
     assert await sessions.list(BOB) == []
 

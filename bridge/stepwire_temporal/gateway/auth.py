@@ -38,9 +38,13 @@ def rights_in(session_name: str, caller: Caller) -> Caller:
     return caller if root == session_name else Caller(caller.id, ["read"])
 
 
-async def check_owner(records: Records, session_name: str, caller: Caller) -> None:
-    """A session named by a bare UUID is its owner's alone: `authorize` cannot tell whose it is."""
-    if _UUID.fullmatch(root := root_session(session_name)):
+async def check_owner(records: Records, session_name: str, caller: Caller, private: bool) -> None:
+    """Keep a private session to its owner.
+
+    One that is named by a bare UUID is always private, as `authorize` cannot tell whose it is.
+    """
+    root = root_session(session_name)
+    if private or _UUID.fullmatch(root):
         record = await records.get(root, THREAD_RECORD, "")
         if record and record.owner != caller.id:
             raise NotOwner(NO_ACCESS)

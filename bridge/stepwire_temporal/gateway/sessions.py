@@ -91,22 +91,31 @@ class Sessions:
         """What the app's runs take, beyond the messages, answers and cancels that all do."""
         return {"steer": self.app.controls, "stop": self.app.controls}
 
-    async def admit(self, name: str, caller: Caller, *rights: Right) -> Caller:
+    async def admit(
+        self, name: str, caller: Caller, *rights: Right, private: bool = False
+    ) -> Caller:
         """The caller as the session takes them, if they may read it and have `rights` there."""
         caller = rights_in(name, caller)
         require(caller, *rights)
         if self._check_owners:
-            await check_owner(self._pool.ledger.records, name, caller)
+            await check_owner(self._pool.ledger.records, name, caller, private)
         return caller
 
     @asynccontextmanager
-    async def open(self, name: str, caller: Caller) -> AsyncIterator["CallerSession"]:
-        """Hold a session, with all that any gateway has accepted for it so far."""
-        await self.admit(name, caller)
+    async def open(
+        self, name: str, caller: Caller, *, private: bool = False
+    ) -> AsyncIterator["CallerSession"]:
+        """Hold a session, with all that any gateway has accepted for it so far.
+
+        Args:
+            private: If it has an owner, refuse anyone else, whatever its name.
+        """
+        await self.admit(name, caller, private=private)
         async with self._pool.feed(name) as feed:
             await feed.refresh()
             # Someone may have created it meanwhile, and their messages must not pass for ownerless.
-            session = CallerSession(self, feed, await self.admit(name, caller))
+            caller = await self.admit(name, caller, private=private)
+            session = CallerSession(self, feed, caller)
             with feed.listening(session.notice):
                 yield session
 
@@ -201,7 +210,8 @@ class CallerSession:
         record = await self.feed.ledger.records.put_if_absent(
             self.name, THREAD_RECORD, "", value, owner=self.caller.id
         )
-        await self._sessions.admit(self.name, self.caller)  # another caller may have come first
+        # Another caller may have come first.
+        await self._sessions.admit(self.name, self.caller, private=True)
         return bool(record.value["nonce"] == value["nonce"])
 
     async def send(

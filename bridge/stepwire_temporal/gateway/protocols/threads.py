@@ -240,7 +240,7 @@ class ThreadProtocol:
     async def _open(
         self, request: Request, name: str, held: AsyncExitStack | None = None
     ) -> Thread:
-        opening = self.sessions.open(name, await self.authenticate(request, name))
+        opening = self.sessions.open(name, await self.authenticate(request, name), private=True)
         session = await (held or request.state.stepwire_exits).enter_async_context(opening)
         return Thread(session, self.sessions.app.state, self.assistant_id)
 
