@@ -133,4 +133,5 @@ async def wake_waiters(temporal: Client, feed: SavedFeed) -> None:
             if not waiter.is_due(feed):
                 await waiter._store(temporal, feed, record.key)
             elif await wake(temporal, record.key):
-                await records.delete(waiters, feed.name, record.key)
+                # It may have woken and registered again by now, with a later serial.
+                await records.delete(waiters, feed.name, record.key, owner=record.owner)

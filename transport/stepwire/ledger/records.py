@@ -126,9 +126,13 @@ class Records:
         )
         return await self._database.run(lambda db: list(db.scalars(query.distinct())))
 
-    async def delete(self, session: str, kind: str, key: str | None = None) -> bool:
-        """Delete one record, or all of a kind. Returns whether there was any."""
+    async def delete(
+        self, session: str, kind: str, key: str | None = None, *, owner: str | None = None
+    ) -> bool:
+        """Delete one record, or all of a kind, or only those of `owner`. False if none matched."""
         statement = delete(records).where(*_matching(session, kind, key))
+        if owner is not None:
+            statement = statement.where(records.c.owner == owner)
         return await self._database.run(lambda db: db.execute(statement).rowcount > 0)
 
     async def _read(self, query: Select[Any]) -> list[Record]:
