@@ -38,6 +38,10 @@ class ToolPolicy:
             object.__setattr__(self, "at_most_once", True)
         if self.retry is not None:
             check_retry("retry", self.retry)
+        if self.browser and self.approval:
+            raise ConfigurationError(
+                "a browser tool cannot take an approval: the client that runs it has to ask."
+            )
         if self.browser and (self.resources or self.background):
             raise ConfigurationError(
                 "a browser tool has no resources, and no background to run in."

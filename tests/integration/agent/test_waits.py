@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from stepwire import ConfigurationError, Refused
-from stepwire_temporal import Agent, Model, WaitFor, adapter_app, subagent, tool
+from stepwire.fold.parts import NOT_RUN
+from stepwire_temporal import Agent, Model, ToolPolicy, WaitFor, adapter_app, subagent, tool
 from stepwire_temporal.testing.model import ToolCall
 from tests.conformance.agents import example, tool_timeouts
 from tests.integration.agent import waiting_apps
@@ -71,6 +72,20 @@ async def test_an_answer_is_no_result_if_the_call_never_runs_again(stack, stock)
     assert (run.status, states(client)) == ("cancelled", ["output-error"] * 2)
     assert "red" not in [message.get("content") for message in stack.model.requests[-1].messages]
     await assert_all_agree(stack, client, await stock(stack, client.name))
+
+
+@pytest.mark.stack(f"{APPS}:plain")
+async def test_a_call_that_only_waited_is_not_said_to_have_run(stack):
+    client, _, _ = await ask(stack, ToolCall("wire"), ToolCall("choose"))
+
+    await client.wait(await client.send("Never mind"))
+
+    assert [call["errorText"] for call in calls(client)] == [NOT_RUN, NOT_RUN]
+
+
+def test_a_browser_tool_takes_no_approval():
+    with pytest.raises(ConfigurationError, match="cannot take an approval"):
+        ToolPolicy(approval=True, browser=True)
 
 
 @pytest.mark.stack(f"{APPS}:plain")

@@ -181,8 +181,15 @@ def _stream_lengths(run: WritableRun, attempts: list[Attempt]) -> dict[str, int]
     }
 
 
+def _only_waited(attempt: Attempt) -> bool:
+    """Whether a tool's step ended by asking for an approval or an answer, so that nothing ran."""
+    end = attempt.end
+    return bool(end and (end.approvals or end.finish_reason == "tool-calls"))
+
+
 def _close_calls(run: WritableRun, state: RunState, is_cut_short: bool = True) -> list[Output]:
-    begun = {attempts[0].start.call_id for attempts in run.record.steps.values()}
+    steps = run.record.steps.values()
+    begun = {attempts[0].start.call_id for attempts in steps if not _only_waited(attempts[-1])}
     if is_cut_short and not state.suspension:  # no step says when a delegated call begins
         begun |= {call_id for call_id, call in state.calls.items() if call.delegated}
     again = calls_to_run_again(run)
