@@ -117,7 +117,7 @@ async def test_the_token_and_the_server_decide_the_form(service, form, name):
 
     assert type(link) is FORMS[form]
     attachment = (await attached(link, name)).attachment
-    assert attachment.guarded is attachment.keeps_all is (form != "ably")
+    assert attachment.enforces_rules is attachment.keeps_all is (form != "ably")
 
 
 async def test_a_host_that_logs_at_info_gets_no_token_and_no_text(service, name, caplog):

@@ -122,7 +122,7 @@ def _serve(listener: socket.socket) -> None:
 
 
 def _preload() -> None:
-    from stepwire.channel.tls import tls_context
+    from stepwire.channel.link import tls_context
     from stepwire_temporal.models.loading import preload
 
     gc.disable()

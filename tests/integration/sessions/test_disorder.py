@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stepwire import Refused
-from stepwire.channel.link import Attachment
+from stepwire.channel.link import AttachResult
 from stepwire.sessions.agent.invocation import find_input
 from stepwire.sessions.feeds import feed as feeds
 from stepwire.sessions.feeds.feed import Feed
@@ -37,7 +37,7 @@ class Region:
 
     async def attach(self, channel, deliver):
         self._deliver = deliver
-        return Attachment(None, guarded=False)
+        return AttachResult(None, enforces_rules=False)
 
     async def history(self, channel, **_):
         for raw in reversed(self.stored):

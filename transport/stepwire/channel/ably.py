@@ -21,7 +21,7 @@ from ably import AblyException, AblyRealtime
 from ably.types.message import Message as AblyMessage
 from ably.types.tokendetails import TokenDetails
 
-from stepwire.channel.link import Attachment, BaseLink, Json, batch, server_error
+from stepwire.channel.link import AttachResult, BaseLink, Json, batch, server_error
 from stepwire.channel.tokens import Token, hosted_channel
 from stepwire.errors import ConfigurationError, Refused
 from stepwire.wire.message import Action, Message
@@ -47,9 +47,9 @@ class AblyLink(BaseLink):
 
     _paced_until = 0.0
 
-    async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
+    async def attach(self, channel: str, deliver: Callable[[Message], None]) -> AttachResult:
         reply = await self._attach(hosted_channel(channel), deliver)
-        return Attachment(reply.get("channelSerial"), False)
+        return AttachResult(reply.get("channelSerial"), False)
 
     async def detach(self, channel: str) -> None:
         await super().detach(hosted_channel(channel))

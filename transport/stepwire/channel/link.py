@@ -1,7 +1,9 @@
 """The seam between sessions and whatever carries their messages."""
 
 import asyncio
+import functools
 import logging
+import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from enum import IntEnum
@@ -47,11 +49,11 @@ class Op(IntEnum):
     ANNOTATION = 21
 
 
-class Attachment(NamedTuple):
+class AttachResult(NamedTuple):
     """Where live delivery begins, and what the server promises."""
 
     position: str | None
-    guarded: bool
+    enforces_rules: bool
     keeps_all: bool = False
     """Whether nothing ever expires, so that the channel begins where its session does."""
 
@@ -65,10 +67,10 @@ class Link(Protocol):
 
     lost: asyncio.Event
 
-    async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
+    async def attach(self, channel: str, deliver: Callable[[Message], None]) -> AttachResult:
         """Start live delivery, without gaps until the link is lost.
 
-        It is in serial order if the attachment is guarded, and else in each publisher's order.
+        It is in serial order if the server enforces our rules, and else in each publisher's order.
         """
 
     async def detach(self, channel: str) -> None:
@@ -225,3 +227,9 @@ def server_error(code: int | None, status: int | None, reason: str | None) -> St
     if status == 429 or status >= 500 or code // 10000 in (8, 9) or 40140 <= code < 40150:
         return ChannelUnavailable(f"The channel is unavailable: {reason}")
     return Refused(reason)
+
+
+@functools.cache
+def tls_context() -> ssl.SSLContext:
+    """One TLS context for a process. Loading the certificates blocks for tens of milliseconds."""
+    return httpx.create_ssl_context()

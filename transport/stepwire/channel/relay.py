@@ -15,14 +15,14 @@ from websockets.asyncio.client import connect
 from stepwire.channel.link import (
     IMITATION_PREFIX,
     SILENT_LOGGER,
-    Attachment,
+    AttachResult,
     BaseLink,
     Json,
     Op,
     batch,
     server_error,
+    tls_context,
 )
-from stepwire.channel.tls import tls_context
 from stepwire.channel.tokens import Token, TokenSource
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.wire.message import Message, json_text
@@ -60,11 +60,11 @@ class RelayLink(BaseLink):
         self._recent: dict[str, Json | None] = {}
         """The newest history of each channel, if that came with its attachment."""
 
-    async def attach(self, channel: str, deliver: Callable[[Message], None]) -> Attachment:
+    async def attach(self, channel: str, deliver: Callable[[Message], None]) -> AttachResult:
         reply = await self._attach(channel, deliver, params={"stepwireRecent": "1"})
         self._recent[channel] = reply.get("recent")
         params = reply["params"]
-        return Attachment(
+        return AttachResult(
             reply["channelSerial"], "stepwireRules" in params, "stepwireKeepsAll" in params
         )
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from stepwire.channel.tls import tls_context
+from stepwire.channel.link import tls_context
 from stepwire.channel.tokens import Token
 from stepwire.errors import GatewayError, LedgerUnavailable, Refused
 from stepwire.sessions.feeds.feed import backoff

@@ -152,7 +152,10 @@ class Feed:
                 held.append(message)
 
         attachment = await link.attach(self.name, deliver)
-        self.enforces_rules, self._channel_keeps_all = attachment.guarded, attachment.keeps_all
+        self.enforces_rules, self._channel_keeps_all = (
+            attachment.enforces_rules,
+            attachment.keeps_all,
+        )
         read_back_to = partial(self._read_tail, link, until=attachment.position)
         newest, settled = self._buffer.newest, self.conversation.settled_serial
         known = "" if self._lacks_ledger else min(settled, newest.serial or settled)
