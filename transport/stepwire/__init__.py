@@ -22,11 +22,10 @@ if TYPE_CHECKING:
     from stepwire.fold.conversation import Update
     from stepwire.fold.run import Run
     from stepwire.options import Duration, checked
-    from stepwire.sessions.agent.abort import AbortSignal
     from stepwire.sessions.agent.invocation import Invocation
     from stepwire.sessions.agent.run import AgentRun
     from stepwire.sessions.agent.session import AgentSession
-    from stepwire.sessions.agent.step import Outcome, Step, ToolCall
+    from stepwire.sessions.agent.step import AbortSignal, Outcome, Step, ToolCall
     from stepwire.sessions.agent.view import FencedState, SavedState, SessionView, StepPart, Turn
     from stepwire.sessions.client.session import ClientSession
     from stepwire.settings import Settings
@@ -41,11 +40,10 @@ else:
             "fold.conversation": ["Update"],
             "fold.run": ["Run"],
             "options": ["Duration", "checked"],
-            "sessions.agent.abort": ["AbortSignal"],
             "sessions.agent.invocation": ["Invocation"],
             "sessions.agent.run": ["AgentRun"],
             "sessions.agent.session": ["AgentSession"],
-            "sessions.agent.step": ["Outcome", "Step", "ToolCall"],
+            "sessions.agent.step": ["AbortSignal", "Outcome", "Step", "ToolCall"],
             "sessions.agent.view": ["FencedState", "SavedState", "SessionView", "StepPart", "Turn"],
             "sessions.client.session": ["ClientSession"],
             "settings": ["Settings"],

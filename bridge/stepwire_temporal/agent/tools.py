@@ -42,7 +42,7 @@ from temporalio.common import RetryPolicy
 from stepwire.errors import ConfigurationError, InvalidInput
 from stepwire.failures import report_failure
 from stepwire.options import checked
-from stepwire.sessions.agent.abort import AbortSignal
+from stepwire.sessions.agent.step import AbortSignal
 from stepwire.wire.message import json_text
 from stepwire_temporal.loop.adapter import ToolPolicy
 from stepwire_temporal.loop.resources import Resource

@@ -8,7 +8,7 @@ from hashlib import sha256
 from temporalio.worker import Replayer
 
 from stepwire_temporal import Agent, StepwirePlugin
-from stepwire_temporal.adapters.langgraph.workflow import GraphWorkflow
+from stepwire_temporal.adapters.langgraph.app import GraphWorkflow
 from stepwire_temporal.app import as_app, workflow_name
 from stepwire_temporal.runs.guard import RunGuardWorkflow
 from tests.unit.replay.histories import DIRECTORY, load

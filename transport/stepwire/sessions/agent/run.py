@@ -19,9 +19,8 @@ from stepwire.fold.run import Run, RunStatus
 from stepwire.fold.state import RunState, is_steer
 from stepwire.options import checked_call
 from stepwire.sessions.agent import closing
-from stepwire.sessions.agent.abort import AbortSignal
 from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
-from stepwire.sessions.agent.step import Step, ToolCall
+from stepwire.sessions.agent.step import AbortSignal, Step, ToolCall
 from stepwire.sessions.agent.view import SessionView
 from stepwire.sessions.feeds.files import resolve_value
 from stepwire.sessions.feeds.saved_feed import SavedFeed

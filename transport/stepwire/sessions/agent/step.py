@@ -1,9 +1,9 @@
-"""One attempt at one retryable unit of a run."""
+"""One attempt at one retryable unit of a run, and the signal that tells it to stop."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -16,7 +16,6 @@ from stepwire.fold.prompt import ChatMessage, chat_messages, prompt_drafts
 from stepwire.fold.run import Run
 from stepwire.fold.state import RunState, StepState
 from stepwire.fold.transcript import Draft
-from stepwire.sessions.agent.abort import AbortSignal
 from stepwire.sessions.agent.outbox import Outbox
 from stepwire.sessions.agent.writer import ChunkWriter
 from stepwire.sessions.feeds.files import load_prompt, resolve_value
@@ -30,6 +29,53 @@ E = TypeVar("E", bound=AgentEvent)
 
 _FAILED_END_SECONDS = 2.0
 """How long an attempt that has failed or was stopped tries to say so."""
+
+
+class AbortSignal:
+    """A signal to stop, which fires once. `aborted` may be read from any thread."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._fired = asyncio.Event()
+        self._callbacks: list[Callable[[], None]] = []
+
+    @property
+    def aborted(self) -> bool:
+        return self.reason is not None
+
+    def abort(self, reason: str = "cancelled") -> None:
+        if self.reason is None:
+            self.reason = reason
+            self._fired.set()
+            for callback in tuple(self._callbacks):
+                callback()
+
+    async def wait(self) -> None:
+        """Return once the signal has fired."""
+        await self._fired.wait()
+
+    @contextmanager
+    def calling(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Within the block, call `callback` when the signal fires, or at once if it has."""
+        self._callbacks.append(callback)
+        try:
+            if self.aborted:
+                callback()
+            yield
+        finally:
+            self._callbacks.remove(callback)
+
+    @asynccontextmanager
+    async def interrupting(self, grace: float = 0) -> AsyncIterator[None]:
+        """Cancel the block `grace` seconds after the signal fires, and carry on below it."""
+        deadline, clock = asyncio.timeout(None), asyncio.get_running_loop().time
+        try:
+            async with deadline:
+                with self.calling(lambda: deadline.reschedule(clock() + grace)):
+                    yield
+        except TimeoutError:
+            if not deadline.expired():
+                raise
 
 
 @dataclass(frozen=True)
