@@ -19,8 +19,8 @@ if TYPE_CHECKING:
         ToolRequest,
         WaitFor,
     )
-    from stepwire_temporal.loop.controls import Controls
     from stepwire_temporal.loop.payloads import Findings
+    from stepwire_temporal.loop.requests import Controls
     from stepwire_temporal.loop.resident import Resident
     from stepwire_temporal.loop.resources import Lease, Resource
     from stepwire_temporal.models import Model, ModelRequest
@@ -43,7 +43,7 @@ else:
             "gateway.app": ["Gateway"],
             "loop.activities": ["adapter_app"],
             "loop.adapter": ["AgentAdapter", "Budget", "ToolPolicy", "ToolRequest", "WaitFor"],
-            "loop.controls": ["Controls"],
+            "loop.requests": ["Controls"],
             "loop.payloads": ["Findings"],
             "loop.resident": ["Resident"],
             "loop.resources": ["Lease", "Resource"],

@@ -7,7 +7,7 @@ import pytest
 
 import stepwire_temporal
 from stepwire_temporal import Controls
-from stepwire_temporal.loop.findings import REQUEST
+from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.testing.model import Cut, EndEarly, Gate, Hang, ToolCall
 from tests.conformance.agents import example
 from tests.support import attempts, calls, history_events, states, texts
@@ -128,7 +128,7 @@ async def test_a_steer_is_read_once_before_the_run_ends(stack, client):
 
 async def test_a_stop_with_findings_sums_up_without_tools(stack, client):
     script = stack.model.on("Look around", OSLO, Hang())
-    summary = stack.model.on(f"{REQUEST}Enough.", "Oslo is clear.")
+    summary = stack.model.on(f"{FINDINGS_REQUEST}Enough.", "Oslo is clear.")
     await client.send("Look around")
     await script.wait_for_request(2)
 

@@ -16,7 +16,7 @@ from stepwire_temporal.agent.tools import Tool, ToolContext, read_arguments, sch
 from stepwire_temporal.loop import requests
 from stepwire_temporal.loop.adapter import LoopAgent, ToolPolicy
 from stepwire_temporal.loop.children.status import cards
-from stepwire_temporal.loop.inputs import MAX_TEXT_LENGTH
+from stepwire_temporal.loop.requests import MAX_TEXT_LENGTH
 from stepwire_temporal.runs.activity import current_run, open_session
 
 _START_SECONDS = 30

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from stepwire_temporal.demo import STARTERS
-from stepwire_temporal.loop.findings import REQUEST
+from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.testing.model import (
     Cut,
     ModelRequest,
@@ -87,7 +87,7 @@ def demo_model() -> ScriptedModel:
     }
 
     def reply(request: ModelRequest) -> list[Move]:
-        if request.prompt.startswith(REQUEST):
+        if request.prompt.startswith(FINDINGS_REQUEST):
             return _with_usage(request, [Text(_FINDINGS, _PACE)])
         for keywords, topic in topics.items():
             if re.search(rf"\b({keywords})\b", request.prompt, re.IGNORECASE):

@@ -39,7 +39,7 @@ from stepwire_temporal.gateway.auth import THREAD_RECORD, NotFound, check_owner,
 from stepwire_temporal.gateway.backend import Backend
 from stepwire_temporal.gateway.events import MAX_TRANSIENTS, Followed, Follower, InvocationHandle
 from stepwire_temporal.loop import requests
-from stepwire_temporal.loop.inputs import checked_text, posted
+from stepwire_temporal.loop.requests import checked_text, posted
 from stepwire_temporal.runs.apps import find_workflow
 
 Overlap = Literal["reject", "interrupt"]

@@ -1,9 +1,12 @@
-"""Steers and stops, as Temporal Updates. Every way of asking for one ends up here."""
+"""Steers and stops, as Temporal Updates, and `Controls`, which asks for them from Python."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 from uuid import uuid4
 
+from temporalio import activity
 from temporalio.client import (
     Client,
     WithStartWorkflowOperation,
@@ -18,20 +21,29 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from stepwire.errors import InvalidInput, LedgerUnavailable, Refused, ShownError
 from stepwire.fold.run import Run
+from stepwire.options import Name, checked, checked_call
 from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
 from stepwire.sessions.agent.run import AgentRun
+from stepwire.sessions.feeds.feed import Feed
+from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
 from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.settings import Settings
 from stepwire.wire.events import UserPart
+from stepwire.wire.identity import check_session_name
+from stepwire.wire.message import well_formed
 from stepwire_temporal.app import App
-from stepwire_temporal.loop import payloads
-from stepwire_temporal.loop.inputs import checked_text, post_once, posted
+from stepwire_temporal.loop import payloads, requests
 from stepwire_temporal.loop.payloads import Findings, StopRequest
 from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
+from stepwire_temporal.runs.client import connect, with_plugin
 from stepwire_temporal.runs.failures import describe
 from stepwire_temporal.runs.naming import AppIdentity
 from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
 from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.recovery import settle_calls
+
+MAX_TEXT_LENGTH = 12_000
+"""In characters. At four bytes each, it still fits one publish."""
 
 STOP_RECORD = "stop"
 MAX_REASON_LENGTH = 1000
@@ -39,6 +51,47 @@ _MAX_ID_LENGTH = 200
 _ANSWER_SECONDS = 10.0
 _LEDGER_SECONDS = 2.0
 _OVER = "The run is over."
+
+
+def checked_text(text: object, what: str, limit: int = MAX_TEXT_LENGTH) -> str:
+    if not (isinstance(text, str) and text.strip()):
+        raise InvalidInput(f"{what} must be text, and cannot be empty.")
+    if len(text) > limit:
+        raise InvalidInput(f"{what} is at most {limit:,} characters, not {len(text):,}.")
+    return well_formed(text.strip())
+
+
+def posted(feed: Feed, message_id: str) -> UserPart | None:
+    if message_id not in feed.conversation.state.message_ids:
+        return None
+    for event, verdict in reversed(feed.conversation.received.values()):
+        if isinstance(event, UserPart) and (event.message_id, verdict.kind) == (
+            message_id,
+            "count",
+        ):
+            return event
+    return None
+
+
+async def post_once(feed: Feed, message_id: str, text: str, **placement: Any) -> UserPart:
+    """The message with this id, which is published now unless the session has it."""
+    if earlier := posted(feed, message_id):
+        return earlier
+    # Under the same event id, a repeat would join the message as a second part.
+    message = UserPart(
+        event_id=str(uuid4()),
+        message_id=message_id,
+        ui_id=message_id,
+        part={"type": "text", "text": text},
+        **placement,
+    )
+    try:
+        await feed.publish(message)
+    except Refused:
+        if earlier := posted(feed, message_id):
+            return earlier
+        raise
+    return message
 
 
 class Unanswered(ShownError):
@@ -254,3 +307,70 @@ async def _acknowledged(update: Awaitable[object]) -> None:
         if error.status != RPCStatusCode.NOT_FOUND:
             raise
         raise _MovedOn(_OVER) from None
+
+
+class SessionAccess:
+    """A session's name, and the means to act on it from the server's side."""
+
+    def __init__(
+        self,
+        session_name: str,
+        *,
+        temporal: Client | None = None,
+        settings: Settings | None = None,
+        task_queue: Name | None = None,
+    ) -> None:
+        self.name = check_session_name(session_name, allow_reserved=True)
+        self._temporal = temporal and with_plugin(temporal, settings)
+        self._settings = settings
+        own_queue = activity.info().task_queue if activity.in_activity() else DEFAULT_TASK_QUEUE
+        self._task_queue = task_queue or own_queue
+
+    async def _client(self) -> Client:
+        if self._temporal is None:
+            is_inside = activity.in_activity()
+            self._temporal = activity.client() if is_inside else await connect(self._settings)
+        return self._temporal
+
+    @asynccontextmanager
+    async def _pool(self) -> AsyncIterator[FeedPool]:
+        async with AsyncExitStack() as cleanup:
+            if self._settings or not (pool := ambient_pool.get()):
+                pool = FeedPool(self._settings)
+                cleanup.push_async_callback(pool.close)
+            yield pool
+
+
+@checked
+class Controls(SessionAccess):
+    """Acts on a session's run in progress, with the server's own credentials.
+
+    Args:
+        temporal: The default is the worker's client, or else as Temporal's configuration says.
+        settings: The default is the worker's connection, or else the environment.
+        task_queue: The agent's. It is only needed once Temporal has forgotten a suspended run.
+    """
+
+    @checked_call
+    async def steer(
+        self, text: str, *, run_id: str | None = None, message_id: str | None = None
+    ) -> None:
+        """Give the run new context. Raises `Refused` if it is stopping, concluding or over.
+
+        Calls with the same `message_id` make one steer.
+        """
+        temporal = await self._client()
+        async with self._pool() as pool, pool.feed(self.name) as feed:
+            await feed.refresh()
+            await requests.steer(temporal, feed, text, run_id=run_id, message_id=message_id)
+
+    @checked_call
+    async def stop(self, reason: str, *, run_id: str | None = None) -> Findings | None:
+        """Stop the run, and wait for what it had established. None if a cancel cut that short."""
+        temporal = await self._client()
+        async with self._pool() as pool, pool.feed(self.name) as feed:
+            await feed.refresh()
+            run, workflow_id = await requests.stop(
+                temporal, feed, reason, run_id=run_id, task_queue=self._task_queue
+            )
+            return await requests.findings_of(temporal, feed, run.id, workflow_id)

@@ -27,9 +27,13 @@ from stepwire.settings import Settings
 from stepwire.wire.events import UserPart
 from stepwire.wire.identity import check_session_name
 from stepwire_temporal.loop import payloads
-from stepwire_temporal.loop.controls import Reach
-from stepwire_temporal.loop.inputs import checked_text, post_once
-from stepwire_temporal.loop.requests import confirm_steer, target_run
+from stepwire_temporal.loop.requests import (
+    SessionAccess,
+    checked_text,
+    confirm_steer,
+    post_once,
+    target_run,
+)
 from stepwire_temporal.runs.activity import is_over, long_wait_options, open_session, worker_pool
 from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
 from stepwire_temporal.runs.naming import AppIdentity
@@ -278,7 +282,7 @@ async def _start_run(starter: WorkflowStarter, feed: SavedFeed, message: UserPar
 
 
 @checked
-class Resident(Reach):
+class Resident(SessionAccess):
     """The agent of a task queue, living in one session. The first news starts it.
 
     Args:

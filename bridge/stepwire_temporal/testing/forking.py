@@ -123,7 +123,7 @@ def _serve(listener: socket.socket) -> None:
 
 def _preload() -> None:
     from stepwire.channel.link import tls_context
-    from stepwire_temporal.models.loading import preload
+    from stepwire_temporal.models.litellm import preload
 
     gc.disable()
     preload()

@@ -74,7 +74,7 @@ def test_the_library_does_not_read_it(tmp_path):
     (tmp_path / ".env").write_text("STEPWIRE_LEDGER=sqlite:///from-the-file.db\n")
     program = """
 from stepwire import Settings
-from stepwire_temporal.models.loading import preload
+from stepwire_temporal.models.litellm import preload
 preload()
 print(Settings().ledger)
 """

@@ -1,7 +1,7 @@
 import pytest
 from playwright.async_api import expect
 
-from stepwire_temporal.loop.findings import REQUEST
+from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -11,7 +11,7 @@ async def test_watching_a_child_and_stopping_with_findings(tab, model):
     digging, closing = Gate(), Gate()
     model.on("Investigate", ToolCall("ask_helper", {"task": "Read the logs"}))
     model.on("Read the logs", ["Reading ", digging, "<b>fast</b>", Hang()])
-    model.on(REQUEST + "It is <i>fixed</i>", "The disk.", ["It was the disk.", closing])
+    model.on(FINDINGS_REQUEST + "It is <i>fixed</i>", "The disk.", ["It was the disk.", closing])
     await tab.say("Investigate")
     card = tab.tool("ask_helper")
     await expect(card.locator(".child-progress")).to_contain_text("1 step · model")

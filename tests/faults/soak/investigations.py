@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 
 from stepwire_temporal import Resident
-from stepwire_temporal.loop.findings import REQUEST
+from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.testing.model import Finish, Gate, Hang, ToolCall
 from tests.support import calls, texts
 
@@ -52,7 +52,7 @@ async def steered(player):
 
 async def stopped_with_findings(player):
     turn = await player.ask_silently(lambda _: Hang(), endings=["cancelled"])
-    player.stack.model.on(REQUEST + turn.prompt, "Findings.")
+    player.stack.model.on(FINDINGS_REQUEST + turn.prompt, "Findings.")
     turn.replies[0] = ["Findings."]
     await player.tab.until(lambda: _run(player, turn))
     await player.dawdle()

@@ -1,7 +1,7 @@
 import httpx
 
 from stepwire_temporal import Controls
-from stepwire_temporal.loop.findings import REQUEST
+from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.testing.model import ToolCall
 from tests.faults.guarantees.support import polled
 
@@ -15,7 +15,7 @@ def hold(gate):
 
 def on_stop(stack, reason, *replies):
     """Script the closing step of the runs that are stopped for `reason`."""
-    return stack.model.on(REQUEST + reason, *replies)
+    return stack.model.on(FINDINGS_REQUEST + reason, *replies)
 
 
 def report(child, text):

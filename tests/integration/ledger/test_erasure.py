@@ -14,7 +14,7 @@ from stepwire import AgentSession, Invocation, LedgerUnavailable, Refused
 from stepwire.ledger import Ledger, database, schema
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.wire.references import File
-from stepwire_temporal.loop.inputs import post_once
+from stepwire_temporal.loop.requests import post_once
 from tests.apps.journal import eventually
 from tests.integration.ledger.support import closing_ledger, expire, write_turns
 from tests.integration.ledger.test_contract import FORMATS, entries

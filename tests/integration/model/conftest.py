@@ -1,6 +1,6 @@
 import pytest
 
-from stepwire_temporal.models.loading import preload
+from stepwire_temporal.models.litellm import preload
 from stepwire_temporal.testing.model import ScriptedModel
 
 

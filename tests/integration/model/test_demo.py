@@ -8,7 +8,7 @@ from stepwire_temporal import ToolContext
 from stepwire_temporal.demo import STARTERS
 from stepwire_temporal.demo import agent as demo
 from stepwire_temporal.demo.model import demo_model
-from stepwire_temporal.loop.findings import REQUEST
+from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.models.errors import ModelError
 from tests.integration.model.support import of, stream_reply, text_of
 
@@ -90,4 +90,4 @@ async def test_the_story_is_long(say):
 
 
 async def test_a_stop_gets_findings_and_not_the_story(say):
-    assert "sum up" in text_of(await say(f"{REQUEST}Enough."))
+    assert "sum up" in text_of(await say(f"{FINDINGS_REQUEST}Enough."))

@@ -24,8 +24,8 @@ from stepwire_temporal.loop.children.status import (
     supervisor_id,
     unreported,
 )
-from stepwire_temporal.loop.inputs import MAX_TEXT_LENGTH, post_once
 from stepwire_temporal.loop.payloads import Admission
+from stepwire_temporal.loop.requests import MAX_TEXT_LENGTH, post_once
 from stepwire_temporal.runs.activity import current_run, open_session
 from stepwire_temporal.runs.recovery import ending_of, wait_recovering
 

@@ -18,8 +18,8 @@ from stepwire.wire.message import json_text
 from stepwire.wire.references import file_for
 from stepwire_temporal.loop import payloads, requests
 from stepwire_temporal.loop.children.status import cards, progress_of, show
-from stepwire_temporal.loop.inputs import post_once
 from stepwire_temporal.loop.payloads import AgentInput
+from stepwire_temporal.loop.requests import post_once
 from stepwire_temporal.runs.activity import is_over, long_wait_options, open_session
 from stepwire_temporal.runs.recovery import cancel_run, ending_of, recover_run, wait_recovering
 from stepwire_temporal.runs.waiting import Waiter, check_when_woken
