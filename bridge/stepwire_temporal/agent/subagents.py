@@ -15,7 +15,7 @@ from stepwire.wire.identity import child_run_id
 from stepwire_temporal.agent.tools import Tool, ToolContext, read_arguments, schema_of, tool
 from stepwire_temporal.loop import requests
 from stepwire_temporal.loop.adapter import LoopAgent, ToolPolicy
-from stepwire_temporal.loop.children.status import cards
+from stepwire_temporal.loop.children import children_of
 from stepwire_temporal.loop.requests import MAX_TEXT_LENGTH
 from stepwire_temporal.runs.activity import current_run, open_session
 
@@ -85,7 +85,7 @@ async def stop_child(child: str, reason: str) -> str:
 @asynccontextmanager
 async def _child_feed(name: str) -> AsyncIterator[SavedFeed]:
     async with current_run() as run:
-        sessions = {card.name: card.session for card in cards(run.record).values()}
+        sessions = {each.name: each.session for each in children_of(run.record).values()}
     if (session := sessions.get(name.strip())) is None:
         problem = f"There is no child {name!r}. This run has: {', '.join(sessions) or 'none'}."
         raise ApplicationError(problem, non_retryable=True)

@@ -17,11 +17,9 @@ from stepwire.sessions.agent.closing import calls_to_run_again
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.step import Outcome, ToolCall
 from stepwire_temporal.app import App
-from stepwire_temporal.loop import payloads, resident
+from stepwire_temporal.loop import children, payloads, resident
 from stepwire_temporal.loop.adapter import AgentAdapter, LoopAgent, LoopOptions, ToolPolicy
-from stepwire_temporal.loop.children import parent, supervisor
-from stepwire_temporal.loop.children.parent import collect, wait_on_children
-from stepwire_temporal.loop.children.status import unreported
+from stepwire_temporal.loop.children import collect, unreported, wait_on_children
 from stepwire_temporal.loop.payloads import (
     Delegate,
     Inference,
@@ -118,19 +116,19 @@ _MODEL_LABEL = "model"
 
 _WORKFLOWS: list[type] = [
     ResourceWorkflow,
-    supervisor.ChildSupervisorWorkflow,
+    children.ChildSupervisorWorkflow,
     resident.ResidentWorkflow,
     resident.AlarmWorkflow,
 ]
 _SHARED_ACTIVITIES: list[Callable[..., Any]] = [
     publish_stop,
     write_fallback_findings,
-    parent.reserve_children,
-    parent.await_child,
-    parent.await_any_child,
-    parent.publish_call,
-    supervisor.send_task,
-    supervisor.supervise_child,
+    children.reserve_children,
+    children.await_child,
+    children.await_any_child,
+    children.publish_call,
+    children.send_task,
+    children.supervise_child,
     resident.deliver,
     resident.forget,
     resident.forward_schedule,
@@ -251,7 +249,7 @@ async def _infer(
     is_retry = step_id_for(run.invocation_id) in run.record.steps
     tokens, has_waiting_call = None, False
     if has_children:
-        await parent.collect(run)
+        await children.collect(run)
     if asked.check_calls and not is_retry and (unsettled := _unsettled_calls(run)):
         outcome, has_waiting_call = unsettled, unsettled.kind == "needs_input"
     elif asked.only_for_news and not (is_retry or run.record.transcript.pending_steers):

@@ -19,8 +19,7 @@ from temporalio.exceptions import (
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.step import ToolCall
 from stepwire_temporal.loop import payloads
-from stepwire_temporal.loop.children.status import supervisor_id
-from stepwire_temporal.loop.children.supervisor import ChildSupervisorWorkflow, Delegation
+from stepwire_temporal.loop.children import ChildSupervisorWorkflow, Delegation, supervisor_id
 from stepwire_temporal.loop.payloads import (
     Admission,
     AgentInput,

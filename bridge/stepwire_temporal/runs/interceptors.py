@@ -154,7 +154,7 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
             input.headers = {**input.headers, HEADER: origin.to_payload()}
         handle = start(input)
         if run and input.activity_id:
-            run._seal_on_failure(handle, input.activity, slot or input.activity_id)
+            run._fail_step_on_error(handle, input.activity, slot or input.activity_id)
         return handle
 
 

@@ -26,7 +26,6 @@ from stepwire_temporal.runs.failures import (
     run_cancelled,
     workflow_will_retry,
 )
-from stepwire_temporal.runs.guard import RunGuardWorkflow
 from stepwire_temporal.runs.payloads import OpenRunResult, Overlap, attempt_rank
 from stepwire_temporal.runs.waiting import WAKE, check_when_woken
 
@@ -247,7 +246,7 @@ class WorkflowRun:
     def _step_id(self, activity_id: str) -> str:
         return RunHeader(generation=current_generation()).step_id(self.invocation_id, activity_id)
 
-    def _seal_on_failure(self, handle: asyncio.Future[Any], name: str, activity_id: str) -> None:
+    def _fail_step_on_error(self, handle: asyncio.Future[Any], name: str, activity_id: str) -> None:
         """Once the workflow has been told of a failure, no late result may contradict it."""
 
         def on_done(_: object) -> None:
@@ -261,3 +260,18 @@ class WorkflowRun:
 
         if name not in self._keyed_activities and activity_id not in self._tool_activities:
             handle.add_done_callback(on_done)
+
+
+@workflow.defn(name="stepwire.guard", sandboxed=False)  # passed through, so a sandbox only costs
+class RunGuardWorkflow:
+    """A child of each run's workflow, which recovers the run once that workflow has closed.
+
+    Terminate and timeout run no workflow code, but they do send a child its cancel.
+    """
+
+    @workflow.run
+    async def run(self, guarded: payloads.GuardInput) -> None:
+        with suppress(asyncio.CancelledError):
+            await workflow.wait_condition(lambda: False)
+        while seconds := await run_locally(payloads.RECOVER, guarded, float):
+            await workflow.sleep(seconds)

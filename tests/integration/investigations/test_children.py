@@ -8,7 +8,7 @@ from stepwire import GatewayError
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Answer
 from stepwire.wire.identity import child_run_id
-from stepwire_temporal.loop.children.status import supervisor_id
+from stepwire_temporal.loop.children import supervisor_id
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall, Usage
 from tests.integration.investigations.support import (
     APP,

@@ -11,7 +11,7 @@ from temporalio import workflow
 from stepwire import AgentSession, Invocation
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal.gateway.watcher import Watcher
-from stepwire_temporal.loop.children.status import supervisor_id
+from stepwire_temporal.loop.children import supervisor_id
 from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.runs.waiting import check_when_woken, waiters_of
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall

@@ -13,7 +13,7 @@ import pytest
 from temporalio.client import ScheduleSpec, WorkflowExecutionStatus
 
 from stepwire_temporal import Resident
-from stepwire_temporal.loop.children.status import supervisor_id
+from stepwire_temporal.loop.children import supervisor_id
 from stepwire_temporal.testing.model import Hang, HttpError, ToolCall
 from tests.integration.investigations.support import (
     APP,

@@ -1,0 +1,436 @@
+"""Children: sub-agents and background tools, each in a workflow and a session of its own.
+
+A child's status is a part in its parent's log, so it outlasts continue-as-new and suspension. The
+parent's activities start children and read their outcomes, and a supervisor follows each one.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import dropwhile
+from typing import Literal
+
+import orjson
+from temporalio import activity, workflow
+from temporalio.exceptions import ApplicationError, ChildWorkflowError
+
+from stepwire.errors import Refused, RunClosed
+from stepwire.fold.conversation import Update
+from stepwire.fold.run import Run
+from stepwire.fold.transcript import Draft
+from stepwire.sessions.agent.run import AgentRun, asker_of
+from stepwire.sessions.agent.step import ToolCall
+from stepwire.sessions.feeds.files import load_prompt, resolve_value
+from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.wire.events import Output
+from stepwire.wire.identity import child_run_id, child_session
+from stepwire.wire.message import json_text
+from stepwire.wire.references import file_for
+from stepwire_temporal.loop import payloads, requests
+from stepwire_temporal.loop.payloads import Admission, AgentInput
+from stepwire_temporal.loop.requests import MAX_TEXT_LENGTH, post_once
+from stepwire_temporal.runs.activity import current_run, is_over, long_wait_options, open_session
+from stepwire_temporal.runs.recovery import cancel_run, ending_of, recover_run, wait_recovering
+from stepwire_temporal.runs.waiting import Waiter, check_when_woken
+from stepwire_temporal.runs.workflow import run_locally
+
+_CHILD_PART = "data-child"
+
+Status = Literal["running", "complete", "stopped", "cancelled", "error"]
+
+_STARTED = (
+    "It is running in the background. Its result will arrive as a message. Carry on with other "
+    "work, or end your reply to wait for it."
+)
+
+SEND_TASK = "stepwire.child.brief"
+SUPERVISE_CHILD = "stepwire.child.attend"
+
+_PROGRESS_INTERVAL = 0.2
+
+
+@dataclass(frozen=True)
+class ChildStatus:
+    """A `data-child` part. It stands in the message of its call, and has that call's id."""
+
+    name: str
+    """What the parent's model calls the child."""
+    session: str
+    background: bool
+    status: Status = "running"
+    steps: int = 0
+    latest: str = ""
+    """The label of the child's newest step or, if it failed, why."""
+
+    @property
+    def report_id(self) -> str:
+        return f"{child_run_id(self.session)}-report"
+
+
+def children_of(run: Run) -> dict[str, ChildStatus]:
+    """Each child, by the id of the call that started it."""
+    return _children_in(run.transcript.drafts.values())
+
+
+def _children_in(drafts: Iterable[Draft]) -> dict[str, ChildStatus]:
+    return {
+        slot.part["id"]: ChildStatus(**slot.part["data"])
+        for draft in drafts
+        if draft.role == "assistant"
+        for slot in draft.slots
+        if slot.part["type"] == _CHILD_PART
+    }
+
+
+def unreported(run: AgentRun) -> dict[str, ChildStatus]:
+    """The children whose outcome the parent's model has not been given."""
+    calls = run.open_state.calls if run.open_state else {}
+    shown = {draft.id for draft in run.record.drafts}  # not their keys, which a fork changes
+    return {
+        call_id: child
+        for call_id, child in children_of(run.record).items()
+        if child.report_id not in shown
+        and call_id in calls
+        and (child.background or not calls[call_id].result_by)
+    }
+
+
+def _left_unreported(run: AgentRun) -> list[ChildStatus]:
+    """Background children of earlier runs that ended too soon to give the model their outcomes."""
+    path = run.feed.conversation.tree.path(through=run.record)
+    left: list[ChildStatus] = []
+    shown: list[str] = []
+    for record, drafts in dropwhile(lambda each: each.node is not run.record, reversed(path)):
+        if not isinstance(record, Run):
+            continue
+        if record.status == "complete" and len(drafts) == len(record.drafts):
+            break  # it read every report, and no regeneration has cut one away
+        shown += (draft.id for draft in drafts)
+        if record.end:
+            left[:0] = (
+                child
+                for child in _children_in(drafts).values()
+                if child.background and not any(key.startswith(child.report_id) for key in shown)
+            )
+    return left
+
+
+def _progress_of(child: ChildStatus, feed: SavedFeed) -> ChildStatus:
+    """A child's status, brought up to date from the child's own session."""
+    if (run := feed.conversation.runs_by_id.get(child_run_id(feed.name))) is None:
+        return child
+    steps = list(run.work_steps.values())
+    label = steps[-1][0].start.label if steps else None
+    child = replace(child, steps=len(steps), latest=run.error or label or "")
+    if run.end is None:
+        return child
+    return replace(child, status="stopped" if run.stopping else run.end.reason)
+
+
+async def _show(run: AgentRun, call_id: str, child: ChildStatus) -> None:
+    """Publish a child's status, outside any step: a child outlives the step that started it."""
+    output = run.event(
+        Output,
+        message_id=run.record.transcript.calls[call_id].draft.key,
+        codec={"kind": _CHILD_PART, "id": call_id},
+        data=asdict(child),
+    )
+    await run.feed.publish(output)
+
+
+async def _outcome_of(child: ChildStatus) -> str:
+    """What came of a child that has ended, or whose parent has, for the parent's model."""
+    if child.status == "error":
+        return f"It failed: {child.latest}"
+    async with open_session(child.session) as feed:
+        run = feed.conversation.runs_by_id.get(child_run_id(child.session))
+        if run and run.end and run.stopping:
+            return f"It was stopped. {run.stop_reason}\n\n{run.findings or ''}".strip()
+        if run and run.error:
+            return f"It failed: {run.error}"
+        if run is None or run.status != "complete":
+            return "It was cancelled."
+        messages = await load_prompt(feed, run.drafts)
+    said = [message["content"] for message in messages if message["role"] != "user"]
+    return (said[-1] if said else None) or "It gave no answer."
+
+
+def supervisor_id(session_name: str) -> str:
+    return f"{child_run_id(session_name)}-tether"
+
+
+@activity.defn(name=payloads.RESERVE_CHILDREN)
+async def reserve_children(admission: Admission) -> dict[str, str]:
+    """Show a child for each call, up to the limit. Returns their sessions, by call id."""
+    async with current_run() as run:
+        run.check()
+        await run.refresh()  # an earlier attempt may have been at work
+        known = children_of(run.record)
+        for call in admission.calls:
+            running = sum(child.status == "running" for child in known.values())
+            if call.id not in known and running < admission.max_children:
+                known[call.id] = child = ChildStatus(
+                    f"{call.name}-{len(known) + 1}",
+                    child_session(run.session_name, run.record.openings[0].run_id, call.id),
+                    background=call.name in admission.background,
+                )
+                await _show(run, call.id, child)
+        return {call.id: known[call.id].session for call in admission.calls if call.id in known}
+
+
+@activity.defn(name=payloads.AWAIT_CHILD)
+async def await_child(call: ToolCall) -> None:
+    """The step of a call that starts a child. It is always safe to repeat."""
+    async with current_run() as run, run.step(label=call.name, call_id=call.id) as step:
+        await run.refresh()
+        if (child := children_of(run.record).get(call.id)) is None:
+            problem = "Too many children are running. Wait for one to finish, or stop one."
+            raise ApplicationError(problem, non_retryable=True)
+        output: object = {"child": child.name, "status": _STARTED}
+        if not child.background:
+            await wait_on_children(
+                run, lambda: children_of(run.record)[call.id].status != "running"
+            )
+            run.check()  # after an abort, the child's words so far are no result
+            child = children_of(run.record)[call.id]
+            output = await _outcome_of(child)
+            if child.status == "error":
+                raise ApplicationError(output, non_retryable=True)
+        step.write({"type": "tool-output-available", "toolCallId": call.id, "output": output})
+
+
+@activity.defn(name=payloads.AWAIT_ANY_CHILD)
+async def await_any_child() -> None:
+    """The model has nothing to do until a child ends or somebody steers."""
+    async with current_run() as run:
+
+        def has_news() -> bool:
+            statuses = {child.status for child in unreported(run).values()}
+            return statuses != {"running"} or bool(run.record.transcript.pending_steers)
+
+        await wait_on_children(run, has_news)
+        run.check()
+
+
+@activity.defn(name=payloads.PUBLISH_CALL)
+async def publish_call(name: str) -> ToolCall:
+    """In a background tool's child: make the call that a model would have made."""
+    call = ToolCall("call", name)
+    async with current_run() as run, run.step(label="start") as step:
+        arguments = await run.resolve(orjson.loads(step.messages[0]["content"]))
+        await step.send(
+            {
+                "type": "tool-input-available",
+                "toolCallId": call.id,
+                "toolName": name,
+                "input": arguments,
+            }
+        )
+    return call
+
+
+async def collect(run: AgentRun) -> None:
+    """Hand over each ended child's outcome as a steer, which the prompt takes in exactly once."""
+    await _catch_up_after_suspension(run)
+    for child in _left_unreported(run):  # each branch that follows needs a report of its own
+        await _report(run, child, f"{child.report_id}-{run.record.openings[0].run_id}")
+    for child in unreported(run).values():
+        if child.status != "running":
+            await _report(run, child, child.report_id)
+
+
+async def _report(run: AgentRun, child: ChildStatus, message_id: str) -> None:
+    text = await _outcome_of(child)
+    if (excess := len(text) - MAX_TEXT_LENGTH) > 0:
+        text = f"{text[:MAX_TEXT_LENGTH]}\n[Cut: {excess:,} more characters.]"
+    text = f"[Report from {child.name}, not from the user]\n{text}"
+    await post_once(run.feed, message_id, text, run_id=run.id)
+
+
+async def wait_on_children(run: AgentRun, condition: Callable[[], bool]) -> None:
+    """Wait for `condition` or an abort. Meanwhile, fail any child whose supervisor is gone."""
+
+    async def recover() -> None:
+        await _catch_up_after_suspension(run)
+        await asyncio.gather(*(_fail_if_lost(run, *each) for each in _running(run).items()))
+
+    async with run.abort_signal.interrupting():
+        await wait_recovering(run.feed, condition, recover)
+
+
+def _running(run: AgentRun) -> dict[str, ChildStatus]:
+    return {
+        key: child for key, child in children_of(run.record).items() if child.status == "running"
+    }
+
+
+async def _catch_up_after_suspension(run: AgentRun) -> None:
+    """Show which children ended while their supervisors slept, without waiting for them to wake."""
+    if len(run.record.openings) > 1:
+        for call_id, child in _running(run).items():
+            async with open_session(child.session) as feed:
+                current = _progress_of(child, feed)
+            if current.status != "running":
+                with suppress(Refused):
+                    await _show(run, call_id, current)
+
+
+async def _fail_if_lost(run: AgentRun, call_id: str, child: ChildStatus) -> None:
+    since = run.record.openings[-1].timestamp
+    if await ending_of(activity.client(), supervisor_id(child.session), since):
+        await run.refresh()
+        if call_id in _running(run):
+            with suppress(Refused):
+                lost = replace(child, status="error", latest="Its workflow is gone.")
+                await _show(run, call_id, lost)
+
+
+@dataclass(frozen=True)
+class Delegation:
+    """One call of a parent's, and the child that carries it out."""
+
+    parent_session: str
+    parent_run_id: str
+    call_id: str
+    assignment: AgentInput
+    """The child's, but for its input, which is not published yet."""
+    heartbeat_timeout: float
+    pauses: bool = False
+    """Whether the workflow can sleep while the parent is suspended. An older history's cannot."""
+
+
+@workflow.defn(name="stepwire.tether")
+class ChildSupervisorWorkflow:
+    """Starts a child, shows its progress to the parent, and cancels it when the parent ends.
+
+    It is apart from the child so that the parent hears even of a child that is terminated.
+    """
+
+    @workflow.run
+    async def run(self, delegation: Delegation) -> None:
+        event_id = await run_locally(SEND_TASK, delegation, str)
+        assignment = replace(delegation.assignment, input_event_id=event_id)
+        child = await workflow.start_child_workflow(
+            payloads.WORKFLOW,
+            assignment,
+            id=child_run_id(assignment.session_name),
+            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+        )
+        options = long_wait_options(delegation.heartbeat_timeout)
+        if workflow.patched("stepwire.supervisor-by-signal"):
+            pausing = replace(delegation, pauses=True)
+
+            async def is_done() -> bool:
+                return not await workflow.execute_activity(SUPERVISE_CHILD, pausing, **options)
+
+            await check_when_woken(is_done)
+        else:
+            await workflow.execute_activity(SUPERVISE_CHILD, delegation, **options)
+        with suppress(ChildWorkflowError):  # its status tells of that
+            await child
+
+
+@activity.defn(name=SEND_TASK)
+async def send_task(delegation: Delegation) -> str:
+    """Copy the call's arguments to the child's channel. Returns that message's event id."""
+    assignment = delegation.assignment
+    async with (
+        open_session(delegation.parent_session) as parent,
+        open_session(assignment.session_name) as child,
+    ):
+        if is_over(parent, delegation.parent_run_id):
+            raise RunClosed("The run ended before its child began.")
+        run = parent.conversation.runs_by_id[delegation.parent_run_id]
+        call = run.transcript.calls[delegation.call_id].part
+        arguments = await resolve_value(parent, call.get("input", {}))
+        text = json_text(arguments) if assignment.tool else arguments["task"]
+        if assignment.tool and (file := file_for(arguments, text)):
+            await child.ledger.files.put(child.name, file)
+            text = json_text(file.reference)
+        return (await post_once(child, "task", text, run_client_id=asker_of(run))).event_id
+
+
+@activity.defn(name=SUPERVISE_CHILD)
+async def supervise_child(delegation: Delegation) -> bool:
+    """Returns True if the parent is suspended, and the workflow is to sleep until it is not."""
+    async with (
+        open_session(delegation.parent_session) as parent,
+        open_session(delegation.assignment.session_name) as child,
+    ):
+        return await _Supervision(delegation, parent, child).run()
+
+
+class _Supervision:
+    """One attempt at `supervise_child`. It reads all from the two logs, so any other can go on."""
+
+    def __init__(self, delegation: Delegation, parent: SavedFeed, child: SavedFeed) -> None:
+        self._delegation = delegation
+        self._parent = parent
+        self._child = child
+        self._child_id = child_run_id(child.name)
+        self._temporal = activity.client()
+        self._changed = False
+        self._lost: str | None = None
+
+    async def run(self) -> bool:
+        parent, run_id = self._parent, self._delegation.parent_run_id
+        with parent.listening(self._notice), self._child.listening(self._notice):
+            while not is_over(parent, run_id):
+                self._changed = False
+                run = parent.conversation.runs_by_id[run_id]
+                if run.cancel_requested:
+                    break
+                if await self._show_progress(run) != "running":
+                    return False
+                if run.status == "suspended" and self._delegation.pauses:
+                    await recover_run(self._temporal, parent, run_id)
+                    if await Waiter(run_id, on_resume=True).register(parent):
+                        return True
+                    continue
+                if reason := run.stop_reason:
+                    await self._pass_on_stop(reason)
+                await self._child.until(self._has_ended, _PROGRESS_INTERVAL)
+                await wait_recovering(self._child, lambda: self._changed, self._recover_child)
+        if not self._has_ended():
+            await cancel_run(self._temporal, self._child, self._child_id)
+        return False
+
+    @property
+    def _child_run(self) -> Run | None:
+        return self._child.conversation.runs_by_id.get(self._child_id)
+
+    def _has_ended(self) -> bool:
+        return bool(self._child_run and self._child_run.end)
+
+    def _notice(self, update: Update | None) -> None:
+        if update and not isinstance(update.event, Output):
+            self._changed = True
+            self._child.wake()
+
+    async def _recover_child(self) -> None:
+        self._changed = True  # so that a stop that went unanswered is passed on again
+        if self._child_run:
+            await recover_run(self._temporal, self._child, self._child_id)
+        elif ending := await ending_of(self._temporal, self._child_id, 0):
+            await self._child.refresh()
+            self._lost = ending[1] or "It was cancelled before it began."
+
+    async def _show_progress(self, parent: Run) -> str:
+        """Returns the status that the parent now shows. A suspended run takes no output."""
+        call_id = self._delegation.call_id
+        shown = children_of(parent)[call_id]
+        current = _progress_of(shown, self._child)
+        if self._lost and not self._child_run:
+            current = replace(shown, status="error", latest=self._lost)
+        if parent.status == "active" and current != shown:
+            run = AgentRun(self._parent, parent.id, parent.invocation_id)
+            with suppress(Refused):
+                await _show(run, call_id, current)
+                return current.status
+        return shown.status
+
+    async def _pass_on_stop(self, reason: str) -> None:
+        if self._child_run and not self._child_run.stopping:
+            with suppress(Refused, requests.Unanswered):
+                await requests.stop(self._temporal, self._child, reason)
