@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from benchmarks.rig import cpu_ms
-from stepwire_temporal.devtools.processes import Process
+from stepwire_temporal.devtools.servers import Process
 
 T = TypeVar("T")
 

@@ -18,9 +18,15 @@ from benchmarks.viewer import Viewer
 from stepwire.channel.tokens import caller_token
 from stepwire.settings import Settings
 from stepwire.wire.identity import Caller
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
-from stepwire_temporal.devtools.processes import Process, Program
-from stepwire_temporal.devtools.temporal import neutral_environment, temporal_server
+from stepwire_temporal.devtools.servers import (
+    LOOPBACK,
+    Process,
+    Program,
+    http_url,
+    neutral_environment,
+    reserve_port,
+    temporal_server,
+)
 
 ROOT = Path(__file__).parent.parent
 STEPWIRE = [sys.executable, "-m", "stepwire_temporal"]

@@ -16,9 +16,8 @@ import psycopg
 import pytest
 import redis
 
-from stepwire_temporal.devtools.ports import reserve_port
-from stepwire_temporal.devtools.processes import Program
 from stepwire_temporal.devtools.programs import find_program
+from stepwire_temporal.devtools.servers import Program, reserve_port
 
 _AS_USER = (
     "import os, sys; os.setgroups([]); os.setgid(int(sys.argv[1])); os.setuid(int(sys.argv[2])); "

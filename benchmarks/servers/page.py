@@ -8,7 +8,7 @@ from benchmarks.servers.agent_worker import agent
 from stepwire_temporal import Gateway
 from stepwire_temporal.cli.running import announce, run_until_stopped
 from stepwire_temporal.cli.services import web_service
-from stepwire_temporal.devtools.ports import LOOPBACK, listen
+from stepwire_temporal.devtools.servers import LOOPBACK, listen
 from stepwire_temporal.page import page_app
 
 gateway = Gateway(agent, allow_anonymous=True)

@@ -10,6 +10,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
+from starlette.requests import Request
 from temporalio.client import Client
 from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
 from temporalio.worker import (
@@ -21,15 +22,23 @@ from temporalio.worker import (
 
 from stepwire.errors import ConfigurationError
 from stepwire.options import Name, checked
-from stepwire_temporal.access import Authorize as Authorize
-from stepwire_temporal.runs.apps import AppInterceptor, app_of_workflow, apps_of_workflows, is_ours
-from stepwire_temporal.runs.apps import workflow_name as workflow_name
+from stepwire.wire.identity import Caller
+from stepwire_temporal.runs.apps import (
+    AppInterceptor,
+    app_of_workflow,
+    apps_of_workflows,
+    is_ours,
+    workflow_name,
+)
 from stepwire_temporal.runs.client import with_plugin
 from stepwire_temporal.runs.naming import AppIdentity, AppName, AppSource
 from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
 from stepwire_temporal.runs.plugin import StepwirePlugin
 from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.state import StateView
+
+Authorize = Callable[[Request, str], Awaitable[Caller | None] | Caller | None]
+"""Takes the request and the session's name. Returns the caller and their rights, or None."""
 
 _ADAPTERS = "stepwire.adapters"
 """The group of entry points. Each is named after the package whose objects it takes."""

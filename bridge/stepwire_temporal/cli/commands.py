@@ -16,7 +16,7 @@ from stepwire_temporal.cli.running import (
     run_until_stopped,
     set_up_logging,
 )
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url, listen
+from stepwire_temporal.devtools.servers import LOOPBACK, http_url, listen
 
 DEFAULT_PORT = 8000
 DEFAULT_URL = http_url(LOOPBACK, DEFAULT_PORT)

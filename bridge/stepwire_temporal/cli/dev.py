@@ -15,18 +15,20 @@ from typing import TYPE_CHECKING
 
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal.cli.running import relay_service, run_until_stopped
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url, listen, reserve_port
-from stepwire_temporal.devtools.temporal import (
+from stepwire_temporal.devtools.servers import (
+    LOOPBACK,
     TemporalServer,
+    http_url,
     is_connection_setting,
+    listen,
+    reserve_port,
     temporal_server,
 )
 
 if TYPE_CHECKING:
     from stepwire_temporal import App
 
-_DEMO = "stepwire_temporal.demo.agent:agent"
-_DEMO_MODEL = "stepwire_temporal.demo.model"
+_DEMO = "stepwire_temporal.demo"
 
 
 def run_dev(
@@ -53,10 +55,10 @@ def run_dev(
         _write_settings(data_dir / "env", settings)
         starters = []
         if spec is None and model is None:
-            demo = import_module(_DEMO_MODEL)  # by name, as any app is: it builds on the test kit
+            demo = import_module(_DEMO)  # by name, as any app is: it builds on the test kit
             settings |= cleanup.enter_context(demo.demo_model()).env
             starters = demo.STARTERS
-        spec = spec or _DEMO
+        spec = spec or f"{_DEMO}:agent"
         app = _load(spec, model, sandbox, settings)
         model = model or (None if sandbox else _own_model(spec))
         dev = _Dev(app, spec, model, starters, key, data_dir, listener, relay_port, temporal)

@@ -10,7 +10,7 @@ from types import ModuleType
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire_temporal import Agent, App
 from stepwire_temporal.app import adapter_for, as_app
-from stepwire_temporal.locating import locate, split_spec
+from stepwire_temporal.runs.naming import locate, split_spec
 
 
 def load_app(

@@ -21,7 +21,7 @@ from stepwire.errors import ConfigurationError
 from stepwire.redaction import redact
 from stepwire.wire.message import well_formed
 from stepwire_temporal.cli.terminal import inert
-from stepwire_temporal.devtools.ports import listen
+from stepwire_temporal.devtools.servers import listen
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _EXIT_SECONDS = 15

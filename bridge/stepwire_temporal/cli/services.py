@@ -21,10 +21,10 @@ from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire_temporal import App, Gateway
 from stepwire_temporal.gateway.http import monitoring_app
+from stepwire_temporal.runs.apps import QueueTaken
 from stepwire_temporal.runs.client import check_temporal, connect
 from stepwire_temporal.runs.failures import is_reported
 from stepwire_temporal.runs.plugin import app_interceptor, pool_of
-from stepwire_temporal.runs.queues import QueueTaken
 from stepwire_temporal.telemetry import is_tracing
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")

@@ -12,8 +12,7 @@ from temporalio.client import Client
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.options import checked
 from stepwire.settings import Settings
-from stepwire_temporal.access import Authorize
-from stepwire_temporal.app import as_app
+from stepwire_temporal.app import Authorize, as_app
 from stepwire_temporal.gateway.http import (
     ERROR_HANDLERS,
     Authenticator,

@@ -33,10 +33,10 @@ from stepwire.failures import RemoteError, log_failure, new_reference, report_fa
 from stepwire.redaction import redact
 from stepwire.sessions.agent.invocation import UnknownInput
 from stepwire.wire.identity import Caller, check_session_name, root_session
-from stepwire_temporal.access import Authorize
+from stepwire_temporal.app import Authorize
 from stepwire_temporal.gateway.auth import NO_ACCESS, Forbidden, NotFound
+from stepwire_temporal.runs.apps import QueueTaken
 from stepwire_temporal.runs.client import TemporalUnavailable
-from stepwire_temporal.runs.queues import QueueTaken
 
 MAX_BODY_BYTES = 1024 * 1024
 PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}

@@ -34,12 +34,11 @@ from stepwire.wire.message import well_formed
 from stepwire_temporal.app import App
 from stepwire_temporal.loop import payloads, requests
 from stepwire_temporal.loop.payloads import Findings, StopRequest
-from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
+from stepwire_temporal.runs.apps import app_of, app_on, find_workflow, memo_for
 from stepwire_temporal.runs.client import connect, with_plugin
 from stepwire_temporal.runs.failures import describe
 from stepwire_temporal.runs.naming import AppIdentity
 from stepwire_temporal.runs.payloads import DEFAULT_TASK_QUEUE
-from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.recovery import settle_calls
 
 MAX_TEXT_LENGTH = 12_000

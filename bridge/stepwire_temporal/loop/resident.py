@@ -35,9 +35,8 @@ from stepwire_temporal.loop.requests import (
     target_run,
 )
 from stepwire_temporal.runs.activity import is_over, long_wait_options, open_session, worker_pool
-from stepwire_temporal.runs.apps import app_of, find_workflow, memo_for
+from stepwire_temporal.runs.apps import app_of, app_on, find_workflow, memo_for
 from stepwire_temporal.runs.naming import AppIdentity
-from stepwire_temporal.runs.queues import app_on
 from stepwire_temporal.runs.recovery import recover_input, recover_run, wait_recovering
 from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.runs.workflow import run_locally

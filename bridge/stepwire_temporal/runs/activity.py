@@ -243,11 +243,11 @@ def _current_ref() -> RunRef:
         raise ConfigurationError(
             "open_step and current_run need a Temporal client with StepwirePlugin."
         )
-    if context.origin.run is None:
+    if context.header.run is None:
         raise ConfigurationError(
             "open_step and current_run work in an activity started inside open_run's block."
         )
-    return context.origin.run
+    return context.header.run
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def _as_payload(header: RunHeader | Subject) -> Payload:
 
 @dataclass
 class ActivityContext:
-    origin: RunHeader = field(default_factory=RunHeader)
+    header: RunHeader = field(default_factory=RunHeader)
     subject: Subject | None = None
     heartbeat_details: tuple[Any, ...] | None = None
     """The activity's own last details, which our heartbeats must not erase."""
@@ -98,5 +98,5 @@ def step_id_for(invocation_id: str) -> str:
     With `StepwirePlugin` it also stays unique across continue-as-new and workflow retries.
     """
     set_subject(current_subject() or Subject(run_id=invocation_id))
-    origin = (activity_context.get() or ActivityContext()).origin
-    return origin.step_id(invocation_id, activity.info().activity_id)
+    header = (activity_context.get() or ActivityContext()).header
+    return header.step_id(invocation_id, activity.info().activity_id)

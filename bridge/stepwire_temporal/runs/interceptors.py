@@ -132,7 +132,9 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
     def _start(
         self, input: _Start, start: Callable[[Any], workflow.ActivityHandle[Any]]
     ) -> workflow.ActivityHandle[Any]:
-        if input.activity in RUN_ACTIVITIES or not run_of_workflow():  # else the origin names it
+        if (
+            input.activity in RUN_ACTIVITIES or not run_of_workflow()
+        ):  # else the run's header names it
             _pass_subject_on(input)
         if input.activity in RUN_ACTIVITIES:
             return start(input)
@@ -149,9 +151,9 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
             self._id_uses[input.activity_id] += 1
             if (uses := self._id_uses[input.activity_id]) > 1:
                 slot = f"{input.activity_id}~{uses}"
-        origin = RunHeader(run.ref if run else None, current_generation(), slot)
-        if origin != RunHeader():
-            input.headers = {**input.headers, HEADER: origin.to_payload()}
+        header = RunHeader(run.ref if run else None, current_generation(), slot)
+        if header != RunHeader():
+            input.headers = {**input.headers, HEADER: header.to_payload()}
         handle = start(input)
         if run and input.activity_id:
             run._fail_step_on_error(handle, input.activity, slot or input.activity_id)
@@ -168,7 +170,7 @@ class _ActivityInbound(worker.ActivityInboundInterceptor):
         super().init(_ActivityOutbound(outbound, self._context))
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
-        self._context.origin = RunHeader.from_payload(input.headers.get(HEADER))
+        self._context.header = RunHeader.from_payload(input.headers.get(HEADER))
         self._context.subject = subject = self._subject(input)
         if subject:
             ambient_run.set((subject.session, subject.run_id))
@@ -185,7 +187,7 @@ class _ActivityInbound(worker.ActivityInboundInterceptor):
             raise as_failure(error) from None
 
     def _subject(self, input: worker.ExecuteActivityInput) -> Subject | None:
-        if run := self._context.origin.run:
+        if run := self._context.header.run:
             return Subject(run.session_name, run.run_id)
         if subject := Subject.from_payload(input.headers.get(SUBJECT_HEADER)):
             return subject

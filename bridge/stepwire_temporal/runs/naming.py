@@ -25,7 +25,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field
 
-from stepwire_temporal.locating import locate, split_spec
+from stepwire.errors import ConfigurationError
 
 AppName = Annotated[
     str,
@@ -358,3 +358,26 @@ def _shared_part(*samples: str) -> float | None:
     limit = min((each[-1] for each in hashes if len(each) == _SAMPLE_SIZE), default="g")
     first, second = ({item for item in each if item <= limit} for each in hashes)
     return len(first & second) / min(len(first), len(second)) if first and second else None
+
+
+def split_spec(spec: str, *, example: str) -> tuple[str, str]:
+    """The two parts of `module:attribute`."""
+    location, _, attribute = spec.strip().rpartition(":")
+    if not location or not attribute:
+        raise ConfigurationError(f"{spec!r} is not of the form module:attribute, like {example}.")
+    return location, attribute
+
+
+def locate(location: str) -> tuple[list[Path], str, Path | None]:
+    """The folders to import from, the module's name, and its file if that is what was given."""
+    roots, name, file = [Path.cwd()], location, None
+    if location.endswith(".py") or "/" in location:
+        file = Path(location.removesuffix(".py") + ".py").expanduser().resolve()
+        if not file.is_file():
+            raise ConfigurationError(f"There is no file {file}.")
+        root = next(parent for parent in file.parents if not (parent / "__init__.py").exists())
+        name = ".".join(file.relative_to(root).with_suffix("").parts)
+        roots.insert(0, root)
+    if name.startswith("."):
+        raise ConfigurationError(f"{location!r} is not a module name: drop the leading dot.")
+    return roots, name, file

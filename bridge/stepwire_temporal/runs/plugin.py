@@ -25,11 +25,15 @@ from stepwire.errors import StepwireError
 from stepwire.options import checked
 from stepwire.sessions.feeds.pool import FeedPool
 from stepwire.settings import Settings
-from stepwire_temporal.runs.apps import AppInterceptor, apps_of_workflows
+from stepwire_temporal.runs.apps import (
+    AppInterceptor,
+    apps_of_workflows,
+    holding_queue,
+    identity_with,
+)
 from stepwire_temporal.runs.interceptors import RunInterceptor
 from stepwire_temporal.runs.lifecycle import ACTIVITIES
 from stepwire_temporal.runs.naming import OUR_PACKAGES, AppIdentity, AppName
-from stepwire_temporal.runs.queues import holding_queue, identity_with
 from stepwire_temporal.runs.recovery import sweep_waiters
 from stepwire_temporal.runs.workflow import RunGuardWorkflow
 

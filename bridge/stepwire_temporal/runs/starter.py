@@ -11,9 +11,16 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from stepwire.sessions.agent.invocation import Invocation, Plan
-from stepwire_temporal.runs.apps import app_of, current_app, find_workflow, memo_for, other_app
+from stepwire_temporal.runs.apps import (
+    QueueTaken,
+    app_of,
+    current_app,
+    find_workflow,
+    memo_for,
+    other_app,
+    polling_as,
+)
 from stepwire_temporal.runs.naming import AppIdentity
-from stepwire_temporal.runs.queues import QueueTaken, polling_as
 
 RPC_TIMEOUT = timedelta(seconds=5)
 _WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)  # how long a dead worker can hold a workflow up

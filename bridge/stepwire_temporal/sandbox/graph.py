@@ -15,7 +15,7 @@ from stepwire import ConfigurationError, checked
 from stepwire_temporal import App, AppSource, current_run
 from stepwire_temporal.adapters.langgraph.app import graph_app, require_langgraph
 from stepwire_temporal.adapters.langgraph.driver.protocol import Event, Key, Name, Request
-from stepwire_temporal.locating import locate, split_spec
+from stepwire_temporal.runs.naming import locate, split_spec
 from stepwire_temporal.sandbox.audit import Denied, auditing, principal_of
 from stepwire_temporal.sandbox.host import Guest, GuestFailed, Host
 from stepwire_temporal.sandbox.policy import Policy, load_policy

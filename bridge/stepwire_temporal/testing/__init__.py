@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from stepwire_temporal.devtools.processes import Process
+    from stepwire_temporal.devtools.servers import Process
     from stepwire_temporal.testing.model import ScriptedModel
     from stepwire_temporal.testing.proxy import Proxy
     from stepwire_temporal.testing.stack import Stack

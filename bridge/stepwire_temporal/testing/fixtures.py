@@ -9,7 +9,7 @@ import pytest
 import pytest_asyncio
 
 from stepwire.errors import ConfigurationError
-from stepwire_temporal.devtools.temporal import TemporalServer, neutral_environment, temporal_server
+from stepwire_temporal.devtools.servers import TemporalServer, neutral_environment, temporal_server
 from stepwire_temporal.testing.forking import fork_server
 from stepwire_temporal.testing.in_process import restore_environment
 from stepwire_temporal.testing.patches import watching_patches

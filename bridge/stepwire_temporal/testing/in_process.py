@@ -19,8 +19,7 @@ from stepwire_temporal import App, Gateway
 from stepwire_temporal.app import deployment
 from stepwire_temporal.cli.running import TextFormatter
 from stepwire_temporal.cli.services import gateway_service, worker_service
-from stepwire_temporal.devtools.ports import LOOPBACK, listen
-from stepwire_temporal.devtools.processes import Process
+from stepwire_temporal.devtools.servers import LOOPBACK, Process, listen
 
 Context = AbstractAsyncContextManager[None]
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Self
 from urllib.parse import urlsplit
 
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url
+from stepwire_temporal.devtools.servers import LOOPBACK, http_url
 
 
 class Proxy:

@@ -21,15 +21,16 @@ from stepwire.relay import Relay
 from stepwire.relay.server import listening
 from stepwire.settings import Settings
 from stepwire_temporal import App, StepwirePlugin
-from stepwire_temporal.access import Authorize
-from stepwire_temporal.app import adapter_for, as_app
+from stepwire_temporal.app import Authorize, adapter_for, as_app
 from stepwire_temporal.cli.loading import load, load_app, name_of
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
-from stepwire_temporal.devtools.processes import Process
-from stepwire_temporal.devtools.temporal import (
+from stepwire_temporal.devtools.servers import (
+    LOOPBACK,
+    Process,
     TemporalServer,
+    http_url,
     is_connection_setting,
     neutral_environment,
+    reserve_port,
     temporal_server,
 )
 from stepwire_temporal.testing import in_process as services

@@ -2,8 +2,7 @@ import itertools
 
 import pytest
 
-from stepwire_temporal.devtools.processes import Process
-from stepwire_temporal.devtools.temporal import neutral_environment
+from stepwire_temporal.devtools.servers import Process, neutral_environment
 from stepwire_temporal.testing.forking import ForkedCommand
 from tests.e2e.cli.support import Command
 

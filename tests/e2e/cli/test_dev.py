@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from stepwire import ClientSession
-from stepwire_temporal.devtools.ports import LOOPBACK, reserve_port
+from stepwire_temporal.devtools.servers import LOOPBACK, reserve_port
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import ToolCall
 from tests.e2e.cli.support import APP, all_gone, family_of

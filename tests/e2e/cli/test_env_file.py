@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stepwire_temporal.devtools.temporal import neutral_environment
+from stepwire_temporal.devtools.servers import neutral_environment
 from tests.e2e.cli.support import APP
 
 DEFAULT_FILE = {"STEPWIRE_ENV_FILE": ""}

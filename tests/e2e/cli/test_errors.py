@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from stepwire_temporal.devtools.ports import LOOPBACK, reserve_port
+from stepwire_temporal.devtools.servers import LOOPBACK, reserve_port
 from tests.e2e.cli.support import APP
 
 AGENT = "from stepwire_temporal import Agent\nagent = Agent(model='openai/scripted')\nnumber = 1\n"

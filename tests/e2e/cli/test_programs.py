@@ -6,8 +6,8 @@ import pytest
 
 from stepwire.errors import ConfigurationError
 from stepwire_temporal.devtools import programs
-from stepwire_temporal.devtools.ports import LOOPBACK, reserve_port
 from stepwire_temporal.devtools.programs import find_program
+from stepwire_temporal.devtools.servers import LOOPBACK, reserve_port
 
 
 @pytest.fixture(autouse=True)

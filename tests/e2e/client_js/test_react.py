@@ -8,9 +8,13 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
-from stepwire_temporal.devtools.processes import Process
-from stepwire_temporal.devtools.temporal import neutral_environment
+from stepwire_temporal.devtools.servers import (
+    LOOPBACK,
+    Process,
+    http_url,
+    neutral_environment,
+    reserve_port,
+)
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.forking import ForkedCommand
 from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall

@@ -10,9 +10,14 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
-from stepwire_temporal.devtools.processes import Process, Program
-from stepwire_temporal.devtools.temporal import neutral_environment
+from stepwire_temporal.devtools.servers import (
+    LOOPBACK,
+    Process,
+    Program,
+    http_url,
+    neutral_environment,
+    reserve_port,
+)
 from tests.e2e.page.browser import Tab, chromium
 
 ROOT = Path(__file__).parents[3]

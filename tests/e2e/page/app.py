@@ -7,7 +7,7 @@ from pathlib import Path
 from temporalio.common import RetryPolicy
 
 from stepwire_temporal import Agent, ToolContext, subagent, tool
-from stepwire_temporal.demo.agent import browser_time_zone
+from stepwire_temporal.demo import browser_time_zone
 from stepwire_temporal.sandbox import shell_tool
 from tests.apps.payments import transfer
 

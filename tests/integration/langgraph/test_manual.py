@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from stepwire_temporal import App
-from stepwire_temporal.devtools.ports import LOOPBACK, reserve_port
+from stepwire_temporal.devtools.servers import LOOPBACK, reserve_port
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import ToolCall
 from tests.e2e.cli.conftest import forked

@@ -18,7 +18,7 @@ from stepwire.wire.identity import Caller
 from stepwire.wire.message import Message
 from stepwire_temporal import Gateway, Resident
 from stepwire_temporal.cli.commands import commands
-from stepwire_temporal.devtools.ports import reserve_port
+from stepwire_temporal.devtools.servers import reserve_port
 from tests.apps import agents
 from tests.integration.ledger.support import closing_ledger, expire, on_relay, write_turns
 from tests.integration.ledger.test_contract import FORMATS

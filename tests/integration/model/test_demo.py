@@ -4,10 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from stepwire_temporal import ToolContext
-from stepwire_temporal.demo import STARTERS
-from stepwire_temporal.demo import agent as demo
-from stepwire_temporal.demo.model import demo_model
+from stepwire_temporal import ToolContext, demo
+from stepwire_temporal.demo import STARTERS, demo_model
 from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.models.errors import ModelError
 from tests.integration.model.support import of, stream_reply, text_of
@@ -19,7 +17,7 @@ TOOLS = [demo.roll_dice, demo.count_primes, demo.save_note, demo.browser_time_zo
 @pytest.fixture
 def say(monkeypatch, tmp_path):
     """Sends a prompt to the demo model, with the results of the calls that it made before."""
-    monkeypatch.setattr("stepwire_temporal.demo.model._PACE", 0)
+    monkeypatch.setattr("stepwire_temporal.demo._PACE", 0)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
     async def say(prompt, *results):

@@ -67,7 +67,7 @@ async def test_mistakes_in_a_script_are_named(scripted):
 
 def test_importing_loads_neither_litellm_nor_pytest():
     program = (
-        "import sys, stepwire_temporal.models, stepwire_temporal.demo.model;"
+        "import sys, stepwire_temporal.models, stepwire_temporal.demo;"
         "print({'litellm', 'openai', 'pytest'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -10,7 +10,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stepwire_temporal.devtools.ports import reserve_port
+from stepwire_temporal.devtools.servers import reserve_port
 from stepwire_temporal.testing.model import Gate, HttpError, Usage
 from tests.apps.journal import eventually
 from tests.support import attempts, history_events, texts

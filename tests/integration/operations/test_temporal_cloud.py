@@ -12,7 +12,7 @@ from h2.exceptions import ProtocolError
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from stepwire_temporal.devtools.ports import LOOPBACK, http_url, reserve_port
+from stepwire_temporal.devtools.servers import LOOPBACK, http_url, reserve_port
 
 WORKFLOW_SERVICE = "/temporal.api.workflowservice.v1.WorkflowService/"
 OF_THE_CLUSTER = ("GetClusterInfo", "ListNamespaces", "RegisterNamespace", "GetSearchAttributes")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from stepwire import ClientSession, ConfigurationError
-from stepwire_temporal.devtools.ports import LOOPBACK, reserve_port
+from stepwire_temporal.devtools.servers import LOOPBACK, reserve_port
 from stepwire_temporal.sandbox import sandboxed_graph
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall

@@ -9,7 +9,8 @@ from temporalio.worker import Replayer
 
 from stepwire_temporal import Agent, StepwirePlugin
 from stepwire_temporal.adapters.langgraph.app import GraphWorkflow
-from stepwire_temporal.app import as_app, workflow_name
+from stepwire_temporal.app import as_app
+from stepwire_temporal.runs.apps import workflow_name
 from stepwire_temporal.runs.workflow import RunGuardWorkflow
 from tests.unit.replay.histories import DIRECTORY, load
 

@@ -1,12 +1,23 @@
-"""The demo's offline model: written replies, picked by keyword."""
+"""What `stepwire dev` runs when it is given no app.
 
+The agent's tools are real, so it works with a real model too. Its offline model gives written
+replies, picked by keyword.
+"""
+
+import asyncio
 import itertools
 import json
+import math
+import random
 import re
+import tempfile
 import time
 from collections.abc import Callable
+from typing import Annotated
 
-from stepwire_temporal.demo import STARTERS
+from pydantic import Field
+
+from stepwire_temporal import Agent, ToolContext, tool
 from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.testing.model import (
     Cut,
@@ -19,6 +30,16 @@ from stepwire_temporal.testing.model import (
     ToolCall,
     Usage,
 )
+
+STARTERS: list[tuple[str, str]] = [
+    ("Stream Markdown", "Explain how stepwire works"),
+    ("Survive a failure", "Fail once, then retry"),
+    ("Run tools in parallel", "Roll three dice and count the primes below five million"),
+    ("Ask for approval", "Save a note: buy oat milk"),
+    ("Use a browser tool", "What is my time zone?"),
+    ("Press Stop", "Tell me a long story"),
+]
+"""Prompts to try, each with a title."""
 
 _PACE = 0.02
 _RETRY_WINDOW = 20.0
@@ -72,6 +93,56 @@ _MISHAPS = (
     "the tide came up the stairs",
     "the signal cable snapped",
     "the cat upset the ink",
+)
+
+
+@tool
+async def roll_dice(count: Annotated[int, Field(ge=1, le=10)], context: ToolContext) -> list[int]:
+    """Roll six-sided dice, one after another.
+
+    Args:
+        count: How many dice to roll.
+    """
+    rolls: list[int] = []
+    for _ in range(count):
+        await asyncio.sleep(0.4)  # slow enough to watch
+        rolls.append(random.randint(1, 6))
+        context.progress(rolls)
+    return rolls
+
+
+@tool
+def count_primes(below: Annotated[int, Field(ge=2, le=50_000_000)]) -> int:
+    """Count the prime numbers below a limit."""
+    is_prime = bytearray([0, 0]) + bytearray([1]) * (below - 2)
+    for factor in range(2, math.isqrt(below) + 1):
+        if is_prime[factor]:
+            is_prime[factor * factor :: factor] = bytes(len(range(factor * factor, below, factor)))
+    return is_prime.count(1)
+
+
+@tool(approval=True)
+def save_note(text: str) -> str:
+    """Save a note to a new temporary file, and give the file's path."""
+    with tempfile.NamedTemporaryFile(
+        "w", encoding="utf-8", prefix="stepwire-note-", suffix=".txt", delete=False
+    ) as file:
+        file.write(text + "\n")
+    return file.name
+
+
+@tool(browser=True)
+def browser_time_zone() -> None:
+    """Ask the user's browser for its time zone."""
+
+
+agent = Agent(
+    model="openai/stepwire-demo",
+    instructions=(
+        "You are the demo assistant of stepwire, a library for durable AI streams on Temporal. "
+        "Answer briefly, in Markdown, and use your tools when they help."
+    ),
+    tools=[roll_dice, count_primes, save_note, browser_time_zone],
 )
 
 

@@ -1,21 +1,76 @@
-"""Child processes that cannot outlive their parent, even one that is killed."""
+"""Local servers: their ports, their processes, and Temporal's development server.
+
+A process here cannot outlive its parent, even one that is killed.
+"""
 
 import asyncio
+import errno
 import os
+import random
 import signal
+import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from stepwire.errors import StepwireError
+from stepwire.errors import ConfigurationError, StepwireError
+from stepwire_temporal.devtools.programs import find_program
+
+LOOPBACK = "127.0.0.1"
+# Below the range that kernels use for outgoing connections, which could take a restarting port.
+_QUIET_PORTS = range(20000, 32000)
 
 # Standard input is a pipe that only the parent holds open, so it ends when the parent does.
 KILL_GROUP_AT_EOF = "read _; kill -KILL 0"
 _DIES_WITH_PARENT = f'exec 3<&0; ({KILL_GROUP_AT_EOF}) <&3 & exec "$@" </dev/null 3<&-'
 _POLL_SECONDS = 0.01
+
+_OPTIONS = [
+    f"--ip={LOOPBACK}",
+    "--disable-config-file",
+    "--sqlite-pragma=journal_mode=wal",
+    "--sqlite-pragma=synchronous=normal",
+    # The default throttles workflows that start back to back.
+    "--dynamic-config-value=history.transferProcessorMaxPollRPS=1000",
+    "--dynamic-config-value=system.enableActivityEagerExecution=true",
+    "--dynamic-config-value=frontend.enableServerVersionCheck=false",  # it reports usage
+]
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket, or an error that names the port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigurationError(
+                f"Port {port} is in use. Stop what is using it, or choose another with --port."
+            ) from None
+        raise ConfigurationError(f"Cannot listen on {host}, port {port}: {error}") from None
+
+
+@contextmanager
+def reserve_port(seed: str | None = None) -> Iterator[int]:
+    """A free loopback port that no other caller is given. One seed prefers one port."""
+    for port in random.Random(seed).sample(_QUIET_PORTS, 200):
+        # The UDP port of the same number is the lock: it holds while the server is down.
+        with socket.socket(type=socket.SOCK_DGRAM) as lock:
+            try:
+                lock.bind((LOOPBACK, port))
+                socket.create_server((LOOPBACK, port)).close()
+            except OSError:
+                continue
+            yield port
+            return
+    raise ConfigurationError("No free port was found on the loopback interface.")
+
+
+def http_url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Child(Protocol):
@@ -156,3 +211,54 @@ async def _poll(condition: Callable[[], bool], timeout: float | None) -> None:
     started = time.monotonic()
     while not condition() and (timeout is None or time.monotonic() - started < timeout):
         await asyncio.sleep(_POLL_SECONDS if timeout else 0.5)
+
+
+def is_connection_setting(name: str) -> bool:
+    """Whether an environment variable could point a local stack at someone's real services."""
+    return name.startswith("TEMPORAL_") or name in {
+        "ABLY_API_KEY",
+        "STEPWIRE_KEY",
+        "STEPWIRE_LEDGER",
+        "STEPWIRE_LEDGER_NAME",
+        "STEPWIRE_PUBLIC_RELAY_URL",
+        "STEPWIRE_RELAY_URL",
+    }
+
+
+def neutral_environment() -> dict[str, str]:
+    """For a child that must find no real service, in the environment or in a `.env` file."""
+    kept = {name: value for name, value in os.environ.items() if not is_connection_setting(name)}
+    return kept | {"STEPWIRE_ENV_FILE": os.devnull}
+
+
+class TemporalServer(Process):
+    def __init__(self, directory: Path, port: int, ui_port: int | None) -> None:
+        self.address = f"{LOOPBACK}:{port}"
+        self.ui_url = http_url(LOOPBACK, ui_port) if ui_port else ""
+        command = [
+            str(find_program("temporal", package="temporalio-cli")),
+            *["server", "start-dev", f"--port={port}", *_OPTIONS],
+            f"--db-filename={directory / 'temporal.db'}",
+            f"--ui-port={ui_port}" if ui_port else "--headless",
+        ]
+        log = directory / "temporal.log"
+        env = {"GOGC": "400"} | neutral_environment()  # 6% less CPU, for 25 MB
+        # The banner's last line is printed once the server takes calls.
+        super().__init__("Temporal", lambda: Program(command, env, log), log, "Metrics:")
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        """Settings that lead a client here, whatever the user's profile file says."""
+        return {"TEMPORAL_ADDRESS": self.address, "TEMPORAL_CONFIG_FILE": os.devnull}
+
+
+@contextmanager
+def temporal_server(directory: Path, *, ui: bool = False) -> Iterator[TemporalServer]:
+    """A server that keeps its state in `directory`. It is launched; `start` waits for it."""
+    with ExitStack() as cleanup:
+        port = cleanup.enter_context(reserve_port(f"{directory} temporal"))
+        ui_port = cleanup.enter_context(reserve_port(f"{directory} ui")) if ui else None
+        server = TemporalServer(directory, port, ui_port)
+        cleanup.callback(server.close)
+        server.launch()
+        yield server
