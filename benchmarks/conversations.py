@@ -3,7 +3,7 @@
 from uuid import uuid4
 
 from stepwire import AgentSession, Invocation
-from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire.wire.events import UserPart
 
 QUESTION = "What is the weather like in Lisbon today, and should I take a coat?"
@@ -16,12 +16,12 @@ def question(text: str, parent: str | None) -> UserPart:
     return UserPart(event_id=str(uuid4()), message_id=key, ui_id=key, part=part, parent=parent)
 
 
-async def write_turns(pool: FeedPool, session_name: str, turns: int) -> str | None:
+async def write_turns(runtime: Runtime, session_name: str, turns: int) -> str | None:
     """Fill a new session, and return the id of its last message."""
-    ambient_pool.set(pool)
+    ambient_runtime.set(runtime)
     parent = None
     for number in range(1, turns + 1):
-        async with pool.feed(session_name) as feed, AgentSession(session_name) as session:
+        async with runtime.feed(session_name) as feed, AgentSession(session_name) as session:
             await feed.publish(asked := question(QUESTION, parent))
             run = session.create_run(Invocation(session_name, asked.event_id))
             await run.start()

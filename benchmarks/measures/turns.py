@@ -16,7 +16,7 @@ from benchmarks.servers.agent_worker import EMPTY, EMPTY_WITH_TOOL, agent
 from benchmarks.tokens import Arrivals, Script, milliseconds, now
 from benchmarks.viewer import Viewer
 from stepwire import Invocation
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 
 PLAIN, WITH_TOOL, STREAMED = Script(), Script(tool=True), Script(50, 100)
 _PAUSE_SECONDS = 0.12
@@ -130,11 +130,11 @@ async def peer(rig: Rig, effort: Effort, figures: Figures) -> None:
 
 async def earlier_turns(rig: Rig, turns: int) -> tuple[str, str | None]:
     """A new session that has had so many turns, and its last message."""
-    session, pool = new_session(), FeedPool(rig.settings)
+    session, runtime = new_session(), Runtime(rig.settings)
     try:
-        return session, await asyncio.create_task(write_turns(pool, session, turns))
+        return session, await asyncio.create_task(write_turns(runtime, session, turns))
     finally:
-        await pool.close()
+        await runtime.close()
 
 
 async def _long_conversation(rig: Rig, contender: Contender, turns: int) -> Viewer:

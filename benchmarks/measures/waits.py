@@ -18,7 +18,7 @@ from benchmarks.figures import Effort, Figures
 from benchmarks.measures.turns import PLAIN, join, take_turn
 from benchmarks.rig import Contender, Rig, new_session
 from benchmarks.tokens import Script, milliseconds
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 
 _WITH_RESOURCE = Script(calls=("use_resource", "ask_first"))
@@ -35,16 +35,16 @@ async def suspensions(rig: Rig, effort: Effort, figures: Figures) -> None:
     await _time_turns(rig, ours, effort.of(30), "none", figures)
     numbers = iter(range(count))
 
-    async def suspend_runs(pool: FeedPool) -> None:
+    async def suspend_runs(runtime: Runtime) -> None:
         for number in numbers:
-            async with pool.feed(new_session()) as feed:
+            async with runtime.feed(new_session()) as feed:
                 run_id = await _send(
                     rig, ours, feed, _WITH_RESOURCE if number % 10 else _WITH_CHILD
                 )
                 await _reach(feed, run_id, "suspended")
 
-    async with _open_pool(rig) as pool:
-        await asyncio.gather(*(suspend_runs(pool) for _ in range(_AT_ONCE)))
+    async with _open_pool(rig) as runtime:
+        await asyncio.gather(*(suspend_runs(runtime) for _ in range(_AT_ONCE)))
     while await _count(rig, "WorkflowType IN ('stepwire.agent', 'stepwire.guard')"):
         await asyncio.sleep(0.5)  # the last children are still at work
 
@@ -61,7 +61,7 @@ async def suspensions(rig: Rig, effort: Effort, figures: Figures) -> None:
 async def queue(rig: Rig, effort: Effort, figures: Figures) -> None:
     """50 messages behind a run that does not end, which is then terminated."""
     ours, count = await rig.waiting(), effort.of(50, least=2)
-    async with _open_pool(rig) as pool, pool.feed(new_session()) as feed:
+    async with _open_pool(rig) as runtime, runtime.feed(new_session()) as feed:
         run_ids = []
         for script in (_ENDLESS, *[PLAIN] * count):
             run_ids.append(await _send(rig, ours, feed, script))
@@ -80,12 +80,12 @@ async def queue(rig: Rig, effort: Effort, figures: Figures) -> None:
 
 
 @asynccontextmanager
-async def _open_pool(rig: Rig) -> AsyncIterator[FeedPool]:
-    pool = FeedPool(rig.settings)
+async def _open_pool(rig: Rig) -> AsyncIterator[Runtime]:
+    runtime = Runtime(rig.settings)
     try:
-        yield pool
+        yield runtime
     finally:
-        await pool.close()
+        await runtime.close()
 
 
 async def _send(rig: Rig, ours: Contender, feed: SavedFeed, script: Script) -> str:

@@ -8,7 +8,7 @@ from stepwire.errors import InvalidInput
 from stepwire.fold.parts import tool_name
 from stepwire.fold.prompt import ChatMessage, drafts_before
 from stepwire.sessions.agent.run import AgentRun
-from stepwire.sessions.feeds.files import load_prompt
+from stepwire.sessions.feeds.saved_feed import load_prompt
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
 

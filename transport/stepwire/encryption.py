@@ -38,14 +38,14 @@ class Keyring:
     def __bool__(self) -> bool:
         return bool(self._ciphers)
 
-    def seal(self, record: bytes, place: str = "") -> bytes:
-        """The result opens only for the same `place`, so it cannot be moved to another session."""
+    def encrypt(self, record: bytes, place: str = "") -> bytes:
+        """It decrypts only for the same `place`, so it cannot be moved to another session."""
         for key_id, cipher in self._ciphers.items():
             nonce = os.urandom(_NONCE_BYTES)
             return _MARK + key_id + nonce + cipher.encrypt(nonce, record, place.encode())
         return _MARK + _NO_KEY + record if record.startswith(_MARK) else record
 
-    def unseal(self, stored: bytes, place: str = "") -> bytes:
+    def decrypt(self, stored: bytes, place: str = "") -> bytes:
         """What was stored before encryption was switched on comes back as it is."""
         if not stored.startswith(_MARK):
             return stored

@@ -11,7 +11,7 @@ from stepwire.errors import Refused
 from stepwire.ledger.database import DEFAULT_FILE
 from stepwire.sessions.client.gateway import GatewayClient
 from stepwire.sessions.client.session import ClientSession
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire_temporal.cli.terminal import inert, one_line
 
 
@@ -39,12 +39,12 @@ def run_use_ledger() -> None:
 
 async def use_ledger() -> str:
     """Make the ledger in the environment the one in use, and say what came of it."""
-    pool = FeedPool()
+    runtime = Runtime()
     try:
-        replaced = await pool.ownership.replace()
+        replaced = await runtime.ledger_check.replace()
     finally:
-        await pool.close()
-    line = f"The ledger in use is {pool.ledger.database.description}."
+        await runtime.close()
+    line = f"The ledger in use is {runtime.ledger.database.description}."
     return f"{line} It replaces {one_line(replaced)}." if replaced else line
 
 

@@ -18,7 +18,7 @@ import orjson
 import uvloop
 
 from stepwire.errors import ConfigurationError
-from stepwire.redaction import redact
+from stepwire.failures import redact
 from stepwire.wire.message import well_formed
 from stepwire_temporal.cli.terminal import inert
 from stepwire_temporal.devtools.servers import listen

@@ -18,13 +18,13 @@ from opentelemetry import trace
 from starlette.types import ASGIApp
 
 from stepwire.errors import ConfigurationError, StepwireError
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire_temporal import App, Gateway
 from stepwire_temporal.gateway.http import monitoring_app
 from stepwire_temporal.runs.apps import QueueTaken
 from stepwire_temporal.runs.client import check_temporal, connect
 from stepwire_temporal.runs.failures import is_reported
-from stepwire_temporal.runs.plugin import app_interceptor, pool_of
+from stepwire_temporal.runs.plugin import app_interceptor, runtime_of
 from stepwire_temporal.telemetry import is_tracing
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
@@ -59,9 +59,9 @@ async def worker_service(
     is_ready = False
 
     async def check() -> None:
-        if not is_ready or (pool := pool_of(client)) is None:
+        if not is_ready or (runtime := runtime_of(client)) is None:
             raise StepwireError("The worker is starting or draining.")
-        await pool.check()
+        await runtime.check()
         await check_temporal(client)
 
     async with _monitored(check, monitoring), worker:
@@ -107,11 +107,11 @@ def _monitored(
 
 async def _check_ledger(*, is_worker: bool) -> None:
     """Another ledger, a wrong key or a newer format should stop a process before it takes work."""
-    pool = FeedPool()
+    runtime = Runtime()
     try:
-        await pool.open_ledger(is_worker=is_worker)
+        await runtime.open_ledger(is_worker=is_worker)
     finally:
-        await pool.close()
+        await runtime.close()
 
 
 async def _check_queue(gateway: Gateway) -> None:

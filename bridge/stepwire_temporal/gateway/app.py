@@ -57,7 +57,7 @@ class Gateway:
             )
         sessions = Sessions(app, check_owners=bool(authorize), temporal=temporal, settings=settings)
         self._backend = sessions.backend
-        self._backend.pool.ownership.serves = True
+        self._backend.runtime.ledger_check.serves = True
         authenticate = Authenticator(authorize)
         self._asgi = Starlette(
             routes=[
@@ -76,7 +76,7 @@ class Gateway:
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not scope["path"].endswith(("/healthz", "/readyz")):
             try:
-                await self._backend.pool.ownership.require()
+                await self._backend.runtime.ledger_check.require()
             except StepwireError as error:
                 refusal = await error_response(Request(scope), error)
                 return await refusal(scope, receive, send)
@@ -96,7 +96,7 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        await self._backend.pool.open_ledger()
+        await self._backend.runtime.open_ledger()
         self._backend.resume_deletions()
         yield
         await self.aclose()

@@ -12,7 +12,7 @@ from temporalio.client import Client
 from stepwire.channel.tokens import caller_token
 from stepwire.errors import Refused, StepwireError
 from stepwire.sessions.agent.invocation import Plan, find_input, plan
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.codec import encode
@@ -40,8 +40,8 @@ class Backend:
 
     def __init__(self, app: App, temporal: Client | None, settings: Settings | None) -> None:
         self.app = app
-        self.pool = FeedPool(settings)
-        self.watcher = Watcher(self.pool, self.starter)
+        self.runtime = Runtime(settings)
+        self.watcher = Watcher(self.runtime, self.starter)
         self._temporal = temporal and with_plugin(temporal, settings)
         self._starter: WorkflowStarter | None = None
         self._connecting = asyncio.Lock()
@@ -51,7 +51,7 @@ class Backend:
     async def starter(self) -> WorkflowStarter:
         async with self._connecting:
             if self._starter is None:
-                temporal = self._temporal or await connect(self.pool.settings)
+                temporal = self._temporal or await connect(self.runtime.settings)
                 self._starter = self.app.starter(temporal)
             return self._starter
 
@@ -64,7 +64,7 @@ class Backend:
         """
         messages, batch_id = [*map(encode, events)], uuid4().hex
         checked_size(*messages)
-        token = caller_token(self.pool.access, caller, feed.name)
+        token = caller_token(self.runtime.access, caller, feed.name)
 
         async def attempt() -> list[str]:
             return await (await feed.sync()).publish_as(token, feed.name, messages, batch_id)
@@ -91,14 +91,14 @@ class Backend:
     async def delete_after(self, handle: InvocationHandle) -> None:
         """Delete a session soon after an invocation is over, unless another has followed it."""
         name, ids = handle.feed.name, {"run": handle.run_id, "event": handle.event_id}
-        await self.pool.ledger.records.put(name, DELETION_RECORD, handle.id, ids, owner="")
+        await self.runtime.ledger.records.put(name, DELETION_RECORD, handle.id, ids, owner="")
         self._in_background(partial(self._delete, name, handle.id, ids))
 
     def resume_deletions(self) -> None:
         """Take up, once, the deletions that any gateway has yet to finish."""
 
         async def resume() -> None:
-            for due in await self.pool.ledger.records.owned_by("", DELETION_RECORD):
+            for due in await self.runtime.ledger.records.owned_by("", DELETION_RECORD):
                 self._in_background(partial(self._delete, due.session, due.key, due.value))
 
         if not self._has_resumed_deletions:
@@ -106,8 +106,8 @@ class Backend:
             self._in_background(resume)
 
     async def _delete(self, name: str, invocation_id: str, ids: dict[str, str]) -> None:
-        records = self.pool.ledger.records
-        async with self.pool.feed(name) as feed:
+        records = self.runtime.ledger.records
+        async with self.runtime.feed(name) as feed:
             await feed.refresh()
             handle = InvocationHandle(feed, invocation_id, ids["run"], ids["event"])
             self.watch(handle)
@@ -118,7 +118,7 @@ class Backend:
         # With the record gone, the session was deleted, and its name may be in use again.
         if is_unused and await records.get(name, DELETION_RECORD, invocation_id):
             with suppress(Refused):
-                await self.pool.delete_session(name)
+                await self.runtime.delete_session(name)
         await records.delete(name, DELETION_RECORD, invocation_id)
 
     def _in_background(self, job: Callable[[], Awaitable[None]]) -> None:
@@ -144,7 +144,7 @@ class Backend:
 
     async def check(self) -> None:
         """Raise unless the channel and Temporal can be reached, and the queue is this app's."""
-        await self.pool.check()
+        await self.runtime.check()
         await check_temporal((await self.starter()).temporal)
         await self.check_queue()
 
@@ -156,4 +156,4 @@ class Backend:
             task.cancel()
         await asyncio.gather(*self._deletions, return_exceptions=True)
         await self.watcher.close()
-        await self.pool.close()
+        await self.runtime.close()

@@ -29,8 +29,7 @@ from stepwire.errors import (
     ShownError,
     StepwireError,
 )
-from stepwire.failures import RemoteError, log_failure, new_reference, report_failure
-from stepwire.redaction import redact
+from stepwire.failures import RemoteError, log_failure, new_reference, redact, report_failure
 from stepwire.sessions.agent.invocation import UnknownInput
 from stepwire.wire.identity import Caller, check_session_name, root_session
 from stepwire_temporal.app import Authorize

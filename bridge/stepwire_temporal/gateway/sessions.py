@@ -29,11 +29,10 @@ from stepwire.wire.events import (
     Regenerate,
     UserPart,
 )
-from stepwire.wire.history import Page
 from stepwire.wire.identity import ALL_RIGHTS, MAX_NAME_LENGTH, Caller, Right, caller_id
-from stepwire.wire.message import json_text
-from stepwire.wire.references import File, file_for
+from stepwire.wire.message import Page, json_text
 from stepwire.wire.ui import UIMessage
+from stepwire.wire.values import File, file_for
 from stepwire_temporal.app import as_app
 from stepwire_temporal.gateway.auth import THREAD_RECORD, NotFound, check_owner, require, rights_in
 from stepwire_temporal.gateway.backend import Backend
@@ -82,8 +81,8 @@ class Sessions:
         self.app = as_app(app)
         self.backend = Backend(self.app, temporal, settings)
         self._check_owners = check_owners
-        self._pool = self.backend.pool
-        public_url = self._pool.settings.public_relay_url
+        self._runtime = self.backend.runtime
+        public_url = self._runtime.settings.public_relay_url
         self._public_relay_url = public_url and relay_origin(public_url)
 
     @property
@@ -98,7 +97,7 @@ class Sessions:
         caller = rights_in(name, caller)
         require(caller, *rights)
         if self._check_owners:
-            await check_owner(self._pool.ledger.records, name, caller, private)
+            await check_owner(self._runtime.ledger.records, name, caller, private)
         return caller
 
     @asynccontextmanager
@@ -111,7 +110,7 @@ class Sessions:
             private: If it has an owner, refuse anyone else, whatever its name.
         """
         await self.admit(name, caller, private=private)
-        async with self._pool.feed(name) as feed:
+        async with self._runtime.feed(name) as feed:
             await feed.refresh()
             # Someone may have created it meanwhile, and their messages must not pass for ownerless.
             caller = await self.admit(name, caller, private=private)
@@ -122,11 +121,11 @@ class Sessions:
     async def list(self, caller: Caller) -> Sequence[SessionInfo]:
         """The sessions that the caller created, newest first."""
         require(caller, "read")
-        return [*map(_info, await self._pool.ledger.records.owned_by(caller.id, THREAD_RECORD))]
+        return [*map(_info, await self._runtime.ledger.records.owned_by(caller.id, THREAD_RECORD))]
 
     async def token(self, name: str, caller: Caller) -> Token:
         """A token with which the caller's own client joins the session's channel."""
-        token = caller_token(self._pool.access, await self.admit(name, caller), name)
+        token = caller_token(self._runtime.access, await self.admit(name, caller), name)
         # A stock client never POSTs its cancel, so this may be all that we hear of it.
         self.backend.watcher.watch(name)
         if token.relay_url and self._public_relay_url:
@@ -136,7 +135,7 @@ class Sessions:
     async def invoke(self, name: str, caller: Caller, event_id: str) -> Plan | None:
         """Act on an event that a client published itself. None for a cancel with no run yet."""
         caller = await self.admit(name, caller)
-        async with self._pool.feed(name) as feed:
+        async with self._runtime.feed(name) as feed:
             event = await find_input(feed, event_id)
             require(caller, _right_for(event, caller))
             _check_not_withdrawn(feed, event)
@@ -145,27 +144,29 @@ class Sessions:
     async def history(self, name: str, caller: Caller, *, before: str, turns: int) -> Page:
         """The ledger's newest `turns` ahead of the serial `before`, or else of its end."""
         await self.admit(name, caller)
-        return await self._pool.ledger.turns.page(name, before=before, turns=turns)
+        return await self._runtime.ledger.turns.page(name, before=before, turns=turns)
 
     async def upload(self, name: str, caller: Caller, file: File) -> None:
         await self.admit(name, caller, "send")
-        await self._pool.ledger.files.put(name, file)
+        await self._runtime.ledger.files.put(name, file)
 
     async def download(self, name: str, caller: Caller, file_id: str) -> File:
         await self.admit(name, caller)
-        if not (file_id.isalnum() and (file := await self._pool.ledger.files.get(name, file_id))):
+        if not (
+            file_id.isalnum() and (file := await self._runtime.ledger.files.get(name, file_id))
+        ):
             raise NotFound("This session has no such file.")
         return file
 
     async def export(self, name: str, caller: Caller) -> dict[str, Any]:
         """The session's messages, events, files and children, as one JSON value."""
         await self.admit(name, caller)
-        return await self._pool.export_session(name)
+        return await self._runtime.export_session(name)
 
     async def delete(self, name: str, caller: Caller) -> None:
         """Erase a session. It takes every right, and raises `Refused` while a run is active."""
         await self.admit(name, caller, *ALL_RIGHTS)
-        await self._pool.delete_session(name)
+        await self._runtime.delete_session(name)
 
     async def aclose(self) -> None:
         await self.backend.close()

@@ -11,7 +11,7 @@ from temporalio.service import RPCError
 from stepwire.errors import StepwireError
 from stepwire.fold.conversation import Update
 from stepwire.sessions.agent.invocation import Plan
-from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, Cancel, RunEnd, RunSuspend
 from stepwire_temporal.runs.recovery import (
@@ -31,8 +31,8 @@ _SUSPENSION_WATCH_SECONDS = 15 * 60  # an open tab renews its token, and the wat
 class Watcher:
     """Watches sessions with open runs. Any number of gateways, or none, may watch one."""
 
-    def __init__(self, pool: FeedPool, starter: Callable[[], Awaitable[WorkflowStarter]]) -> None:
-        self._pool = pool
+    def __init__(self, runtime: Runtime, starter: Callable[[], Awaitable[WorkflowStarter]]) -> None:
+        self._runtime = runtime
         self._starter = starter
         self._watches: dict[str, _Watch] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -52,10 +52,10 @@ class Watcher:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _run(self, session_name: str, watch: "_Watch") -> None:
-        ambient_pool.set(self._pool)
+        ambient_runtime.set(self._runtime)
         logged = None
         try:
-            async with self._pool.feed(session_name) as feed:
+            async with self._runtime.feed(session_name) as feed:
                 with feed.listening(watch.notice):
                     while watch.is_needed(feed):
                         try:

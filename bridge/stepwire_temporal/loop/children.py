@@ -21,12 +21,11 @@ from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.run import AgentRun, asker_of
 from stepwire.sessions.agent.step import ToolCall
-from stepwire.sessions.feeds.files import load_prompt, resolve_value
-from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.sessions.feeds.saved_feed import SavedFeed, load_prompt, resolve_value
 from stepwire.wire.events import Output
 from stepwire.wire.identity import child_run_id, child_session
 from stepwire.wire.message import json_text
-from stepwire.wire.references import file_for
+from stepwire.wire.values import file_for
 from stepwire_temporal.loop import payloads, requests
 from stepwire_temporal.loop.payloads import Admission, AgentInput
 from stepwire_temporal.loop.requests import MAX_TEXT_LENGTH, post_once

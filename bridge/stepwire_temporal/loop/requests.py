@@ -25,7 +25,7 @@ from stepwire.options import Name, checked, checked_call
 from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.feeds.feed import Feed
-from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.events import UserPart
@@ -332,12 +332,12 @@ class SessionAccess:
         return self._temporal
 
     @asynccontextmanager
-    async def _pool(self) -> AsyncIterator[FeedPool]:
+    async def _runtime(self) -> AsyncIterator[Runtime]:
         async with AsyncExitStack() as cleanup:
-            if self._settings or not (pool := ambient_pool.get()):
-                pool = FeedPool(self._settings)
-                cleanup.push_async_callback(pool.close)
-            yield pool
+            if self._settings or not (runtime := ambient_runtime.get()):
+                runtime = Runtime(self._settings)
+                cleanup.push_async_callback(runtime.close)
+            yield runtime
 
 
 @checked
@@ -359,7 +359,7 @@ class Controls(SessionAccess):
         Calls with the same `message_id` make one steer.
         """
         temporal = await self._client()
-        async with self._pool() as pool, pool.feed(self.name) as feed:
+        async with self._runtime() as runtime, runtime.feed(self.name) as feed:
             await feed.refresh()
             await requests.steer(temporal, feed, text, run_id=run_id, message_id=message_id)
 
@@ -367,7 +367,7 @@ class Controls(SessionAccess):
     async def stop(self, reason: str, *, run_id: str | None = None) -> Findings | None:
         """Stop the run, and wait for what it had established. None if a cancel cut that short."""
         temporal = await self._client()
-        async with self._pool() as pool, pool.feed(self.name) as feed:
+        async with self._runtime() as runtime, runtime.feed(self.name) as feed:
             await feed.refresh()
             run, workflow_id = await requests.stop(
                 temporal, feed, reason, run_id=run_id, task_queue=self._task_queue

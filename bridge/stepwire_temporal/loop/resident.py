@@ -345,7 +345,7 @@ class Resident(SessionAccess):
 
     async def _store(self, text: str) -> tuple[str, int]:
         news_id = uuid4().hex
-        async with self._pool() as pool:
-            await pool.verify_ledger()
-            await pool.ledger.records.put(self.name, NEWS_RECORD, news_id, text)
+        async with self._runtime() as runtime:
+            await runtime.verify_ledger()
+            await runtime.ledger.records.put(self.name, NEWS_RECORD, news_id, text)
         return news_id, len(text.encode()) + len("\n\n")

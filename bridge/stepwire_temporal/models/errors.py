@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from stepwire.errors import StepwireError
-from stepwire.redaction import redact
+from stepwire.failures import redact
 
 _TRANSIENT_STATUSES = {408, 409, 425, 429}
 _CAUSE_BY_STATUS = {

@@ -16,7 +16,7 @@ from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import AgentSession
 from stepwire.sessions.agent.step import Step
 from stepwire.sessions.agent.view import FencedState, Namespace
-from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import StepEnd, StepReason
 from stepwire_temporal.runs.context import activity_context, step_id_for
@@ -288,11 +288,11 @@ def long_wait_options(heartbeat_seconds: float) -> dict[str, Any]:
     }
 
 
-def worker_pool() -> FeedPool:
+def worker_pool() -> Runtime:
     """The connections and the ledger that the worker's activities share."""
-    if (pool := ambient_pool.get()) is None:
+    if (runtime := ambient_runtime.get()) is None:
         raise ConfigurationError("This activity needs a Temporal client with StepwirePlugin.")
-    return pool
+    return runtime
 
 
 @asynccontextmanager

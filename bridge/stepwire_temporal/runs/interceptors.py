@@ -11,7 +11,7 @@ from temporalio.exceptions import ApplicationError, CancelledError, FailureError
 
 from stepwire.failures import ambient_run
 from stepwire.sessions.agent.invocation import Invocation
-from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire_temporal.runs.context import (
     HEADER,
     SUBJECT_HEADER,
@@ -38,7 +38,7 @@ class WorkflowBug(Exception):
 class RunInterceptor(worker.Interceptor):
     """The worker interceptor that `StepwirePlugin` installs."""
 
-    def __init__(self, get_pool: Callable[[], FeedPool | None]) -> None:
+    def __init__(self, get_pool: Callable[[], Runtime | None]) -> None:
         self._get_pool = get_pool
 
     def intercept_activity(
@@ -161,9 +161,9 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
 
 
 class _ActivityInbound(worker.ActivityInboundInterceptor):
-    def __init__(self, next: worker.ActivityInboundInterceptor, pool: FeedPool | None) -> None:
+    def __init__(self, next: worker.ActivityInboundInterceptor, runtime: Runtime | None) -> None:
         super().__init__(next)
-        self._pool = pool
+        self._runtime = runtime
         self._context = ActivityContext()
 
     def init(self, outbound: worker.ActivityOutboundInterceptor) -> None:
@@ -176,7 +176,7 @@ class _ActivityInbound(worker.ActivityInboundInterceptor):
             ambient_run.set((subject.session, subject.run_id))
         activity_context.set(self._context)
         if input.executor is None:  # a thread's own event loop cannot use this one's connection
-            ambient_pool.set(self._pool)
+            ambient_runtime.set(self._runtime)
         try:
             return await super().execute_activity(input)
         except (Exception, BaseExceptionGroup, SystemExit) as error:

@@ -23,7 +23,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from stepwire.encryption import Keyring
 from stepwire.errors import StepwireError
 from stepwire.options import checked
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire.settings import Settings
 from stepwire_temporal.runs.apps import (
     AppInterceptor,
@@ -61,14 +61,14 @@ class StepwirePlugin(SimplePlugin):
         super().__init__(
             "stepwire",
             data_converter=partial(encrypting, keyring=keyring) if keyring else None,
-            interceptors=[RunInterceptor(lambda: self._pool)],
+            interceptors=[RunInterceptor(lambda: self._runtime)],
             activities=ACTIVITIES,
             workflows=_with_guard,
             workflow_runner=_with_passthrough,
         )
         self._app_name = name
         self._settings = settings
-        self._pool: FeedPool | None = None
+        self._runtime: Runtime | None = None
         self._running_workers = 0
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
@@ -85,7 +85,7 @@ class StepwirePlugin(SimplePlugin):
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         async with AsyncExitStack() as running:
             try:
-                await running.enter_async_context(self._shared_pool(worker))
+                await running.enter_async_context(self._shared_runtime(worker))
                 if app := app_interceptor(worker.config(active_config=True)):
                     queue = holding_queue(worker.client, worker.task_queue, app.apps)
                     await running.enter_async_context(queue)
@@ -96,22 +96,22 @@ class StepwirePlugin(SimplePlugin):
             await next(worker)
 
     @asynccontextmanager
-    async def _shared_pool(self, worker: Worker) -> AsyncIterator[None]:
-        pool = self._pool = self._pool or FeedPool(self._settings)
+    async def _shared_runtime(self, worker: Worker) -> AsyncIterator[None]:
+        runtime = self._runtime = self._runtime or Runtime(self._settings)
         self._running_workers += 1
-        connecting = asyncio.create_task(_connect_early(pool))
-        sweeping = asyncio.create_task(sweep_waiters(worker.client, pool))
+        connecting = asyncio.create_task(_connect_early(runtime))
+        sweeping = asyncio.create_task(sweep_waiters(worker.client, runtime))
         try:
-            await pool.open_ledger(is_worker=True)
-            async with pool.ownership.enforced(worker.shutdown):
+            await runtime.open_ledger(is_worker=True)
+            async with runtime.ledger_check.enforced(worker.shutdown):
                 yield
         finally:
             connecting.cancel()
             sweeping.cancel()
             self._running_workers -= 1
             if not self._running_workers:
-                self._pool = None
-                await pool.close()
+                self._runtime = None
+                await runtime.close()
 
 
 def app_interceptor(config: WorkerConfig) -> AppInterceptor | None:
@@ -119,10 +119,10 @@ def app_interceptor(config: WorkerConfig) -> AppInterceptor | None:
     return next((each for each in interceptors if isinstance(each, AppInterceptor)), None)
 
 
-def pool_of(client: Client) -> FeedPool | None:
-    """The pool that the client's workers share, while any of them runs."""
+def runtime_of(client: Client) -> Runtime | None:
+    """The runtime that the client's workers share, while any of them runs."""
     plugins = client.config()["plugins"]
-    return next((p._pool for p in plugins if isinstance(p, StepwirePlugin)), None)
+    return next((p._runtime for p in plugins if isinstance(p, StepwirePlugin)), None)
 
 
 async def _end_without_polling(worker: Worker, run: Callable[[Worker], Awaitable[None]]) -> None:
@@ -137,9 +137,9 @@ async def _end_without_polling(worker: Worker, run: Callable[[Worker], Awaitable
     await asyncio.gather(running, return_exceptions=True)
 
 
-async def _connect_early(pool: FeedPool) -> None:
+async def _connect_early(runtime: Runtime) -> None:
     try:
-        await pool.check()
+        await runtime.check()
     except StepwireError as error:
         log.warning("The worker cannot use its channel yet: %s", error)
 
@@ -184,13 +184,13 @@ class _Codec(PayloadCodec):
         if self._inner:
             payloads = await self._inner.encode(payloads)
         return [
-            Payload(metadata={"encoding": _ENCODING}, data=self._keyring.seal(plain))
+            Payload(metadata={"encoding": _ENCODING}, data=self._keyring.encrypt(plain))
             for plain in map(Payload.SerializeToString, payloads)
         ]
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         plain = [
-            Payload.FromString(self._keyring.unseal(payload.data))
+            Payload.FromString(self._keyring.decrypt(payload.data))
             if payload.metadata.get("encoding") == _ENCODING
             else payload
             for payload in payloads

@@ -19,7 +19,7 @@ from stepwire.fold.state import RunState
 from stepwire.sessions.agent.invocation import Invocation, Plan, final_answer, plan
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import AgentSession
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, Cancel, RunReason
 from stepwire_temporal.runs.failures import describe
@@ -101,7 +101,7 @@ async def cancel_run(temporal: Client, feed: SavedFeed, run_id: str) -> None:
     await recover_run(temporal, feed, run_id)
 
 
-async def sweep_waiters(temporal: Client, pool: FeedPool) -> None:
+async def sweep_waiters(temporal: Client, runtime: Runtime) -> None:
     """For as long as a worker runs: wake the waiters whom nobody could signal.
 
     A process with no Temporal client can end a run or delete a session. Either shows in the
@@ -110,9 +110,9 @@ async def sweep_waiters(temporal: Client, pool: FeedPool) -> None:
     while True:
         await asyncio.sleep(RECOVERY_INTERVAL)
         with suppress(StepwireError):  # the ledger is out
-            for session_name in await pool.ledger.records.outdated(waiters_of(temporal)):
+            for session_name in await runtime.ledger.records.outdated(waiters_of(temporal)):
                 try:
-                    async with pool.feed(session_name) as feed:
+                    async with runtime.feed(session_name) as feed:
                         await feed.refresh()
                         await wake_waiters(temporal, feed)
                 except StepwireError as error:

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from stepwire import AgentRun, StepwireError
-from stepwire.redaction import redact
+from stepwire.failures import redact
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from stepwire import RemoteError, StepwireError
-from stepwire.redaction import secrets_in
+from stepwire.failures import secrets_in
 from stepwire_temporal.sandbox.audit import (
     Audit,
     Decision,

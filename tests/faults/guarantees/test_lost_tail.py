@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from stepwire.sessions.feeds.losses import LOST
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 from tests.e2e.client_js import driver
 from tests.faults.guarantees.support import awaiting_refund, finish, shows, until
@@ -182,8 +182,8 @@ async def test_a_save_between_attaching_and_reading_the_ledger_is_no_loss(stack,
     client = await stack.client()
     run_id = await client.send("Go")
     await shows(client, "One ")
-    pool = FeedPool(stack.settings)
-    read_page = pool.ledger.turns.page
+    runtime = Runtime(stack.settings)
+    read_page = runtime.ledger.turns.page
 
     async def page_after_the_suspension(session):
         gate.open()
@@ -191,13 +191,13 @@ async def test_a_save_between_attaching_and_reading_the_ledger_is_no_loss(stack,
         await until_saved(stack, client)
         return await read_page(session)
 
-    monkeypatch.setattr(pool.ledger.turns, "page", page_after_the_suspension)
+    monkeypatch.setattr(runtime.ledger.turns, "page", page_after_the_suspension)
     monkeypatch.setattr("stepwire.sessions.feeds.history._LEDGER_WAIT", 60)
     try:
-        async with pool.feed(client.name):
+        async with runtime.feed(client.name):
             await client.approve(calls(client)[0]["toolCallId"])
             run = await finish(client, run_id)
     finally:
-        await pool.close()
+        await runtime.close()
 
     assert (run.status, client.incomplete) == ("complete", False)

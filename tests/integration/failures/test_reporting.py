@@ -5,7 +5,7 @@ import re
 import pytest
 
 from stepwire import ConfigurationError, InvalidInput, ToolError, report_failure
-from stepwire.redaction import redact
+from stepwire.failures import redact
 
 
 def test_a_hidden_error_and_its_record_share_a_reference(caplog):

@@ -9,7 +9,7 @@ from temporalio import client as temporal_client
 from temporalio import workflow
 
 from stepwire import AgentSession, Invocation
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire_temporal.gateway.watcher import Watcher
 from stepwire_temporal.loop.children import supervisor_id
 from stepwire_temporal.runs.starter import WorkflowStarter
@@ -145,16 +145,16 @@ async def test_a_queue_holds_no_activity_and_moves_on_behind_a_terminated_run(st
     for run_id in queued:
         assert await asleep(stack, run_id) == timedelta(seconds=10)
 
-    described, pool = Described(), FeedPool(stack.settings)
+    described, runtime = Described(), Runtime(stack.settings)
     temporal = await temporal_client.Client.connect(
         stack.temporal.address, interceptors=[described]
     )
     starter = WorkflowStarter(temporal, "stepwire.agent", stack.task_queue)
-    watcher = Watcher(pool, AsyncMock(return_value=starter))
+    watcher = Watcher(runtime, AsyncMock(return_value=starter))
     watcher.watch(client.name)
     await eventually(lambda: described.ids)
     await watcher.close()
-    await pool.close()
+    await runtime.close()
     assert set(described.ids) == {first}
 
     await client.cancel(queued[1])

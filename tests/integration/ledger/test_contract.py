@@ -14,9 +14,8 @@ from sqlalchemy import select
 from stepwire import ConfigurationError
 from stepwire.encryption import Keyring
 from stepwire.ledger import Ledger, schema
-from stepwire.wire.history import Entry
-from stepwire.wire.message import Message
-from stepwire.wire.references import File
+from stepwire.wire.message import Entry, Message
+from stepwire.wire.values import File
 from tests.integration.ledger.support import closing_ledger, fold, texts_of
 
 FORMATS = Path(__file__).parents[2] / "data" / "formats"

@@ -12,8 +12,8 @@ import pytest
 
 from stepwire import AgentSession, Invocation, LedgerUnavailable, Refused
 from stepwire.ledger import Ledger, database, schema
-from stepwire.sessions.feeds.pool import FeedPool
-from stepwire.wire.references import File
+from stepwire.sessions.feeds.runtime import Runtime
+from stepwire.wire.values import File
 from stepwire_temporal.loop.requests import post_once
 from tests.apps.journal import eventually
 from tests.integration.ledger.support import closing_ledger, expire, write_turns
@@ -102,7 +102,7 @@ async def test_deletions_from_a_large_file_share_a_rewrite(start_stack, monkeypa
     monkeypatch.setattr("stepwire.sessions.feeds.ledger_check._INTERVAL", 0.05)
     stack = await start_stack()
     path = stack.directory / "ledger.db"
-    server = FeedPool(stack.settings)
+    server = Runtime(stack.settings)
     await server.open_ledger()
     for name in ("first", "second"):
         await server.ledger.files.put(name, File(b"aardvark " * 100_000, "text/plain"))
@@ -156,7 +156,7 @@ async def test_a_restored_backup_repeats_the_deletions_since(start_stack, tmp_pa
     backup = shutil.copy(stack.directory / "ledger.db", tmp_path / "backup.db")
     await delete(stack.settings, "gone")
 
-    restored = FeedPool(stack.settings.model_copy(update={"ledger": f"sqlite:///{backup}"}))
+    restored = Runtime(stack.settings.model_copy(update={"ledger": f"sqlite:///{backup}"}))
     await restored.open_ledger()
 
     assert b"gone-text" not in stored(backup) and b"kept-text" in stored(backup)

@@ -8,7 +8,7 @@ import pytest
 from stepwire import ClientSession, LedgerUnavailable, Refused
 from stepwire.channel.relay import RelayLink
 from stepwire.fold.inputs import user_parts
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire_temporal.testing.model import ToolCall
 from tests.apps.journal import eventually
 from tests.integration.ledger.support import closing_ledger, expire, fold, until_saved, write_turns
@@ -163,7 +163,7 @@ async def test_a_long_conversation(start_stack, stock, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(RelayLink, "history", counting)
-        cold = FeedPool(stack.settings)
+        cold = Runtime(stack.settings)
         async with cold.feed("short"), cold.feed("long") as feed:
             assert texts(feed.conversation) == expected
         await cold.close()

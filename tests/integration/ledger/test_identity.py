@@ -13,7 +13,7 @@ from stepwire.channel.connection import Connection
 from stepwire.channel.tokens import caller_token
 from stepwire.errors import Refused
 from stepwire.sessions.feeds import ledger_check
-from stepwire.sessions.feeds.pool import FeedPool
+from stepwire.sessions.feeds.runtime import Runtime
 from stepwire.wire.identity import Caller
 from stepwire.wire.message import Message
 from stepwire_temporal import Gateway, Resident
@@ -30,14 +30,14 @@ REFUSAL = "have different ledgers. Give them all the same STEPWIRE_LEDGER"
 
 
 @pytest.fixture
-async def pool(tmp_path):
-    """`pool(stack, file)` is a process with that ledger file, or with the stack's."""
+async def runtime(tmp_path):
+    """`runtime(stack, file)` is a process with that ledger file, or with the stack's."""
     async with AsyncExitStack() as cleanup:
 
         def make(stack, file=None, **changes):
             if file:
                 changes["ledger"] = f"sqlite:///{tmp_path / file}"
-            made = FeedPool(stack.settings.model_copy(update=changes))
+            made = Runtime(stack.settings.model_copy(update=changes))
             cleanup.push_async_callback(made.close)
             return made
 
@@ -112,11 +112,11 @@ async def test_replacing_the_ledger_stops_those_with_the_old_one(start_stack, tm
 
 
 @pytest.mark.parametrize("hosted", [False, True], ids=["relay", "hosted"])
-async def test_of_those_that_start_at_once_only_one_ledger_wins(start_stack, pool, hosted):
+async def test_of_those_that_start_at_once_only_one_ledger_wins(start_stack, runtime, hosted):
     stack = await start_stack(hosted=hosted)
     files = ["a.db", "b.db", "c.db"] * 2
 
-    starts = (pool(stack, file).open_ledger() for file in files)
+    starts = (runtime(stack, file).open_ledger() for file in files)
     outcomes = await asyncio.gather(*starts, return_exceptions=True)
 
     winners = [file for file, outcome in zip(files, outcomes, strict=True) if outcome is None]
@@ -135,24 +135,24 @@ async def test_of_those_that_start_at_once_only_one_ledger_wins(start_stack, poo
 )
 @pytest.mark.parametrize("first", ["stray", "real"])
 async def test_the_real_ledger_wins_whichever_starts_first(
-    start_stack, pool, tmp_path, stray, real, first
+    start_stack, runtime, tmp_path, stray, real, first
 ):
     """As after an upgrade, when each process has had a file of its own."""
     stack = await start_stack()
     processes = {"stray": stray, "real": real}
-    pools = {name: pool(stack, f"{name}.db") for name in processes}
+    runtimes = {name: runtime(stack, f"{name}.db") for name in processes}
     for name in sorted(processes, key=lambda name: name != first):
         if "turns" in processes[name]:
             shutil.copy(FORMATS / "ledger-1.db", tmp_path / f"{name}.db")
         with suppress(ConfigurationError):
-            await pools[name].open_ledger(is_worker="worker" in processes[name])
+            await runtimes[name].open_ledger(is_worker="worker" in processes[name])
 
     with pytest.raises(ConfigurationError, match=REFUSAL):
-        await pools["stray"].check()
-    await pools["real"].check()
+        await runtimes["stray"].check()
+    await runtimes["real"].check()
 
 
-async def test_a_job_never_makes_do_with_a_new_ledger(start_stack, pool, tmp_path, monkeypatch):
+async def test_a_job_never_makes_do_with_a_new_ledger(start_stack, runtime, tmp_path, monkeypatch):
     """Even where no worker has left a mark, as when they run an older version."""
     stack = await start_stack()
     await write_turns(stack.settings, "chat", 1)
@@ -166,10 +166,12 @@ async def test_a_job_never_makes_do_with_a_new_ledger(start_stack, pool, tmp_pat
                 await act()
 
     assert not [*tmp_path.iterdir()]
-    await pool(stack).open_ledger()
+    await runtime(stack).open_ledger()
 
 
-async def test_a_program_without_temporal_leaves_its_mark(start_stack, pool, tmp_path, monkeypatch):
+async def test_a_program_without_temporal_leaves_its_mark(
+    start_stack, runtime, tmp_path, monkeypatch
+):
     stack = await start_stack()
     monkeypatch.chdir(tmp_path)
     unset = stack.settings.model_copy(update={"ledger": None})
@@ -177,28 +179,28 @@ async def test_a_program_without_temporal_leaves_its_mark(start_stack, pool, tmp
     await write_turns(unset, "chat", 1)
 
     with pytest.raises(ConfigurationError, match=REFUSAL):
-        await pool(stack).open_ledger()
+        await runtime(stack).open_ledger()
     async with AgentSession("chat", settings=unset) as job:
         await job.delete()
 
 
-async def test_a_ledger_of_format_1_gets_an_id_that_moves_with_it(start_stack, pool, tmp_path):
+async def test_a_ledger_of_format_1_gets_an_id_that_moves_with_it(start_stack, runtime, tmp_path):
     stack = await start_stack()
     shutil.copy(FORMATS / "ledger-1.db", tmp_path / "old.db")
-    first = pool(stack, "old.db")
+    first = runtime(stack, "old.db")
     await first.open_ledger()
     await first.close()
     (tmp_path / "old.db").rename(tmp_path / "moved.db")
 
-    await pool(stack, "moved.db").open_ledger()
+    await runtime(stack, "moved.db").open_ledger()
 
     with pytest.raises(ConfigurationError, match=REFUSAL):
-        await pool(stack, "old.db").open_ledger()
+        await runtime(stack, "old.db").open_ledger()
 
 
-async def test_a_running_process_keeps_its_mark(start_stack, pool, monkeypatch):
+async def test_a_running_process_keeps_its_mark(start_stack, runtime, monkeypatch):
     stack = await start_stack()
-    running, newcomer = pool(stack), pool(stack, "new.db")
+    running, newcomer = runtime(stack), runtime(stack, "new.db")
     await running.open_ledger()
     await running.check()
     assert len(await marks(stack)) == 1
@@ -218,12 +220,12 @@ async def test_a_running_process_keeps_its_mark(start_stack, pool, monkeypatch):
         await newcomer.check()
 
 
-async def test_a_start_during_an_outage_is_judged_after_it(start_stack, pool):
+async def test_a_start_during_an_outage_is_judged_after_it(start_stack, runtime):
     stack = await start_stack()
-    await pool(stack).open_ledger()
+    await runtime(stack).open_ledger()
     line = await stack.proxy(stack.relay)
     await line.cut(refuse=True)
-    stray = pool(stack, "stray.db", relay_url=line.url)
+    stray = runtime(stack, "stray.db", relay_url=line.url)
     await stray.open_ledger()
 
     await line.release()
@@ -233,14 +235,14 @@ async def test_a_start_during_an_outage_is_judged_after_it(start_stack, pool):
             pass
 
 
-async def test_two_apps_may_share_a_relay_and_a_deletion_reaches_both(start_stack, pool):
+async def test_two_apps_may_share_a_relay_and_a_deletion_reaches_both(start_stack, runtime):
     stack = await start_stack()
-    support, hr = pool(stack), pool(stack, "hr.db", ledger_name="hr")
+    support, hr = runtime(stack), runtime(stack, "hr.db", ledger_name="hr")
     await asyncio.gather(support.open_ledger(), hr.open_ledger())
     for name in ("hr:1", "hr:2"):
         await write_turns(hr.settings, name, 1)
     with pytest.raises(ConfigurationError, match=REFUSAL):
-        await pool(stack, ledger_name="hr").open_ledger()
+        await runtime(stack, ledger_name="hr").open_ledger()
 
     await support.delete_session("hr:1")
     await hr.check()
@@ -249,12 +251,12 @@ async def test_two_apps_may_share_a_relay_and_a_deletion_reaches_both(start_stac
         pages = [await ledger.turns.page(name) for name in ("hr:1", "hr:2")]
     assert [bool(page.messages) for page in pages] == [False, True]
     with pytest.raises(ConfigurationError, match="STEPWIRE_LEDGER_NAME is 1 to 64"):
-        pool(stack, ledger_name="human resources")
+        runtime(stack, ledger_name="human resources")
 
 
-async def test_no_session_and_no_client_reaches_the_marks(start_stack, pool):
+async def test_no_session_and_no_client_reaches_the_marks(start_stack, runtime):
     stack = await start_stack()
-    await (server := pool(stack)).open_ledger()
+    await (server := runtime(stack)).open_ledger()
 
     async def token():
         return caller_token(server.access, Caller("ada"), "chat")

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from stepwire import GatewayError, InvalidInput
-from stepwire.wire.references import MAX_FILE_BYTES
+from stepwire.wire.values import MAX_FILE_BYTES
 from stepwire_temporal.testing.model import ToolCall
 from tests.integration.ledger.support import write_turns
 from tests.support import assert_all_agree, calls, texts

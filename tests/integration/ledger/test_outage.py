@@ -14,7 +14,7 @@ async def outage(*_, **__):
 
 
 async def test_an_agent_waits_for_the_ledger_where_channels_expire(start_stack, monkeypatch):
-    monkeypatch.setattr("stepwire.sessions.feeds.feed.PATIENCE", 0.2)
+    monkeypatch.setattr("stepwire.sessions.feeds.feed.OUTAGE_SECONDS", 0.2)
     stack = await start_stack()
     with brief_relay(stack) as relay:
         await write_turns(stack.settings, "test:old", 1)

@@ -112,19 +112,19 @@ async def test_a_ledger_takes_no_write_from_a_process_that_lacks_its_key(tmp_pat
 
 def test_a_record_opens_only_whole_and_in_its_place():
     keyring = Keyring(OLD)
-    sealed = keyring.seal(b"words", "here")
+    encrypted = keyring.encrypt(b"words", "here")
 
-    assert Keyring(f" {NEW} ,\r\n{OLD}\r\n").unseal(sealed, "here") == b"words"
-    assert sealed != keyring.seal(b"words", "here")
-    for stored, place in [(sealed, "there"), (sealed[:-1], "here"), (sealed[:16], "here")]:
+    assert Keyring(f" {NEW} ,\r\n{OLD}\r\n").decrypt(encrypted, "here") == b"words"
+    assert encrypted != keyring.encrypt(b"words", "here")
+    for stored, place in [(encrypted, "there"), (encrypted[:-1], "here"), (encrypted[:16], "here")]:
         with pytest.raises(ConfigurationError, match="damaged, or moved"):
-            keyring.unseal(stored, place)
+            keyring.decrypt(stored, place)
 
 
-def test_a_record_that_only_looks_sealed_survives_with_no_keys():
-    lookalike = Keyring(OLD).seal(b"an uploaded file")
+def test_a_record_that_only_looks_encrypted_survives_with_no_keys():
+    lookalike = Keyring(OLD).encrypt(b"an uploaded file")
 
-    assert Keyring().unseal(Keyring().seal(lookalike)) == lookalike
+    assert Keyring().decrypt(Keyring().encrypt(lookalike)) == lookalike
 
 
 def test_a_malformed_key_is_named_and_not_quoted():
@@ -134,9 +134,9 @@ def test_a_malformed_key_is_named_and_not_quoted():
     assert "hunter2" not in str(error.value)
 
 
-def test_a_record_sealed_in_format_1_still_opens():
+def test_a_record_encrypted_in_format_1_still_opens():
     fixture = json.loads((Path(__file__).parents[2] / "data/formats/sealed-1.json").read_text())
 
-    opened = Keyring(fixture["key"]).unseal(bytes.fromhex(fixture["sealed"]), fixture["place"])
+    opened = Keyring(fixture["key"]).decrypt(bytes.fromhex(fixture["sealed"]), fixture["place"])
 
     assert opened.decode() == fixture["record"]

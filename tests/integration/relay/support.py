@@ -29,7 +29,7 @@ from websockets.frames import Close
 
 from stepwire.relay import Relay, serve
 from stepwire.relay.protocol import Op
-from stepwire.wire.history import SAVED
+from stepwire.wire.message import SAVED
 
 SECRET = "a-secret-that-is-long-enough-for-hmac"
 KEY = f"app.key:{SECRET}"

@@ -11,9 +11,8 @@ from stepwire.sessions.agent.invocation import find_input
 from stepwire.sessions.feeds import feed as feeds
 from stepwire.sessions.feeds.feed import Feed
 from stepwire.sessions.feeds.saved_feed import SavedFeed, Saver
-from stepwire.wire.history import ERASURE
 from stepwire.wire.identity import AGENT_ID
-from stepwire.wire.message import Message
+from stepwire.wire.message import ERASURE, Message
 from tests.integration.ledger.support import closing_ledger, fold
 from tests.integration.ledger.test_buffer import picture
 from tests.support import texts

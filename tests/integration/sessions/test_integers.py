@@ -10,7 +10,7 @@ from pydantic import AfterValidator, SecretStr
 from stepwire.sessions.agent.outbox import Stream
 from stepwire.sessions.agent.writer import ChunkWriter
 from stepwire.wire.events import Output
-from stepwire.wire.integers import quote_integers, restore_integers
+from stepwire.wire.values import quote_integers, restore_integers
 from stepwire_temporal import tool
 from stepwire_temporal.cli.terminal import exact_json
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from temporalio.testing import ActivityEnvironment
 
 from stepwire import AgentSession, Invocation
-from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire_temporal.runs.lifecycle import open_run_activity
 from stepwire_temporal.runs.payloads import OpenRunInput
 from tests.support import attempts, publish_only, texts
@@ -15,8 +15,8 @@ async def test_it_does_not_seal_a_step_whose_end_it_has_yet_to_hear_of(start_sta
     stack = await start_stack("tests.apps.own:app", workers=0, in_process=True)
     client, line = await stack.client(), await stack.proxy(stack.relay)
     invocation = Invocation(client.name, await publish_only(client, "Go"))
-    lagging = FeedPool(stack.settings.model_copy(update={"relay_url": line.url}))
-    ambient_pool.set(lagging)
+    lagging = Runtime(stack.settings.model_copy(update={"relay_url": line.url}))
+    ambient_runtime.set(lagging)
     worker = ActivityEnvironment()
     worker.info = replace(worker.info, workflow_id="workflow")
 

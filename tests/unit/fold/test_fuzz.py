@@ -11,7 +11,7 @@ from functools import cache
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from stepwire.wire.headers import HEADERS
+from stepwire.wire.codec import HEADERS
 from stepwire.wire.identity import AGENT_ID
 from tests.unit.fold.folds import kinds, shown
 from tests.unit.fold.histories import RandomChannel

@@ -5,9 +5,9 @@ from typing import Any, cast
 import orjson
 
 from stepwire.wire.events import Answer, Output
-from stepwire.wire.integers import restore_integers, with_integers
 from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Approval, Part
+from stepwire.wire.values import restore_integers, with_integers
 
 NOT_RUN = "Not run: the reply ended before this call was made."
 INTERRUPTED = "Interrupted: the reply ended while this call ran, so it may have taken effect."

@@ -66,11 +66,11 @@ class Database:
 
     def encrypt(self, body: bytes, session: str) -> bytes:
         """What is stored for `body`. Every body passes through here, off the event loop."""
-        return self._keyring.seal(body, session)
+        return self._keyring.encrypt(body, session)
 
     def decrypt(self, stored: bytes, session: str) -> bytes:
         """The inverse of `encrypt`."""
-        return self._keyring.unseal(stored, session)
+        return self._keyring.decrypt(stored, session)
 
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An INSERT that can say what to do on a conflict."""

@@ -10,9 +10,8 @@ from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from stepwire.ledger.database import Database
 from stepwire.ledger.schema import files, segments, sessions
-from stepwire.wire.history import Entry, Page
-from stepwire.wire.message import Message
-from stepwire.wire.references import File
+from stepwire.wire.message import Entry, Message, Page
+from stepwire.wire.values import File
 
 
 class Turns:

@@ -28,9 +28,8 @@ from stepwire.relay.records import (
 )
 from stepwire.relay.stores.base import Commit, Store
 from stepwire.wire.events import AGENT_EVENTS, Output
-from stepwire.wire.history import SAVED
 from stepwire.wire.identity import AGENT_ID
-from stepwire.wire.message import Action, Message
+from stepwire.wire.message import SAVED, Action, Message
 
 _APPENDS_PER_SETTLEMENT = 64
 _NO_FRAME = -1

@@ -1,19 +1,26 @@
-"""The channel envelope: what is published and delivered, before it means anything."""
+"""The channel envelope: what is published, delivered and saved, before it means anything."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from stepwire.errors import InvalidInput
+from stepwire.wire.identity import AGENT_ID
 
 Headers = dict[str, str]
 
 MAX_PUBLISH_BYTES = 64 * 1024
 """The most that one publish may hold, on the relay and on hosted Ably's smaller plans."""
 _ENVELOPE_BYTES = 300  # the client id, and the JSON around the headers
+
+ERASURE = "stepwire-erased"
+"""The name of the message by which the agent voids all that came before it on a channel."""
+SAVED = "stepwire-saved"
+"""The name of the message that tells a relay up to which serial the ledger has a channel."""
+MAX_PAGE_TURNS = 500
 
 
 class Action(IntEnum):
@@ -136,3 +143,36 @@ def _decode_data(data: Any, encoding: Any) -> Any:
     if encoding == "json" and isinstance(data, str):
         return parse_json(data)
     return None if encoding or isinstance(data, bytes) else data
+
+
+def is_erasure(message: Message) -> bool:
+    return message.name == ERASURE and message.client_id == AGENT_ID
+
+
+class Entry(NamedTuple):
+    """A message that can no longer change, and whether it came when no run was open."""
+
+    message: Message
+    opens_turn: bool
+
+
+@dataclass(slots=True)
+class Page:
+    """Messages that counted, oldest first, from the start of a turn."""
+
+    messages: list[Message] = field(default_factory=list)
+    has_older: bool = False
+    complete_through: str = ""
+    """The serial up to which the ledger stands in for the channel."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "messages": [message.to_ably() for message in self.messages],
+            "hasOlder": self.has_older,
+            "completeThrough": self.complete_through,
+        }
+
+    @classmethod
+    def from_json(cls, body: dict[str, Any]) -> "Page":
+        messages = [Message.from_ably(raw) for raw in body["messages"]]
+        return cls(messages, body["hasOlder"], body["completeThrough"])

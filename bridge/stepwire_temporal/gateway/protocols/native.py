@@ -11,9 +11,9 @@ from starlette.routing import Route
 
 from stepwire.errors import InvalidInput
 from stepwire.sessions.agent.invocation import Invocation
-from stepwire.wire.history import MAX_PAGE_TURNS
 from stepwire.wire.identity import Caller
-from stepwire.wire.references import MAX_FILE_BYTES, File
+from stepwire.wire.message import MAX_PAGE_TURNS
+from stepwire.wire.values import MAX_FILE_BYTES, File
 from stepwire_temporal.gateway.http import (
     PRIVATE,
     Authenticator,

@@ -221,7 +221,7 @@ class ThreadProtocol:
         run_id = request.path_params["run_id"]
         if "thread_id" in request.path_params:
             return await (await self._thread(request)).invocation(run_id)
-        records = self.sessions.backend.pool.ledger.records
+        records = self.sessions.backend.runtime.ledger.records
         found = await records.owned_by(run_id, RUN_RECORD, limit=1) if run_id.isprintable() else []
         for record in found:
             with suppress(HTTPException, Forbidden):

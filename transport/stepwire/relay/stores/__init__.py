@@ -38,7 +38,7 @@ async def encrypted(store: Store, keyring: Keyring) -> Store:
     for channel in (await store.begun_before(END))[-_CHANNELS_TO_CHECK:]:
         newest = await store.records(channel, 0, END, 1, backwards=True)
         for body in newest or await store.messages(channel, "", "~", 1, backwards=True):
-            keyring.unseal(body, channel)
+            keyring.decrypt(body, channel)
     return cast(Store, _EncryptedStore(store, keyring))
 
 
@@ -54,7 +54,7 @@ class _EncryptedStore:
 
     async def commit(self, channel: str, commit: Commit) -> bool:
         if self._keyring:
-            encrypt = self._keyring.seal
+            encrypt = self._keyring.encrypt
             records = [(position, encrypt(body, channel)) for position, body in commit.records]
             messages = {serial: encrypt(body, channel) for serial, body in commit.messages.items()}
             commit = replace(commit, records=records, messages=messages)
@@ -74,6 +74,6 @@ class _EncryptedStore:
 
     def _decrypt(self, body: bytes, channel: str) -> bytes:
         try:
-            return self._keyring.unseal(body, channel)
+            return self._keyring.decrypt(body, channel)
         except ConfigurationError as error:
             raise StoreUnavailable(str(error)) from None

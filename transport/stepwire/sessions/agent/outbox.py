@@ -10,7 +10,7 @@ from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.codec import encode
 from stepwire.wire.events import Output, StepEnd
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action, Headers, Message, checked_size
-from stepwire.wire.references import File
+from stepwire.wire.values import File
 
 MAX_APPEND_LENGTH = 12_000
 """In characters: at four bytes each, an append and its headers still fit one publish."""

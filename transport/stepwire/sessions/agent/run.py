@@ -22,8 +22,7 @@ from stepwire.sessions.agent import closing
 from stepwire.sessions.agent.invocation import Invocation, await_earlier_questions, find_input, plan
 from stepwire.sessions.agent.step import AbortSignal, Step, ToolCall
 from stepwire.sessions.agent.view import SessionView
-from stepwire.sessions.feeds.files import resolve_value
-from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.sessions.feeds.saved_feed import SavedFeed, resolve_value
 from stepwire.wire.events import (
     AgentEvent,
     Answer,

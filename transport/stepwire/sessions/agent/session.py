@@ -7,7 +7,7 @@ from stepwire.errors import InvalidInput
 from stepwire.options import checked
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.run import AgentRun, OutsideSignal
-from stepwire.sessions.feeds.pool import FeedPool, ambient_pool
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 
@@ -20,7 +20,7 @@ class AgentSession:
         self.name = session_name
         self._settings = settings
         self._feed: SavedFeed | None = None
-        self._pool: FeedPool
+        self._runtime: Runtime
         self._runs: list[AgentRun] = []
         self._resources = AsyncExitStack()
 
@@ -29,12 +29,12 @@ class AgentSession:
         if self._feed:
             return
         async with AsyncExitStack() as resources:
-            if self._settings or not (pool := ambient_pool.get()):
-                pool = FeedPool(self._settings)
-                resources.push_async_callback(pool.close)
-                await pool.check()
-            self._feed = await resources.enter_async_context(pool.feed(self.name))
-            self._pool, self._resources = pool, resources.pop_all()
+            if self._settings or not (runtime := ambient_runtime.get()):
+                runtime = Runtime(self._settings)
+                resources.push_async_callback(runtime.close)
+                await runtime.check()
+            self._feed = await resources.enter_async_context(runtime.feed(self.name))
+            self._runtime, self._resources = runtime, resources.pop_all()
 
     def create_run(
         self,
@@ -49,7 +49,7 @@ class AgentSession:
                 f"This invocation is for {invocation.session_name}, not {self.name}."
             )
         feed = self.feed
-        self._pool.ownership.serves = True
+        self._runtime.ledger_check.serves = True
         return self._keep(
             AgentRun(
                 feed, "", invocation_id, invocation=invocation, signal=signal, first_call="start"
@@ -67,12 +67,12 @@ class AgentSession:
     async def export(self) -> dict[str, Any]:
         """The session's messages, events and files, as one JSON value."""
         name = self.feed.name
-        return await self._pool.export_session(name)
+        return await self._runtime.export_session(name)
 
     async def delete(self) -> None:
         """Erase the session from the ledger and the relay. Raises `Refused` during a run."""
         name = self.feed.name
-        await self._pool.delete_session(name)
+        await self._runtime.delete_session(name)
 
     async def detach(self) -> None:
         """Let go of the session. Its runs stay open, for others to adopt."""

@@ -18,11 +18,10 @@ from stepwire.fold.state import RunState, StepState
 from stepwire.fold.transcript import Draft
 from stepwire.sessions.agent.outbox import Outbox
 from stepwire.sessions.agent.writer import ChunkWriter
-from stepwire.sessions.feeds.files import load_prompt, resolve_value
-from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.sessions.feeds.saved_feed import SavedFeed, load_prompt, resolve_value
 from stepwire.wire.chunks import Chunk
 from stepwire.wire.events import AgentEvent, Output, StepEnd, StepReason, StepStart
-from stepwire.wire.references import referenced_id
+from stepwire.wire.values import referenced_id
 
 T = TypeVar("T")
 E = TypeVar("E", bound=AgentEvent)

@@ -6,14 +6,12 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from stepwire.errors import InvalidInput, Refused
-from stepwire.fold.abandoned import abandoned_notes
-from stepwire.fold.prompt import ChatMessage
+from stepwire.fold.prompt import ChatMessage, abandoned_notes
 from stepwire.fold.run import Run
 from stepwire.fold.transcript import Draft
 from stepwire.ledger.records import Records
 from stepwire.options import checked_call
-from stepwire.sessions.feeds.files import load_prompt
-from stepwire.sessions.feeds.saved_feed import SavedFeed
+from stepwire.sessions.feeds.saved_feed import SavedFeed, load_prompt
 from stepwire.wire.events import Answer
 from stepwire.wire.identity import may
 from stepwire.wire.ui import Part, UIMessage

@@ -8,11 +8,10 @@ from typing import Any
 from stepwire.errors import InvalidInput, ShownError
 from stepwire.sessions.agent.outbox import MAX_APPEND_LENGTH, Outbox, Stream
 from stepwire.wire.chunks import Chunk
+from stepwire.wire.codec import header_text
 from stepwire.wire.events import Output
-from stepwire.wire.headers import header_text
-from stepwire.wire.integers import LONG_DIGITS, quote_integers
 from stepwire.wire.message import Headers, json_text, parse_json, well_formed
-from stepwire.wire.references import MAX_INLINE_BYTES, File, file_for
+from stepwire.wire.values import LONG_DIGITS, MAX_INLINE_BYTES, File, file_for, quote_integers
 
 _MAX_PART_BYTES = 48_000  # a repair sends a stream whole, in one publish
 _PLAIN_TEXT = "text"

@@ -15,9 +15,8 @@ from stepwire.channel.link import tls_context
 from stepwire.channel.tokens import Token
 from stepwire.errors import GatewayError, LedgerUnavailable, Refused
 from stepwire.sessions.feeds.feed import backoff
-from stepwire.wire.history import MAX_PAGE_TURNS, Page
-from stepwire.wire.message import well_formed
-from stepwire.wire.references import File
+from stepwire.wire.message import MAX_PAGE_TURNS, Page, well_formed
+from stepwire.wire.values import File
 
 _RETRIES, _FIRST_PAUSE, _LONGEST_PAUSE = 6, 0.125, 4.0
 _MAX_WAIT_SECONDS = 30

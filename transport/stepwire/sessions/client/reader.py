@@ -20,10 +20,10 @@ from stepwire.options import checked
 from stepwire.sessions.client.gateway import GatewayClient
 from stepwire.sessions.feeds.feed import Feed
 from stepwire.settings import Settings
-from stepwire.wire.history import Page
 from stepwire.wire.identity import Caller, check_session_name
-from stepwire.wire.references import file_id, referenced_id
+from stepwire.wire.message import Page
 from stepwire.wire.ui import UIMessage
+from stepwire.wire.values import file_id, referenced_id
 
 T = TypeVar("T")
 

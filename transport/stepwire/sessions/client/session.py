@@ -8,7 +8,7 @@ from stepwire.errors import GatewayError, Refused, StepwireError
 from stepwire.fold import inputs
 from stepwire.fold.run import Run
 from stepwire.sessions.client.reader import Reader
-from stepwire.sessions.feeds.feed import PATIENCE
+from stepwire.sessions.feeds.feed import OUTAGE_SECONDS
 from stepwire.wire.events import (
     Answer,
     Cancel,
@@ -19,8 +19,8 @@ from stepwire.wire.events import (
 )
 from stepwire.wire.identity import may
 from stepwire.wire.message import json_text, well_formed
-from stepwire.wire.references import File, file_for
 from stepwire.wire.ui import Part
+from stepwire.wire.values import File, file_for
 
 _REFUSALS = (401, 403, 429)
 
@@ -120,7 +120,7 @@ class ClientSession(Reader):
         """Erase the session for everyone. Raises `Refused` while a run is in progress."""
         conversation = self._conversation
         await self._require_gateway().delete()
-        await self._feed.until(lambda: self._conversation is not conversation, PATIENCE)
+        await self._feed.until(lambda: self._conversation is not conversation, OUTAGE_SECONDS)
 
     async def _answer(self, call_id: str, decision: Decision, value: Any) -> str:
         gateway = self._require_gateway()

@@ -9,8 +9,7 @@ from stepwire.fold.conversation import Conversation, Update
 from stepwire.fold.rules import Verdict
 from stepwire.fold.run import Run
 from stepwire.wire.events import Answer, Output, Regenerate, UserPart
-from stepwire.wire.history import Entry, is_erasure
-from stepwire.wire.message import Action, Message
+from stepwire.wire.message import Action, Entry, Message, is_erasure
 
 Arrival = Literal["known", "in order", "out of order"]
 """How a delivery stands to the other versions of its own message."""

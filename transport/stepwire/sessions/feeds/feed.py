@@ -39,7 +39,7 @@ from stepwire.wire.message import Message, checked_size
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-PATIENCE = 20.0
+OUTAGE_SECONDS = 20.0
 """Seconds for which a write waits out an outage before it fails."""
 CROSSING_TIME = 0.5
 """Seconds that we allow for a message to reach us from another of hosted Ably's regions."""
@@ -278,7 +278,7 @@ class Feed:
 
     async def reach(self, serial: str) -> None:
         """Wait until the fold has the message `serial`, and all that was delivered before it."""
-        if not await self.until(lambda: self._buffer.has_folded(serial), PATIENCE):
+        if not await self.until(lambda: self._buffer.has_folded(serial), OUTAGE_SECONDS):
             raise ChannelUnavailable(f"Session {self.name} has stopped delivering.")
 
     async def refresh(self) -> None:
@@ -336,9 +336,9 @@ class Feed:
         return serials
 
     async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Repeat `attempt` through an outage, for up to `PATIENCE` seconds."""
+        """Repeat `attempt` through an outage, for up to `OUTAGE_SECONDS` seconds."""
         clock = asyncio.get_running_loop().time
-        give_up_at, pauses = clock() + PATIENCE, backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
+        give_up_at, pauses = clock() + OUTAGE_SECONDS, backoff(_FIRST_PAUSE, _LONGEST_PAUSE)
         while True:
             try:
                 return await attempt()

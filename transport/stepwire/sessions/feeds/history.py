@@ -13,9 +13,8 @@ from stepwire.fold.run import Run
 from stepwire.sessions.feeds.buffer import FoldBuffer, Version
 from stepwire.wire.codec import decode
 from stepwire.wire.events import AgentEvent, Answer, Input, RunEnd, RunStart, UserPart
-from stepwire.wire.history import Page, is_erasure
 from stepwire.wire.identity import AGENT_ID
-from stepwire.wire.message import Message
+from stepwire.wire.message import Message, Page, is_erasure
 
 log = logging.getLogger(__name__)
 

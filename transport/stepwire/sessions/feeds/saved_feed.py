@@ -1,22 +1,26 @@
-"""The agent's feed, which also keeps its session in the ledger."""
+"""The agent's feed, which also keeps its session in the ledger and reads files from it."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
+
+import orjson
 
 from stepwire.channel.connection import Connection
 from stepwire.errors import LedgerUnavailable, Refused, StepwireError
 from stepwire.fold.conversation import Update
+from stepwire.fold.prompt import ChatMessage, chat_messages
+from stepwire.fold.transcript import Draft
 from stepwire.ledger import Ledger
 from stepwire.sessions.feeds import losses
 from stepwire.sessions.feeds.buffer import FoldBuffer
 from stepwire.sessions.feeds.feed import CROSSING_TIME, Feed, backoff
 from stepwire.wire.events import Closing, RunEnd, RunStart
-from stepwire.wire.history import SAVED, Entry
-from stepwire.wire.message import Message
-from stepwire.wire.references import File
+from stepwire.wire.message import SAVED, Entry, Message
+from stepwire.wire.values import File, referenced_id
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +31,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 
 _MAX_BACKLOG = 100
 """Past this many messages, the end of any step saves: a cold worker reads little of a long run."""
+
+
+_MAX_PROMPT_FILE_BYTES = 20 * 1024 * 1024
+_OUT = "the ledger is unavailable"
+_LEFT_OUT = (
+    f"a prompt holds only the newest {_MAX_PROMPT_FILE_BYTES:,} bytes of files, "
+    "and only those that the ledger has for this session"
+)
 
 
 class Saver:
@@ -203,3 +215,39 @@ class SavedFeed(Feed):
         if backlog >= self._next_save_at and update and isinstance(update.event, Closing):
             self._next_save_at = backlog + _MAX_BACKLOG
             self._saver.start(self.name, self.write_settled)
+
+
+async def load_prompt(feed: SavedFeed, drafts: list[Draft]) -> list[ChatMessage]:
+    """`drafts` for a model, with the newest files in full, and a note in place of any other."""
+    wanted: list[str] = []
+
+    def note(file_id: str) -> str:
+        wanted.append(file_id)
+        return _OUT
+
+    without_files = chat_messages(drafts, note)
+    if not wanted:
+        return without_files
+    newest_first = dict.fromkeys(reversed(wanted))
+    try:
+        files = await feed.ledger.files.get_until(feed.name, newest_first, _MAX_PROMPT_FILE_BYTES)
+    except LedgerUnavailable as error:
+        log.warning("A prompt of session %s lacks its files. %s", feed.name, error)
+        return without_files
+    return chat_messages(drafts, lambda file_id: files.get(file_id, _LEFT_OUT))
+
+
+async def resolve_value(feed: SavedFeed, value: Any) -> Any:
+    """`value` or, if that is a reference, what it stands for."""
+    if (file_id := referenced_id(value)) is None:
+        return value
+
+    async def read() -> File:
+        if file := await feed.ledger.files.get(feed.name, file_id):
+            return file
+        raise LedgerUnavailable(
+            "The ledger lacks a large value. Every worker and gateway needs the same "
+            "STEPWIRE_LEDGER."
+        )
+
+    return orjson.loads((await feed.with_retries(read)).content)

@@ -31,9 +31,8 @@ from stepwire.sessions.feeds.ledger_check import (
 from stepwire.sessions.feeds.saved_feed import SavedFeed, Saver
 from stepwire.settings import Settings
 from stepwire.wire.events import Output
-from stepwire.wire.history import ERASURE
 from stepwire.wire.identity import CHILD_PREFIX, check_session_name, root_session
-from stepwire.wire.message import Message
+from stepwire.wire.message import ERASURE, Message
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ class _InUse:
     users: int = 0
 
 
-class FeedPool:
+class Runtime:
     """A process's settings, ledger and channel connections, and the feeds that share them.
 
     An idle feed stays attached for a while, so that a session's next step reads no history.
@@ -63,7 +62,7 @@ class FeedPool:
         self.settings = settings or Settings()
         self.access = self.settings.require_channel()
         self.ledger = Ledger(self.settings.ledger, Keyring.from_settings(self.settings))
-        self.ownership = LedgerCheck(self.ledger, self.settings.ledger_name, self._link)
+        self.ledger_check = LedgerCheck(self.ledger, self.settings.ledger_name, self._link)
         self._saver = Saver()
         self._connections = deque(Connection(self._token) for _ in range(_HOSTED_CONNECTIONS))
         self._is_hosted = self.access.relay_url is None
@@ -79,7 +78,7 @@ class FeedPool:
     @asynccontextmanager
     async def feed(self, session_name: str) -> AsyncIterator[SavedFeed]:
         """Hold a session's feed, in sync."""
-        await self.ownership.require()
+        await self.ledger_check.require()
         if (used := self._in_use.get(session_name)) is None:
             check_session_name(session_name, allow_reserved=True)
             if f"{session_name}:".startswith(CHANNEL_PREFIX):
@@ -92,7 +91,7 @@ class FeedPool:
         try:
             await self._evict()
             await used.feed.with_retries(used.feed.sync)
-            await self.ownership.require()  # in case the channel was out a moment ago
+            await self.ledger_check.require()  # in case the channel was out a moment ago
             self._is_hosted = not used.feed.enforces_rules
             yield used.feed
         finally:
@@ -132,15 +131,15 @@ class FeedPool:
 
     async def verify_ledger(self) -> None:
         """Before work that would seem to succeed on any ledger: raise unless ours is in use."""
-        await self.ownership.verify()
-        may_be_stray = self.ledger.database.is_default and not self.ownership.is_confirmed
+        await self.ledger_check.verify()
+        may_be_stray = self.ledger.database.is_default and not self.ledger_check.is_confirmed
         metadata = self.ledger.metadata
         if may_be_stray and not (await metadata.id() or await metadata.has_turns()):
             raise ConfigurationError(
                 "STEPWIRE_LEDGER is not set, and no ledger here has been used. "
                 "Set it to the workers' ledger."
             )
-        if not self.ownership.serves:
+        if not self.ledger_check.serves:
             await repeat_deletions(await self._link(), self.ledger)
 
     async def open_ledger(self, *, is_worker: bool = False) -> None:
@@ -148,18 +147,18 @@ class FeedPool:
 
         An outage does not stop a start.
         """
-        self.ownership.serves = True
-        self.ownership.is_worker |= is_worker
+        self.ledger_check.serves = True
+        self.ledger_check.is_worker |= is_worker
         try:
             try:
                 await asyncio.wait_for(self._link(), _START_SECONDS)
-                await self.ownership.verify()
+                await self.ledger_check.verify()
             except (ChannelUnavailable, TimeoutError):
                 log.info("The ledger will be checked when the channel can be reached.")
             await self.ledger.check_keys()
         except LedgerUnavailable as error:
             log.warning("%s", error)
-        self.ownership.watch()
+        self.ledger_check.watch()
 
     def _next_connection(self) -> Connection:
         """The relay needs only one. Each opens when it is first used."""
@@ -174,10 +173,10 @@ class FeedPool:
     async def check(self) -> None:
         """Raise unless the channel's server can be reached, or if it names another ledger."""
         await self._link()
-        await self.ownership.require(afresh=True)
+        await self.ledger_check.require(afresh=True)
 
     async def close(self) -> None:
-        await self.ownership.close()
+        await self.ledger_check.close()
         for used in self._in_use.values():
             used.following.cancel()
         self._saver.close()
@@ -185,8 +184,8 @@ class FeedPool:
         await self.ledger.close()
 
 
-ambient_pool: ContextVar[FeedPool | None] = ContextVar("stepwire_pool", default=None)
-"""The pool that an `AgentSession` joins, where a host such as a Temporal worker provides one."""
+ambient_runtime: ContextVar[Runtime | None] = ContextVar("stepwire_runtime", default=None)
+"""The runtime that an `AgentSession` joins, where a host such as a Temporal worker provides one."""
 
 
 async def _export_one(feed: SavedFeed) -> dict[str, Any]:

@@ -1,4 +1,11 @@
-"""How the channel speaks of what is too large for it. A reference holds only within its session."""
+"""Values that cannot travel on a channel as they are.
+
+One that is too large goes to the ledger, and a reference, which holds only within its session,
+stands in for it.
+
+An integer that JavaScript would round travels as a string of digits. A header has one mark for each
+such string in the JSON: `1` if it stands for an integer, and `0` if it was a string all along.
+"""
 
 import hashlib
 import re
@@ -7,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from stepwire.errors import InvalidInput
+from stepwire.wire.message import Headers, json_text, parse_json
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 MAX_INLINE_BYTES = 48_000
@@ -17,6 +25,15 @@ _MAX_INLINE_DEPTH = 60  # the relay takes 64, with the envelope
 _SCHEME = "stepwire-file:"
 _URL = re.compile(_SCHEME + "([0-9a-f]{64})")
 _PREVIEW_LENGTH = 2000
+
+LONG_DIGITS = re.compile(r"[0-9]{16}")
+"""JSON in which this is not found has no such integer."""
+
+_HEADER = "quotedIntegers"
+_MAX_SAFE = 2**53 - 1
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|-?[0-9][0-9.eE+-]*')
+_INTEGER = re.compile(r"-?[0-9]{16,}")
+_QUOTED = re.compile(r'"-?[0-9]{16,}"')
 
 
 @dataclass(frozen=True)
@@ -76,3 +93,42 @@ def file_for(value: Any, json: str) -> File | None:
 def _nests_within(value: Any, depth: int) -> bool:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return depth > 0 and all(_nests_within(item, depth - 1) for item in items)
+
+
+def quote_integers(json: str) -> tuple[str, Headers]:
+    """Valid JSON with its unsafe integers in quotes, and the header that undoes that."""
+    marks: list[str] = []
+
+    def quote(match: re.Match[str]) -> str:
+        token = match[0]
+        if _QUOTED.fullmatch(token):
+            marks.append("0")
+        elif _INTEGER.fullmatch(token):
+            number = parse_json(token)
+            if isinstance(number, float):  # past 64 bits, where Python's reader rounds too
+                return json_text(number)
+            if abs(number) > _MAX_SAFE:
+                marks.append("1")
+                return f'"{token}"'
+        return token
+
+    quoted = _TOKEN.sub(quote, json) if LONG_DIGITS.search(json) else json
+    return quoted, {_HEADER: "".join(marks)} if "1" in marks else {}
+
+
+def restore_integers(json: str, codec: Headers) -> str:
+    """The JSON that `quote_integers` was given."""
+    if _HEADER not in codec:
+        return json
+    marks = iter(codec[_HEADER])
+
+    def restore(match: re.Match[str]) -> str:
+        token = match[0]
+        return token[1:-1] if _QUOTED.fullmatch(token) and next(marks, "0") == "1" else token
+
+    return _TOKEN.sub(restore, json)
+
+
+def with_integers(value: Any, codec: Headers) -> Any:
+    """`restore_integers`, for JSON that has been parsed."""
+    return parse_json(restore_integers(json_text(value), codec)) if _HEADER in codec else value
