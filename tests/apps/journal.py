@@ -1,9 +1,10 @@
 """Lets a test see what ran in a worker process, and hold it up. Both go through files."""
 
-import asyncio
 import json
 import os
 from pathlib import Path
+
+from tests.support import eventually
 
 VARIABLE = "TEST_JOURNAL"
 
@@ -34,10 +35,3 @@ class Journal:
 
     async def pass_through(self, gate):
         await eventually(lambda: self.is_open(gate), timeout=None)
-
-
-async def eventually(condition, timeout=30):
-    async with asyncio.timeout(timeout):
-        while not (value := condition()):
-            await asyncio.sleep(0.01)
-    return value

@@ -3,7 +3,6 @@
 import asyncio
 import re
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,7 @@ from temporalio import activity
 from stepwire import ConfigurationError, FencedState, InvalidInput, Refused, RunCancelled
 from stepwire_temporal import current_run
 from tests.conformance import outsider
-from tests.support import calls, texts
+from tests.support import ROOT, calls, texts
 
 pytestmark = pytest.mark.stack("tests.conformance.outsider:scripted", in_process=True)
 
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.stack("tests.conformance.outsider:scripted", in_process
 @pytest.fixture(scope="module")
 def manual():
     """The examples of the manual's page, which build on one another."""
-    page = (Path(__file__).parents[2] / "docs" / "workflows.md").read_text()
+    page = (ROOT / "docs" / "workflows.md").read_text()
     names = {"__name__": __name__}
     exec("\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE)), names)
     return SimpleNamespace(**names)

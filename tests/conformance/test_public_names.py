@@ -11,8 +11,9 @@ from pathlib import Path
 import stepwire
 import stepwire_temporal
 from stepwire_temporal import adapters
+from tests.support import ROOT
 
-MANUAL = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
 RUN_TYPES = [
     stepwire_temporal.ActivityRun,
     stepwire_temporal.ActivityPolicy,

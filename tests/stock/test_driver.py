@@ -7,7 +7,7 @@ from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 pytestmark = pytest.mark.stack("tests.e2e.cli.app:agent")
 
 
-def texts(client):
+def text_parts(client):
     parts = [part for message in client.messages for part in message["parts"]]
     return [part["text"] for part in parts if part["type"] == "text"]
 
@@ -21,9 +21,9 @@ async def test_the_session_client(stack, stock):
     stack.model.on("Hi", "One.", "Two.")
     await client.wait(await client.send("Hi"))
     await client.wait(await client.regenerate(client.messages[1]["id"]))
-    assert texts(client) == ["Hi", "Two."]
+    assert text_parts(client) == ["Hi", "Two."]
     await client.wait(await client.edit(client.messages[0]["id"], "Hello"))
-    assert texts(client) == ["Hello", "OK."]
+    assert text_parts(client) == ["Hello", "OK."]
 
     for call, respond, state in [
         (ToolCall("refund", {"order": "A"}), client.approve, "output-available"),
@@ -43,7 +43,7 @@ async def test_the_session_client(stack, stock):
     run_id = await client.send("Start")
     await gate.reached()
     await client.steer("Turn")
-    await client.until(lambda: "Turn" in texts(client))
+    await client.until(lambda: "Turn" in text_parts(client))
     await client.cancel()
     assert (await client.wait(run_id))["status"] == "cancelled"
 
@@ -58,19 +58,19 @@ async def test_the_use_chat_transport(stack, stock):
     await chat.send_message("Refund")
     await chat.settled()
     await chat.add_tool_approval_response(last_call(chat)["approval"]["id"], True)
-    await chat.until(lambda: "Refunded." in texts(chat))
+    await chat.until(lambda: "Refunded." in text_parts(chat))
     await chat.settled()
 
     stack.model.on("Zone", ToolCall("time_zone"), "Noted.")
     await chat.send_message("Zone")
     await chat.settled()
     await chat.add_tool_output("time_zone", chat.tool_calls[-1]["toolCallId"], "UTC")
-    await chat.until(lambda: "Noted." in texts(chat))
+    await chat.until(lambda: "Noted." in text_parts(chat))
     await chat.settled()
 
     endless = stack.model.on("Go on", ["Once", Hang()])
     await chat.send_message("Go on")
-    await chat.until(lambda: "Once" in texts(chat))
+    await chat.until(lambda: "Once" in text_parts(chat))
     await chat.stop()
     await endless.requests[0].wait_for_disconnect()
     await chat.settled()

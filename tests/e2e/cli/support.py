@@ -4,15 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import eventually
+
 APP = "tests.e2e.cli.app:agent"
 STEPWIRE = str(Path(sys.executable).with_name("stepwire"))
-
-
-async def eventually(condition, timeout=30):
-    async with asyncio.timeout(timeout):
-        while not (value := condition()):
-            await asyncio.sleep(0.01)
-    return value
 
 
 def living_processes():

@@ -5,8 +5,8 @@ import pyte
 import pytest
 
 from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall
-from tests.e2e.cli.support import APP, eventually
-from tests.support import publish_only
+from tests.e2e.cli.support import APP
+from tests.support import eventually, publish_only
 
 pytestmark = pytest.mark.stack(APP)
 

@@ -6,7 +6,9 @@ import json
 from functools import partial
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[3] / "client_js"
+from tests.support import ROOT, texts
+
+PACKAGE = ROOT / "client_js"
 TIMEOUT = 30
 
 
@@ -85,14 +87,3 @@ class Client:
                 not state["busy"] and statuses == tuple(r["status"] for r in state["runs"])
             )
         )
-
-
-def texts(state):
-    return [
-        "".join(part["text"] for part in message["parts"] if part["type"] == "text")
-        for message in state["messages"]
-    ]
-
-
-def calls(state):
-    return [part for each in state["messages"] for part in each["parts"] if "toolCallId" in part]

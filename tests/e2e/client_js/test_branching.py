@@ -8,10 +8,9 @@ import pytest
 
 from stepwire import ClientSession, GatewayError
 from stepwire_temporal.testing.model import Gate, HttpError
-from tests.apps.journal import eventually
 from tests.e2e.client_js.driver import ClientError
-from tests.e2e.client_js.driver import texts as texts_in
-from tests.support import texts
+from tests.support import eventually, texts
+from tests.support import texts as texts_in
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -3,8 +3,8 @@
 import pytest
 
 from stepwire_temporal.testing.model import ToolCall
-from tests.e2e.client_js.driver import calls, texts
 from tests.integration.ledger.support import expire, write_turns
+from tests.support import calls, texts
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

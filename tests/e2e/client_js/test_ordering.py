@@ -6,7 +6,8 @@ from uuid import uuid4
 import pytest
 
 from stepwire_temporal.testing.model import ToolCall
-from tests.e2e.client_js.driver import ClientError, calls
+from tests.e2e.client_js.driver import ClientError
+from tests.support import calls
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

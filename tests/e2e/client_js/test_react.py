@@ -20,10 +20,10 @@ from stepwire_temporal.testing.forking import ForkedCommand
 from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall
 from tests.e2e.client_js.driver import PACKAGE
 from tests.e2e.page.browser import chromium
+from tests.support import ROOT
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-ROOT = PACKAGE.parent
 EXAMPLE = ROOT / "examples" / "react"
 
 

@@ -10,9 +10,9 @@ import pytest
 from stepwire import Caller
 from stepwire.channel.tokens import caller_token
 from stepwire_temporal.testing.model import Gate, Hang
-from tests.apps.journal import eventually
-from tests.e2e.client_js.driver import TIMEOUT, ClientError, texts
+from tests.e2e.client_js.driver import TIMEOUT, ClientError
 from tests.integration.ledger.support import expire
+from tests.support import eventually, texts
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -7,8 +7,8 @@ import pytest
 
 from stepwire.wire.identity import AGENT_ID
 from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, ToolCall, Usage
-from tests.e2e.client_js.driver import ClientError, calls, texts
-from tests.support import AGAIN_ON_HOSTED
+from tests.e2e.client_js.driver import ClientError
+from tests.support import AGAIN_ON_HOSTED, calls, texts
 from tests.unit.fold.channel import Channel
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

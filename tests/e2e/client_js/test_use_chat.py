@@ -4,7 +4,7 @@ import pytest
 import pytest_asyncio
 
 from stepwire_temporal.testing.model import Cut, Gate, Hang, HttpError, Reasoning, ToolCall
-from tests.e2e.client_js.driver import calls, texts
+from tests.support import calls, texts
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -9,9 +9,8 @@ import pytest
 
 from stepwire_temporal import ToolError
 from stepwire_temporal.testing.model import HttpError, ToolCall
-from tests.support import publish_only, texts
+from tests.support import ROOT, publish_only, texts
 
-ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

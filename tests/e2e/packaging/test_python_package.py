@@ -19,8 +19,8 @@ from stepwire_temporal.devtools.servers import (
     reserve_port,
 )
 from tests.e2e.page.browser import Tab, chromium
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[3]
 UV = Path(sys.executable).with_name("uv")
 
 

@@ -1,7 +1,5 @@
 """One `stepwire dev` and one browser serve all of these tests, so they share an event loop."""
 
-from pathlib import Path
-
 import pytest
 import pytest_asyncio
 
@@ -15,8 +13,7 @@ from stepwire_temporal.devtools.servers import (
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.forking import ForkedCommand
 from tests.e2e.page.browser import Tab, chromium
-
-ROOT = Path(__file__).parents[3]
+from tests.support import ROOT
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,12 @@
-from pathlib import Path
-
 import pytest
 from playwright.async_api import expect
 
 from stepwire_temporal.testing.model import Cut, Gate, HttpError, Reasoning, Text, ToolCall, Usage
+from tests.support import ROOT
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
-AXE = Path(__file__).parents[3] / "client_js/node_modules/axe-core/axe.min.js"
+AXE = ROOT / "client_js/node_modules/axe-core/axe.min.js"
 PHONE = {"viewport": {"width": 320, "height": 640}, "is_mobile": True, "has_touch": True}
 RICH = """\
 ## Title

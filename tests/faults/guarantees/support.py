@@ -43,11 +43,6 @@ def outcomes(client):
     return {run.id: json.dumps([run.status, run.messages]) for run in client.runs if run.end}
 
 
-def said(request):
-    """The text of a model request's messages, after the instructions."""
-    return [message.get("content") for message in request.messages[1:]]
-
-
 async def awaiting_refund(stack, client, *later_replies):
     """Gives a run that is suspended on an approval, the call's id, and the model's script."""
     script = stack.model.on(

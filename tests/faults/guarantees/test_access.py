@@ -26,14 +26,13 @@ from tests.faults.guarantees.support import (
     answer_to,
     awaiting_refund,
     finish,
-    said,
     shows,
     until,
     user_message,
     workflow,
     workflow_closed,
 )
-from tests.support import calls, states, texts
+from tests.support import calls, said, states, texts
 
 pytestmark = pytest.mark.stack(authorize="tests.apps.faults:authorize")
 

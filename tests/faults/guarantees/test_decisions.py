@@ -10,13 +10,12 @@ from tests.faults.guarantees.support import (
     answer_to,
     awaiting_refund,
     finish,
-    said,
     until,
     user_message,
     workflow_closed,
 )
 from tests.stock.driver import StockError
-from tests.support import calls, states, texts
+from tests.support import calls, said, states, texts
 
 pytestmark = pytest.mark.stack(gateways=2)
 

@@ -18,7 +18,6 @@ from stepwire_temporal.testing.model import (
 from tests.faults.guarantees.support import (
     finish,
     polled,
-    said,
     shows,
     until,
     user_message,
@@ -26,7 +25,7 @@ from tests.faults.guarantees.support import (
     workflow,
     workflow_closed,
 )
-from tests.support import attempts, history_events, states, texts
+from tests.support import attempts, history_events, said, states, texts
 
 UNFINISHED = ["Half a thought", HalfToolCall("lookup", {"key": "k"}), Hang()]
 

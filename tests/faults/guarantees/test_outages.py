@@ -9,18 +9,16 @@ import pytest
 
 from stepwire import ClientSession
 from stepwire_temporal.testing.model import Gate, Raw, Reasoning, Text, ToolCall
-from tests.apps.journal import eventually
 from tests.faults.guarantees.support import (
     awaiting_refund,
     finish,
     polled,
     refusal_counts,
-    said,
     shows,
     until,
     worker_behind_proxy,
 )
-from tests.support import assert_all_agree, attempts, calls, texts
+from tests.support import assert_all_agree, attempts, calls, eventually, said, texts
 
 NUMBERS = [f"{number} " for number in range(150)]
 SCRIPTS = "Zoë e\u0301 Ελλάς עברית العربية हिन्दी ไทย 漢字 𠮷 👩🏽‍🚀🇳🇴 \u2028\x00\r\n<b>\\u0041"

@@ -7,8 +7,8 @@ import pytest
 
 from stepwire import Refused
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
-from tests.faults.guarantees.support import awaiting_refund, finish, said, until
-from tests.support import eventually, states
+from tests.faults.guarantees.support import awaiting_refund, finish, until
+from tests.support import eventually, said, states
 
 pytestmark = pytest.mark.stack(gateways=2)
 impatient = pytest.mark.stack("tests.apps.faults:impatient")

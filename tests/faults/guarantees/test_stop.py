@@ -7,17 +7,15 @@ import pytest
 
 from stepwire import Refused
 from stepwire_temporal.testing.model import Gate, Hang, HttpError, Text, ToolCall
-from tests.apps.journal import eventually
 from tests.faults.guarantees.support import (
     awaiting_refund,
     finish,
     outcomes,
-    said,
     shows,
     until,
     workflow_closed,
 )
-from tests.support import attempts, texts
+from tests.support import attempts, eventually, said, texts
 
 # No test could outlast this agent's back-off, so none passes by waiting it out.
 pytestmark = pytest.mark.stack("tests.apps.faults:slow_to_retry")

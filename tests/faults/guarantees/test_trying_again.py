@@ -4,8 +4,8 @@ import pytest
 
 from stepwire import InvalidInput, Refused
 from stepwire_temporal.testing.model import Gate, Hang, HttpError, ToolCall
-from tests.faults.guarantees.support import finish, said, until
-from tests.support import calls, states, texts
+from tests.faults.guarantees.support import finish, until
+from tests.support import calls, said, states, texts
 
 impatient = pytest.mark.stack("tests.apps.faults:impatient")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stepwire_temporal.testing.model import Cut, Gate, Hang, ToolCall
+from stepwire_temporal.testing.model import Cut, Gate, ToolCall
 from tests.support import assert_all_agree, attempts, calls, texts
 
 pytestmark = pytest.mark.stack("tests.apps.agents:agent")
@@ -23,26 +23,6 @@ async def test_a_retry_after_a_cut_stream_replaces_its_text(stack, stock):
     assert attempts(run) == [["superseded", "complete"]]
     assert script.requests[1].messages == script.requests[0].messages
     await assert_all_agree(stack, client, watcher, await stock(stack, client.name))
-
-
-@pytest.mark.stack("tests.apps.agents:watchful")
-async def test_a_killed_worker_is_replaced_and_its_finished_tool_does_not_rerun(
-    stack, stock, journal
-):
-    stack.model.on("Hi", ToolCall("lookup", {"key": "k"}), ["Half an", Hang()], "A whole answer.")
-    client = await stack.client()
-    watcher = await stock(stack, client.name)
-
-    run_id = await client.send("Hi")
-    await client.until(lambda: texts(client) == ["Hi", "Half an"])
-    await stack.worker.kill()
-    await stack.add_worker()
-    run = await client.wait(run_id)
-
-    assert texts(client) == ["Hi", "A whole answer."]
-    assert attempts(run) == [["complete"], ["complete"], ["superseded", "complete"]]
-    assert len(journal.entries("lookup")) == 1
-    await assert_all_agree(stack, client, watcher)
 
 
 async def test_a_tool_keeps_its_idempotency_key_across_retries(stack, journal):

@@ -36,6 +36,7 @@ async def failures_in(handle):
     return "".join(str(event) for event in (await handle.fetch_history()).events)
 
 
+@pytest.mark.processes
 async def test_an_agents_failures(start_stack, journal):
     stack = await start_stack("tests.integration.failures.app:agent")
     client, temporal = await stack.client(), await stack.temporal_client()
@@ -94,6 +95,7 @@ async def test_an_agents_failures(start_stack, journal):
         assert "stack_trace" not in place
 
 
+@pytest.mark.processes
 async def test_an_own_workflows_failures(start_stack):
     stack = await start_stack("tests.integration.failures.app:app")
     temporal = await stack.temporal_client()

@@ -1,6 +1,8 @@
+from datetime import timedelta
+
 import httpx
 
-from stepwire_temporal import Controls
+from stepwire_temporal import Controls, Resident
 from stepwire_temporal.loop.activities import FINDINGS_REQUEST
 from stepwire_temporal.testing.model import ToolCall
 from tests.faults.guarantees.support import polled
@@ -77,3 +79,19 @@ async def asleep(stack, workflow_id):
     pause = await polled(running_timer)
     assert await pending_activities(stack, workflow_id) == []
     return pause
+
+
+def give(tool, task):
+    return ToolCall(tool, {"task": task})
+
+
+async def move_in(stack, merge=0.05):
+    client = await stack.client()
+    resident = Resident(
+        client.name,
+        merge=timedelta(seconds=merge),
+        temporal=await stack.temporal_client(),
+        settings=stack.settings,
+        task_queue=stack.task_queue,
+    )
+    return client, resident

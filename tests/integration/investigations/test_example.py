@@ -2,17 +2,15 @@
 
 import re
 import runpy
-from pathlib import Path
 
 from examples.incident.__main__ import APP, ROOM, play
 from examples.incident.script import reply
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import Hang, ToolCall
-from tests.apps.journal import eventually
 from tests.integration.investigations.support import cards, on_stop
-from tests.support import texts
+from tests.support import ROOT, eventually, texts
 
-MANUAL = Path(__file__).parents[3] / "docs" / "investigations.md"
+MANUAL = ROOT / "docs" / "investigations.md"
 
 
 async def test_the_incident_is_traced_to_its_deploy(start_stack, tmp_path):

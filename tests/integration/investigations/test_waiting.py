@@ -15,7 +15,6 @@ from stepwire_temporal.loop.children import supervisor_id
 from stepwire_temporal.runs.starter import WorkflowStarter
 from stepwire_temporal.runs.waiting import check_when_woken, waiters_of
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
-from tests.apps.journal import eventually
 from tests.faults.guarantees.support import polled
 from tests.integration.investigations.support import (
     APP,
@@ -28,7 +27,7 @@ from tests.integration.investigations.support import (
     report,
     said_by_users,
 )
-from tests.support import calls, history_events, publish_only, texts
+from tests.support import calls, eventually, history_events, publish_only, texts
 
 pytestmark = pytest.mark.stack(f"{APP}:agent", in_process=True)
 
@@ -87,6 +86,7 @@ async def test_a_stop_of_a_suspended_run_reaches_its_child(stack, journal):
 
 
 @pytest.mark.parametrize("how", ["end", "delete"])
+@pytest.mark.processes
 async def test_a_process_with_no_temporal_client_can_close_a_suspended_run(stack, journal, how):
     client, waiters = await suspended_with_both(stack, journal)
     for each in waiters:
@@ -140,6 +140,7 @@ class Described(temporal_client.Interceptor):
         return Noting(next)
 
 
+@pytest.mark.processes
 async def test_a_queue_holds_no_activity_and_moves_on_behind_a_terminated_run(stack):
     client, (first, *queued) = await queue_up(stack, 4)
     for run_id in queued:
@@ -201,6 +202,7 @@ async def test_a_year_with_no_signal_makes_few_checks(monkeypatch):
     assert len(pauses) < 120
 
 
+@pytest.mark.processes
 async def test_waits_that_began_as_activities_carry_on_after_an_upgrade(
     stack, journal, monkeypatch
 ):

@@ -1,17 +1,15 @@
 """The example and the manual's code, under `stepwire dev`."""
 
 import re
-from pathlib import Path
 
 from stepwire_temporal import App
 from stepwire_temporal.devtools.servers import LOOPBACK, reserve_port
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import ToolCall
 from tests.e2e.cli.conftest import forked
+from tests.support import ROOT
 
 __all__ = ["forked"]
-
-ROOT = Path(__file__).parents[3]
 
 
 def run_code_of(page):

@@ -7,7 +7,7 @@ from stepwire import Refused
 from stepwire_temporal.testing.model import Gate, Hang, HttpError, ToolCall
 from tests.integration.langgraph.support import assert_screen_matches_state, prompt, say, steps
 from tests.integration.threads.conftest import connect
-from tests.integration.threads.support import asking, new_thread, said
+from tests.integration.threads.support import asking, messages_in, new_thread
 from tests.support import calls, texts
 
 __all__ = ["connect"]
@@ -18,6 +18,7 @@ async def retry(client):
 
 
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
+@pytest.mark.processes
 async def test_a_retry_carries_on_from_the_finished_tasks(stack, journal):
     stack.model.on("left", "Left. ")
     client = await stack.client()
@@ -144,4 +145,6 @@ async def test_only_an_approver_passes_a_breakpoint(stack, journal, connect):
     with pytest.raises(PermissionDeniedError, match="approve"):
         await sdk.runs.create(thread, "paused", command={"resume": True})
     allowed = await connect(stack, user="sam")
-    assert len(said(await allowed.runs.wait(thread, "paused", command={"resume": True}))) == 3
+    assert (
+        len(messages_in(await allowed.runs.wait(thread, "paused", command={"resume": True}))) == 3
+    )

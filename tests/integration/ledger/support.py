@@ -1,5 +1,6 @@
 import sqlite3
 from contextlib import asynccontextmanager, closing
+from datetime import timedelta
 from itertools import count
 
 import httpx
@@ -12,7 +13,8 @@ from stepwire.ledger import Ledger
 from stepwire.sessions.feeds.feed import Feed
 from stepwire.wire.events import Answer, UserPart
 from stepwire.wire.identity import Caller
-from tests.apps.journal import eventually
+from tests.integration.relay.support import KEY, ServedRelay
+from tests.support import eventually
 from tests.support import texts as texts_of
 
 __all__ = ["texts_of"]
@@ -103,3 +105,25 @@ async def write_turns(settings, session, turns, *, first=0, padding="", extra=()
             run._release()
             parent = f"{run.id}-reply"
     await connection.close()
+
+
+def brief_relay(stack):
+    """A relay that keeps next to nothing, in place of the stack's own."""
+    relay = ServedRelay(f"sqlite:///{stack.directory}/brief.db", retention=timedelta(seconds=0.1))
+    stack.env |= {"STEPWIRE_RELAY_URL": relay.url, "STEPWIRE_KEY": KEY}
+    return relay
+
+
+async def until_expired(relay, session):
+    async def expired():
+        return not await relay.history(session)
+
+    await eventually(expired)
+
+
+async def until_kept(relay, session):
+    async def judged():
+        return await relay.metric("unsaved_channels") or not await relay.history(session)
+
+    await eventually(judged)
+    assert await relay.history(session)

@@ -4,7 +4,6 @@ import asyncio
 import base64
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -17,8 +16,9 @@ from stepwire.ledger import Ledger, schema
 from stepwire.wire.message import Entry, Message
 from stepwire.wire.values import File
 from tests.integration.ledger.support import closing_ledger, fold, texts_of
+from tests.support import DATA
 
-FORMATS = Path(__file__).parents[2] / "data" / "formats"
+FORMATS = DATA / "formats"
 
 
 def entries(start, stop):

@@ -15,10 +15,9 @@ from stepwire.ledger import Ledger, database, schema
 from stepwire.sessions.feeds.runtime import Runtime
 from stepwire.wire.values import File
 from stepwire_temporal.loop.requests import post_once
-from tests.apps.journal import eventually
 from tests.integration.ledger.support import closing_ledger, expire, write_turns
 from tests.integration.ledger.test_contract import FORMATS, entries
-from tests.support import texts
+from tests.support import eventually, texts
 
 HOLDER = """
 import sqlite3, sys

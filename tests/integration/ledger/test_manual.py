@@ -1,14 +1,14 @@
 """The examples in docs/ledger.md."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from stepwire_temporal.agent.trimming import fit
 from stepwire_temporal.testing.model import ToolCall
+from tests.support import ROOT
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "ledger.md").read_text()
+MANUAL = (ROOT / "docs" / "ledger.md").read_text()
 
 
 @pytest.mark.stack("tests.integration.ledger.app:agent")

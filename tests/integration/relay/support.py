@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import httpx
@@ -30,12 +29,13 @@ from websockets.frames import Close
 from stepwire.relay import Relay, serve
 from stepwire.relay.protocol import Op
 from stepwire.wire.message import SAVED
+from tests.support import DATA
 
 SECRET = "a-secret-that-is-long-enough-for-hmac"
 KEY = f"app.key:{SECRET}"
 BROWSER = ["publish", "subscribe", "history"]
 TIMEOUT = 15
-FORMATS = Path(__file__).parents[2] / "data" / "formats"
+FORMATS = DATA / "formats"
 STORES = ["sqlite", "redis"]
 
 _TLS = httpx.create_ssl_context()  # never used, but slow to make for each client
@@ -75,12 +75,6 @@ def token(client_id=None, capability=None, ttl=600, secret=SECRET, kid="app.key"
     if client_id:
         claims["x-ably-clientId"] = client_id
     return jwt.encode(claims, secret, headers={"kid": kid})
-
-
-async def eventually(check):
-    async with asyncio.timeout(TIMEOUT):
-        while not await check():
-            await asyncio.sleep(0.02)
 
 
 class RelayUnderTest:

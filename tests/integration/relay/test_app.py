@@ -7,7 +7,6 @@ import ssl
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
 import pytest
@@ -34,11 +33,11 @@ from tests.integration.relay.support import (
     TIMEOUT,
     InProcessRelay,
     MountedRelay,
-    eventually,
     free_port,
     play_turn,
     token,
 )
+from tests.support import ROOT, eventually
 
 PAGE = "http://localhost:8000"
 
@@ -114,7 +113,7 @@ async def test_its_routes_go_beside_another_app_s_and_work_only_in_its_lifespan(
 
 
 def test_the_manual_s_example_serves_the_relay_beside_its_own_routes(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[3] / "docs" / "relay.md").read_text()
+    manual = (ROOT / "docs" / "relay.md").read_text()
     monkeypatch.setenv("STEPWIRE_KEY", KEY)
     monkeypatch.chdir(tmp_path)
     exec(manual.split("```python")[1].split("```")[0], example := {})

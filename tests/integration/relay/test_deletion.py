@@ -12,14 +12,9 @@ import redis
 from stepwire.relay.records import END, position_text
 from stepwire.relay.stores import open_store, sqlite_file
 from stepwire.relay.stores.base import Commit
-from tests.integration.relay.support import (
-    InProcessRelay,
-    append,
-    eventually,
-    free_port,
-    with_format_1,
-)
+from tests.integration.relay.support import InProcessRelay, append, free_port, with_format_1
 from tests.servers import Valkey
+from tests.support import eventually
 
 
 def on_disk(directory):

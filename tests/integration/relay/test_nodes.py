@@ -10,7 +10,6 @@ from tests.integration.relay.support import (
     InProcessRelay,
     RelayProcess,
     append,
-    eventually,
     free_port,
     play_turn,
     question,
@@ -18,6 +17,7 @@ from tests.integration.relay.support import (
     stream,
 )
 from tests.servers import Valkey
+from tests.support import eventually
 
 
 @pytest.fixture

@@ -11,14 +11,8 @@ from stepwire.errors import ConfigurationError
 from stepwire.relay import limits, serve
 from stepwire.relay.channel import Channel
 from stepwire.relay.protocol import Op
-from tests.integration.relay.support import (
-    KEY,
-    ServedRelay,
-    eventually,
-    free_port,
-    play_turn,
-    stream,
-)
+from tests.integration.relay.support import KEY, ServedRelay, free_port, play_turn, stream
+from tests.support import eventually
 
 
 @pytest.mark.parametrize(

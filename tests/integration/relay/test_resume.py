@@ -1,7 +1,8 @@
 from stepwire.relay import limits
 from stepwire.relay.attachment import RESUMED
 from stepwire.relay.protocol import Op
-from tests.integration.relay.support import InProcessRelay, Nack, append, eventually
+from tests.integration.relay.support import InProcessRelay, Nack, append
+from tests.support import eventually
 
 
 async def test_a_channel_resumes_with_exactly_what_was_missed(any_relay, channel):

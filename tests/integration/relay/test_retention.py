@@ -11,7 +11,6 @@ from tests.integration.relay.support import (
     InProcessRelay,
     append,
     event,
-    eventually,
     play_turn,
     question,
     run_event,
@@ -19,6 +18,7 @@ from tests.integration.relay.support import (
     token,
     with_format_1,
 )
+from tests.support import eventually
 
 RETENTION = timedelta(seconds=0.05)
 

@@ -2,15 +2,15 @@
 
 import asyncio
 import json
-from pathlib import Path
 
 import pytest
 from ably import AblyRealtime
 from ably.types.message import Message
 
-from tests.integration.relay.support import KEY, TIMEOUT, RelayProcess, eventually
+from tests.integration.relay.support import KEY, TIMEOUT, RelayProcess
+from tests.support import ROOT, eventually
 
-SCRIPT = Path(__file__).parents[2] / "stock" / "relay-sdk.mjs"
+SCRIPT = ROOT / "tests" / "stock" / "relay-sdk.mjs"
 
 
 def ably_python(relay, **options):

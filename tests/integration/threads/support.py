@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import httpx
+
 from stepwire import Caller
 from tests.apps import agents
 
@@ -18,7 +20,7 @@ def asking(text):
     return {"messages": [{"role": "user", "content": text}]}
 
 
-def said(values):
+def messages_in(values):
     return [(message["type"], message["content"]) for message in values["messages"]]
 
 
@@ -35,3 +37,7 @@ def streamed_texts(parts):
         elif chunk["content"]:
             texts[chunk["id"]] = texts.get(chunk["id"], "") + chunk["content"]
     return list(texts.values())
+
+
+def http(stack, user):
+    return httpx.AsyncClient(base_url=stack.gateway.url, headers={"x-user": user}, timeout=30)

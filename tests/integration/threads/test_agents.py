@@ -7,18 +7,14 @@ import pytest
 from langgraph_sdk import errors
 
 from stepwire import AgentSession, Invocation
-from stepwire_temporal.testing.model import Hang, ToolCall
-from tests.integration.threads.support import asking, new_thread, said, streamed_texts
-from tests.support import publish_only, texts
+from stepwire_temporal.testing.model import ToolCall
+from tests.integration.threads.support import asking, http, messages_in, new_thread, streamed_texts
+from tests.support import publish_only
 
 pytestmark = pytest.mark.stack(
     "tests.integration.threads.support:agent",
     authorize="tests.integration.threads.support:authorize",
 )
-
-
-def http(stack, user):
-    return httpx.AsyncClient(base_url=stack.gateway.url, headers={"x-user": user}, timeout=30)
 
 
 async def test_runs_belong_to_their_caller_and_threads_to_their_tenant(stack, connect, journal):
@@ -36,11 +32,14 @@ async def test_runs_belong_to_their_caller_and_threads_to_their_tenant(stack, co
     history = await (await stack.temporal_client()).get_workflow_handle(run_id).fetch_history()
     assert history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
     stack.model.on("Again", ToolCall("lookup", {"key": "k"}), "Still there.")
-    assert said(await alice.runs.wait(thread, "agent", input=["Again"]))[-1][1] == "Still there."
+    assert (
+        messages_in(await alice.runs.wait(thread, "agent", input=["Again"]))[-1][1]
+        == "Still there."
+    )
 
     script = stack.model.on("Refund", ToolCall("refund", {"order": "42"}), "Not refunded.")
     waiting = await alice.runs.wait(thread, "agent", input=asking("Refund"))
-    assert said(waiting)[-1] == ("ai", "")
+    assert messages_in(waiting)[-1] == ("ai", "")
     request = {"tool": "refund", "args": {"order": "42"}, "needs": "approval"}
     assert waiting["__interrupt__"][0]["value"] == request
     sender = await connect(stack, user="alice", rights="read send")
@@ -49,11 +48,14 @@ async def test_runs_belong_to_their_caller_and_threads_to_their_tenant(stack, co
     with pytest.raises(errors.UnprocessableEntityError, match="true, false"):
         await alice.runs.create(thread, "agent", command={"resume": "no"})
     denial = {"resume": {"approved": False, "reason": "Too late."}}
-    assert said(await alice.runs.wait(thread, "agent", command=denial))[-1][1] == "Not refunded."
+    assert (
+        messages_in(await alice.runs.wait(thread, "agent", command=denial))[-1][1]
+        == "Not refunded."
+    )
     assert "Too late." in script.requests[1].tool_results[-1]
 
     typed = await page.send("Typed in the page")
-    assert said(await alice.runs.join(thread, typed))[-1] == ("ai", "OK.")
+    assert messages_in(await alice.runs.join(thread, typed))[-1] == ("ai", "OK.")
 
     async def found(sdk, **query):
         return [each["thread_id"] for each in await sdk.threads.search(**query)]
@@ -88,71 +90,6 @@ async def test_runs_belong_to_their_caller_and_threads_to_their_tenant(stack, co
     assert await found(alice) == [named, other]
     with pytest.raises(errors.NotFoundError):
         await alice.threads.get_state(thread)
-
-
-async def test_agent_protocols_spelling_and_its_refusals(stack):
-    story = stack.model.on("Tell", ["Once", Hang()])
-    async with http(stack, "alice") as api:
-        thread = (await api.post("/threads")).json()["thread_id"]
-        page = await stack.client(thread, headers={"x-user": "alice"})
-
-        def body(text, **more):
-            return {"thread_id": thread, **asking(text), **more}
-
-        result = (await api.post("/runs/wait", json=body("Hi", agent_id="agent"))).json()
-        assert result["run"]["status"] == "success"
-        assert [(m["role"], m["content"]) for m in result["messages"]] == [
-            *(("user", "Hi"), ("assistant", "OK."))
-        ]
-        assert len((await api.get(f"/threads/{thread}/history?limit=5")).json()) == 1
-
-        run = f"/runs/{(await api.post('/runs', json=body('Tell'))).json()['run_id']}"
-        await page.until(lambda: texts(page)[-1] == "Once")
-        assert (await api.get(run)).json()["status"] == "pending"
-        assert (await api.delete(f"/threads/{thread}")).status_code == 409
-        oversize = await api.post("/runs", json=body("x" * 70_000, multitask_strategy="interrupt"))
-        assert oversize.status_code == 400
-        assert (await api.get(run)).json()["status"] == "pending"
-        assert not page.runs[-1].cancel_requested
-        await api.post("/runs/wait", json=body("Hi", multitask_strategy="interrupt"))
-        assert (await api.get(f"{run}/wait")).json()["run"]["status"] == "interrupted"
-        assert "event: end" in (await api.get(f"{run}/stream")).text
-        assert (await api.post(f"{run}/cancel")).status_code == 409
-
-        async with api.stream("POST", "/runs/stream", json=body("Tell", on_disconnect="cancel")):
-            await story.wait_for_request(2)
-        await story.requests[1].wait_for_disconnect()
-
-        await stack.worker.kill()
-        run = f"/runs/{(await api.post('/runs', json=body('Anyone?'))).json()['run_id']}"
-        assert (await api.post(f"{run}/cancel?wait=true")).status_code == 204
-        assert (await api.get(run)).json()["status"] == "interrupted"
-
-        await stack.assert_agreement(page)
-        before = texts(page)
-        for request, status, cause in [
-            (api.post("/runs", content="{"), 400, "not JSON"),
-            (api.post("/runs", json=[]), 422, "JSON object"),
-            (api.post("/runs", json={}), 422, "needs an input"),
-            (api.post("/runs", json=body(" ")), 422, "only user messages"),
-            (api.post("/runs", json=body("x" * 70_000)), 400, "bytes"),
-            (api.post("/runs", json=body("Hi", input={"a": 1})), 422, "no other key"),
-            (api.post("/runs", json=body("Hi", webhook="x")), 422, "webhook"),
-            (api.post("/runs", json=body("Hi", stream_mode="debug")), 422, "stream_mode"),
-            (api.post("/runs", json=body("Hi", thread_id="nowhere")), 404, "no such thread"),
-            (api.post("/threads", json={"thread_id": "a b"}), 400, "session name"),
-            (api.post("/threads/search", json={"limit": 0}), 422, "limit"),
-            (api.get(f"{run}/stream", headers={"last-event-id": "?"}), 422, "Last-Event-ID"),
-            (api.patch(f"/threads/{thread}", json={}), 501, "does not serve PATCH"),
-            (api.post("/assistants/search", json={}), 501, "does not serve"),
-        ]:
-            response = await request
-            assert (response.status_code, cause in response.json()["error"]) == (status, True), (
-                cause
-            )
-        await stack.assert_agreement(page)
-        assert texts(page) == before
-        assert len((await api.post("/threads/search")).json()) == 1
 
 
 @pytest.mark.stack(workers=0)

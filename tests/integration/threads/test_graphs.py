@@ -6,8 +6,7 @@ import pytest
 from langgraph_sdk.errors import ConflictError, NotFoundError, UnprocessableEntityError
 
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
-from tests.apps.journal import eventually
-from tests.integration.threads.support import asking, new_thread, said, streamed_texts
+from tests.integration.threads.support import asking, messages_in, new_thread, streamed_texts
 from tests.support import texts
 
 
@@ -24,8 +23,8 @@ async def test_runs_interrupts_and_cancels(stack, connect):
     expected = [("human", "Look"), ("ai", ""), ("tool", "value of a"), ("ai", "Found it.")]
     assert streamed_texts(parts) == ["value of a", "Found it."]
     assert [[*p.data] for p in parts if p.event == "updates"] == [["model"], ["tools"], ["model"]]
-    assert said([p.data for p in parts if p.event == "values"][-1]) == expected
-    assert said((await sdk.threads.get_state(thread))["values"]) == expected
+    assert messages_in([p.data for p in parts if p.event == "values"][-1]) == expected
+    assert messages_in((await sdk.threads.get_state(thread))["values"]) == expected
     await stack.assert_agreement(page)
     assert (page.runs[0].id, texts(page)) == (parts[0].data["run_id"], ["Look", "Found it."])
 
@@ -42,7 +41,7 @@ async def test_runs_interrupts_and_cancels(stack, connect):
     with pytest.raises(UnprocessableEntityError, match="cannot change"):
         await sdk.runs.create(thread, "nested", command={"resume": answers}, context={"plan": 1})
     values = await sdk.runs.wait(thread, "nested", command={"resume": answers})
-    assert said(values)[-2:] == [("ai", "A? a?. "), ("ai", "B? b?. ")]
+    assert messages_in(values)[-2:] == [("ai", "A? a?. "), ("ai", "B? b?. ")]
     with pytest.raises(ConflictError, match="no interrupt"):
         await sdk.runs.create(thread, "nested", command={"resume": answers})
 
@@ -54,7 +53,7 @@ async def test_runs_interrupts_and_cancels(stack, connect):
     await sdk.runs.cancel(thread, run["run_id"], wait=True)
     await story.requests[0].wait_for_disconnect()
     assert (await sdk.runs.get(thread, run["run_id"]))["metadata"] == {"n": 1}
-    assert said(await sdk.runs.join(thread, run["run_id"]))[-1] == ("ai", "Once upon")
+    assert messages_in(await sdk.runs.join(thread, run["run_id"]))[-1] == ("ai", "Once upon")
 
     with pytest.raises(Exception, match="RuntimeError"):
         await sdk.runs.wait(thread, "nested", input=asking("fail"))
@@ -62,7 +61,7 @@ async def test_runs_interrupts_and_cancels(stack, connect):
         *("error", "interrupted", "success", "interrupted", "success", "success")
     ]
     history = await sdk.threads.get_history(thread)
-    assert (len(history), said(history[-1]["values"])) == (5, expected)
+    assert (len(history), messages_in(history[-1]["values"])) == (5, expected)
     older = await sdk.threads.get_history(thread, before=history[2]["checkpoint"], limit=1)
     assert older == [history[3]]
 
@@ -77,7 +76,7 @@ async def test_a_thread_goes_on_after_an_input_that_its_graph_cannot_take(stack,
 
     values = await sdk.runs.wait(thread, "nested", input=asking("Again"))
 
-    assert said(values) == [("human", "Hi"), ("human", "Again"), ("ai", "OK.")]
+    assert messages_in(values) == [("human", "Hi"), ("human", "Again"), ("ai", "OK.")]
 
 
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
@@ -92,7 +91,7 @@ async def test_an_input_with_no_message_keeps_what_a_stopped_run_showed(stack, c
 
     values = await sdk.runs.wait(thread, "nested", input={"messages": []})
 
-    assert said(values)[:2] == [("human", "Tell"), ("ai", "Once upon")]
+    assert messages_in(values)[:2] == [("human", "Tell"), ("ai", "Once upon")]
 
 
 @pytest.mark.stack("tests.integration.langgraph.graphs:adder")
@@ -123,34 +122,10 @@ async def test_a_run_with_no_input_passes_a_breakpoint(stack, connect, journal):
     assert waiting["__interrupt__"] == [{"id": "breakpoint", "value": {"next": ["second"]}}]
     assert journal.entries("second") == []
 
-    assert said(await sdk.runs.wait(thread, "paused")) == [("human", "Go"), *[("ai", "OK.")] * 2]
-
-
-@pytest.mark.stack("tests.integration.langgraph.apps:steps")
-@pytest.mark.filterwarnings("ignore:Request failed, attempting reconnect")
-async def test_waiting_clients_get_their_answer_through_crashes(stack, connect):
-    stack.model.on("first", "Kept. ")
-    stack.model.on("second", ["Lost", Hang()], ["Whole ", gate := Gate(), "answer."])
-    sdk, parts, created = await connect(stack), [], []
-    thread = await new_thread(sdk)
-
-    async def follow():
-        run_id = (await eventually(lambda: created))[0]["run_id"]
-        async for part in sdk.runs.join_stream(thread, run_id, stream_mode="messages-tuple"):
-            parts.append(part)
-
-    async with asyncio.TaskGroup() as clients:
-        waiting = sdk.runs.wait(thread, "steps", input=asking("Go"), on_run_created=created.append)
-        waiting = clients.create_task(waiting)
-        clients.create_task(follow())
-        await eventually(lambda: streamed_texts(parts) == ["Kept. ", "Lost"])
-        await stack.worker.restart()
-        await eventually(lambda: streamed_texts(parts) == ["Kept. ", "Whole "])
-        await stack.gateway.restart()
-        gate.open()
-
-    assert said(waiting.result()) == [("human", "Go"), ("ai", "Kept. "), ("ai", "Whole answer.")]
-    assert streamed_texts(parts) == ["Kept. ", "Whole answer."]
+    assert messages_in(await sdk.runs.wait(thread, "paused")) == [
+        ("human", "Go"),
+        *[("ai", "OK.")] * 2,
+    ]
 
 
 @pytest.mark.stack("tests.integration.langgraph.graphs:caller")
@@ -164,7 +139,12 @@ async def test_a_call_that_the_graph_leaves_to_its_client_gets_only_that_result(
     result = {"role": "tool", "tool_call_id": call["id"], "content": "Oslo"}
     values = await sdk.runs.wait(thread, "caller", input={"messages": [result]})
 
-    assert said(values) == [("human", "Where?"), ("ai", ""), ("tool", "Oslo"), ("ai", "In Oslo.")]
+    assert messages_in(values) == [
+        ("human", "Where?"),
+        ("ai", ""),
+        ("tool", "Oslo"),
+        ("ai", "In Oslo."),
+    ]
 
 
 @pytest.mark.stack("tests.integration.langgraph.graphs:discreet")
@@ -191,4 +171,9 @@ async def test_of_runs_that_are_asked_for_at_once_reject_takes_one(stack, connec
     await sdk.runs.join(thread, taken["run_id"])
     values = await sdk.runs.join(thread, (await submit("Next"))["run_id"])
 
-    assert said(values) == [("human", "Pay"), ("ai", "Paid."), ("human", "Next"), ("ai", "OK.")]
+    assert messages_in(values) == [
+        ("human", "Pay"),
+        ("ai", "Paid."),
+        ("human", "Next"),
+        ("ai", "OK."),
+    ]

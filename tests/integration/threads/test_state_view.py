@@ -8,7 +8,7 @@ from langgraph_sdk.errors import UnprocessableEntityError
 
 from stepwire_temporal.app import as_app
 from tests.apps.agents import agent
-from tests.integration.threads.support import said
+from tests.integration.threads.support import messages_in
 from tests.support import ROOT
 
 
@@ -19,7 +19,7 @@ async def test_an_app_takes_the_input_that_its_view_does(start_stack, connect):
 
     values = await sdk.runs.wait(None, "agent", input={"ticket": 7})
 
-    assert said(values) == [("human", "Look into ticket 7."), ("ai", "OK.")]
+    assert messages_in(values) == [("human", "Look into ticket 7."), ("ai", "OK.")]
     with pytest.raises(UnprocessableEntityError, match="needs a ticket"):
         await sdk.runs.create(None, "agent", input={})
     assert await sdk.threads.search() == []

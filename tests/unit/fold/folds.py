@@ -8,9 +8,9 @@ from stepwire.fold.conversation import Conversation
 from stepwire.fold.prompt import chat_messages, prompt_drafts
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import Message
+from tests.support import ROOT
 
-DATA = Path(__file__).parents[2] / "data"
-BUILT_CLIENT = Path(__file__).parents[3] / "client_js" / "dist"
+BUILT_CLIENT = ROOT / "client_js" / "dist"
 
 
 class PythonFold:

@@ -11,7 +11,8 @@ import json
 
 import pytest
 
-from tests.unit.fold.folds import DATA, kinds, prompt_of
+from tests.support import DATA
+from tests.unit.fold.folds import kinds, prompt_of
 
 CASES = {
     f"{path.stem}: {case['about']}": case

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.unit.fold.folds import DATA
+from tests.support import DATA
 
 TRACES = sorted((DATA / "traces").glob("*.json"))
 ACTIONS = {"message.create": 0, "message.update": 1, "message.append": 5}

@@ -1,9 +1,10 @@
 import json
-from pathlib import Path
 
 from temporalio.client import WorkflowHistory
 
-DIRECTORY = Path(__file__).parents[2] / "data" / "histories"
+from tests.support import DATA
+
+DIRECTORY = DATA / "histories"
 
 
 def load(path):

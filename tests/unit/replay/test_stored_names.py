@@ -24,6 +24,7 @@ from stepwire.wire.events import Output
 from stepwire_temporal import Agent, StepwirePlugin, subagent
 from stepwire_temporal.app import as_app
 from stepwire_temporal.langgraph import durable
+from tests.support import ROOT
 from tests.unit.replay.histories import DIRECTORY
 
 RELEASED = json.loads((DIRECTORY.parent / "formats" / "workflow-names-1.json").read_text())
@@ -151,7 +152,7 @@ def test_headers_channels_and_record_kinds_keep_their_values():
 
 @pytest.mark.parametrize(("name", "sentence"), SENTENCES.items())
 def test_the_sentences_that_the_folds_match_keep_their_words(name, sentence):
-    sources = (Path(__file__).parents[3] / "client_js" / "src").rglob("*.ts")
+    sources = (ROOT / "client_js" / "src").rglob("*.ts")
 
     assert (name, repr(sentence)) in constants()
     assert any(f'const {name} = "{sentence}";' in path.read_text() for path in sources)

@@ -38,8 +38,7 @@ from stepwire_temporal.testing.model.moves import (
     ToolCall,
     Usage,
 )
-from stepwire_temporal.testing.model.requests import ModelRequest
-from stepwire_temporal.testing.model.server import Connection
+from stepwire_temporal.testing.model.server import Connection, ModelRequest
 
 __all__ = [
     "Cut",

@@ -1,7 +1,7 @@
 """All that the driver knows of LangGraph beyond its public names.
 
 A checkpointer is handed these formats and types, and has no other way to learn what they say.
-`tests/integration/langgraph/test_internals.py` holds each of them to the installed LangGraph.
+`tests/unit/langgraph/test_internals.py` holds each of them to the installed LangGraph.
 """
 
 from collections.abc import Collection, Sequence

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from contextlib import aclosing
 from itertools import count
-from pathlib import Path
 from typing import Annotated, TypedDict
 
 import pytest
@@ -21,8 +20,9 @@ from langgraph.types import interrupt
 
 from stepwire_temporal.adapters.langgraph.driver.drive import drive
 from stepwire_temporal.adapters.langgraph.driver.saver import RecordSaver
+from tests.support import DATA
 
-FORMAT_1 = Path(__file__).parents[2] / "data" / "formats" / "graph-records-1.json"
+FORMAT_1 = DATA / "formats" / "graph-records-1.json"
 
 
 class Host:

@@ -5,13 +5,13 @@ import json
 import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
 
 from stepwire_temporal.sandbox.audit import Principal
+from tests.support import ROOT
 
-EXAMPLES = Path(__file__).parents[3] / "examples" / "sandbox"
+EXAMPLES = ROOT / "examples" / "sandbox"
 ALICE = Principal("session", "invocation", "alice")
 WEATHER_KEY = "fake/weather+key=0123"
 MAPS_KEY = "fake-maps-key-4567"

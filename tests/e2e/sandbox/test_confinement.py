@@ -11,8 +11,9 @@ import pytest
 from stepwire import ConfigurationError
 from stepwire_temporal.sandbox.host import GuestFailed
 from stepwire_temporal.sandbox.snapshot import Snapshot
-from tests.e2e.cli.support import all_gone, eventually, family_of
-from tests.integration.sandbox.support import WEATHER_KEY, lend, python
+from tests.e2e.cli.support import all_gone, family_of
+from tests.e2e.sandbox.support import WEATHER_KEY, lend, python
+from tests.support import eventually
 
 
 async def test_the_environment_holds_only_what_the_policy_gives(start_shell, weather, monkeypatch):

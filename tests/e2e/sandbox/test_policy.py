@@ -4,7 +4,8 @@ import pytest
 
 from stepwire import ConfigurationError
 from stepwire_temporal.sandbox.policy import load_policy
-from tests.integration.sandbox.support import EXAMPLES, lend
+from tests.e2e.sandbox.support import EXAMPLES, lend
+from tests.support import ROOT
 
 GOOD = "[limits]\nseconds = 30\n\n" + lend("WEATHER", "https://weather.test/v1")
 
@@ -66,7 +67,7 @@ def test_a_credential_must_be_set_on_the_host(project, monkeypatch):
 
 
 def test_the_manual_shows_the_examples_that_the_tests_run():
-    manual = (EXAMPLES.parents[1] / "docs" / "sandbox.md").read_text()
+    manual = (ROOT / "docs" / "sandbox.md").read_text()
     policy, agent = re.findall(r"```(?:toml|python)\n(.*?)```", manual, re.DOTALL)
     assert policy == (EXAMPLES / "policy.toml").read_text()
     assert (EXAMPLES / "analyst.py").read_text().endswith(agent)

@@ -12,8 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stepwire_temporal.devtools.servers import reserve_port
 from stepwire_temporal.testing.model import Gate, HttpError, Usage
-from tests.apps.journal import eventually
-from tests.support import attempts, history_events, texts
+from tests.support import attempts, eventually, history_events, texts
 
 pytestmark = pytest.mark.stack("tests.apps.agents:agent", workers=0, gateways=0)
 

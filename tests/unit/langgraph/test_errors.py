@@ -18,8 +18,8 @@ from pydantic import BaseModel, field_validator
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ToolError
-from tests.integration.langgraph.test_answers import calling
-from tests.integration.langgraph.test_driver import HELLO, Host, chain, contents
+from tests.unit.langgraph.test_answers import calling
+from tests.unit.langgraph.test_driver import HELLO, Host, chain, contents
 
 SECRET = "the balance of customer 4711"
 

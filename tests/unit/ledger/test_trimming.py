@@ -6,7 +6,7 @@ import pytest
 from stepwire import ConfigurationError
 from stepwire_temporal import trim_prompt
 from stepwire_temporal.agent.trimming import fit
-from stepwire_temporal.testing.model.requests import ModelRequest
+from stepwire_temporal.testing.model.server import ModelRequest
 
 
 def conversation(rng, turns, sizes):

@@ -4,7 +4,6 @@ import base64
 import json
 import os
 from contextlib import AsyncExitStack
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,7 @@ from stepwire import ClientSession, ConfigurationError, StepwireError
 from stepwire.encryption import Keyring
 from stepwire.ledger.ledger import Ledger
 from stepwire_temporal.testing.model import ToolCall
-from tests.support import calls, history_events, texts
+from tests.support import DATA, calls, history_events, texts
 
 VARIABLE = "STEPWIRE_ENCRYPTION_KEYS"
 OLD, NEW = (base64.b64encode(os.urandom(32)).decode() for _ in range(2))
@@ -135,7 +134,7 @@ def test_a_malformed_key_is_named_and_not_quoted():
 
 
 def test_a_record_encrypted_in_format_1_still_opens():
-    fixture = json.loads((Path(__file__).parents[2] / "data/formats/sealed-1.json").read_text())
+    fixture = json.loads((DATA / "formats/sealed-1.json").read_text())
 
     opened = Keyring(fixture["key"]).decrypt(bytes.fromhex(fixture["sealed"]), fixture["place"])
 

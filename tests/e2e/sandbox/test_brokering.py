@@ -11,8 +11,8 @@ from stepwire_temporal.sandbox.graph import checked_event
 from stepwire_temporal.sandbox.host import MAX_DENIALS, GuestFailed
 from stepwire_temporal.sandbox.policy import Credential
 from stepwire_temporal.sandbox.proxy import Grant, Scrubber, outgoing_headers
-from tests.e2e.cli.support import eventually
-from tests.integration.sandbox.support import MAPS_KEY, WEATHER_KEY, lend, python
+from tests.e2e.sandbox.support import MAPS_KEY, WEATHER_KEY, lend, python
+from tests.support import eventually
 
 
 @pytest.fixture

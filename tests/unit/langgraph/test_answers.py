@@ -14,7 +14,7 @@ from langgraph.types import Send, interrupt
 
 from stepwire_temporal.adapters.langgraph.driver import ordering
 from stepwire_temporal.adapters.langgraph.driver.answers import is_task_record
-from tests.integration.langgraph.test_driver import HELLO, Host, chain, contents, hosts
+from tests.unit.langgraph.test_driver import HELLO, Host, chain, contents, hosts
 
 NAMES = ["Ann", "Bob", "Cy"]
 RIGHT = [f"{name}: yes to {name}" for name in NAMES]

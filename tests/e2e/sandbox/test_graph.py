@@ -14,8 +14,8 @@ from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import Gate, Hang, ToolCall
 from tests.e2e.cli.conftest import forked, refusal  # noqa: F401
 from tests.e2e.cli.support import all_gone, family_of
+from tests.e2e.sandbox.support import EXAMPLES, MAPS_KEY, WEATHER_KEY, lend, records
 from tests.integration.langgraph.support import assert_screen_matches_state
-from tests.integration.sandbox.support import EXAMPLES, MAPS_KEY, WEATHER_KEY, lend, records
 from tests.support import calls, texts
 
 ASSISTANT = Path(__file__).parent / "graphs" / "assistant.py"

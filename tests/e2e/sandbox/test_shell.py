@@ -6,9 +6,9 @@ import pytest
 
 from stepwire.wire.identity import caller_id
 from stepwire_temporal.testing.model import Gate, ToolCall
-from tests.e2e.cli.support import all_gone, eventually, family_of
-from tests.integration.sandbox.support import EXAMPLES, WEATHER_KEY, lend, python, records
-from tests.support import calls
+from tests.e2e.cli.support import all_gone, family_of
+from tests.e2e.sandbox.support import EXAMPLES, WEATHER_KEY, lend, python, records
+from tests.support import calls, eventually
 
 APP = """
 from datetime import timedelta

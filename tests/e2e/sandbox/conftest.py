@@ -2,7 +2,7 @@ import pytest
 
 from stepwire_temporal.sandbox.host import Host
 from stepwire_temporal.sandbox.policy import load_policy
-from tests.integration.sandbox.support import MAPS_KEY, WEATHER_KEY, Mock, Shell
+from tests.e2e.sandbox.support import MAPS_KEY, WEATHER_KEY, Mock, Shell
 
 
 @pytest.fixture

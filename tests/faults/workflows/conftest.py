@@ -1,0 +1,3 @@
+from tests.integration.workflows.conftest import bench
+
+__all__ = ["bench"]

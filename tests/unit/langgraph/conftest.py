@@ -1,0 +1,3 @@
+from tests.integration.langgraph.conftest import no_tracing
+
+__all__ = ["no_tracing"]
