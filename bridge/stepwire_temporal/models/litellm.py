@@ -124,7 +124,7 @@ class LiteLLMModel(Model):
             async with aclosing(wrapper):
                 await wrapper.fetch_stream()  # some providers send the request only now
                 streaming = True
-                async with aclosing(_provider_events(wrapper)) as events:
+                async with _closing_body(wrapper), aclosing(_provider_events(wrapper)) as events:
                     while (event := await _next_event(events, reply)) is not None:
                         for chunk in reply.add(event):
                             yield chunk
@@ -171,6 +171,12 @@ async def _next_event(events: AsyncGenerator[Event, None], reply: Reply) -> Even
             return await anext(events, None)
     except Exception:
         return None
+
+
+def _closing_body(wrapper: Any) -> contextlib.AbstractAsyncContextManager[object]:
+    """Closes the Responses API's socket, which litellm leaves to the garbage collector."""
+    body: Any = getattr(wrapper.completion_stream, "streaming_response", None)
+    return aclosing(body) if hasattr(body, "aclose") else contextlib.nullcontext()
 
 
 def _provider_events(wrapper: Any) -> AsyncGenerator[Event, None]:

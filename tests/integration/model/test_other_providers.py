@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from stepwire_temporal.models import litellm
 from tests.integration.model.support import QUESTION, ask, failure, of, stream_reply, text_of
 
 
@@ -107,7 +108,14 @@ async def test_a_body_that_just_ends_is_a_failure(name):
 
 
 @each_provider
-async def test_closing_closes_the_socket(name):
+async def test_closing_closes_the_socket(name, monkeypatch):
+    kept, provider_events = [], litellm._provider_events
+
+    def keeping(wrapper):  # as a log record might, so that no finalizer closes it in our place
+        kept.append(wrapper.completion_stream)
+        return provider_events(wrapper)
+
+    monkeypatch.setattr(litellm, "_provider_events", keeping)
     with serving(REPLIES[name][0], hang=True) as (options, hung_up):
         stream = stream_reply(name, QUESTION, [], options=options)
         assert text_of([await anext(stream) for _ in range(3)]) == "Hello"
