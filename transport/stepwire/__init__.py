@@ -14,11 +14,10 @@ from stepwire.errors import (
     StepwireError,
     ToolError,
 )
-from stepwire.failures import report_failure
 from stepwire.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from stepwire.failures import RemoteError
+    from stepwire.failures import RemoteError, report_failure
     from stepwire.fold.conversation import Update
     from stepwire.fold.run import Run
     from stepwire.options import Duration, checked
@@ -36,7 +35,7 @@ else:
     __getattr__ = lazy_names(
         __name__,
         {
-            "failures": ["RemoteError"],
+            "failures": ["RemoteError", "report_failure"],
             "fold.conversation": ["Update"],
             "fold.run": ["Run"],
             "options": ["Duration", "checked"],

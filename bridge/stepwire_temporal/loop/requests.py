@@ -285,7 +285,7 @@ async def _workflow_of(temporal: Client, run: Run) -> WorkflowExecutionDescripti
 def _check_controls(app: App | None, workflow: WorkflowExecutionDescription | None) -> None:
     kind = app.workflow_type if app else workflow.workflow_type if workflow else payloads.WORKFLOW
     if not (app.controls if app else kind == payloads.WORKFLOW):
-        raise Refused(f"Only an Agent's run takes this, and {kind} is not one.")
+        raise Refused(f"Only the run of an Agent or an adapter takes this, not that of {kind}.")
 
 
 async def _acknowledged(update: Awaitable[object]) -> None:

@@ -45,12 +45,12 @@ async def test_every_client_shows_what_runs(stack, stock):
         ours = driver.Client(node, chat.session)
         await ours.connect({"gateway": stack.gateway.url, "session": chat.session})
         try:
-            assert [call["input"] for call in driver.calls(await ours.rests("suspended"))] == shown
+            assert [call["input"] for call in calls(await ours.rests("suspended"))] == shown
             assert (await ours.load(reference))["account"] == str(BIG)
             await ours.approve("pay")
             await ours.answer("row", {"output": None})
             await ours.deny("large")
-            result = driver.calls(await ours.rests("complete"))[0]["output"]
+            result = calls(await ours.rests("complete"))[0]["output"]
         finally:
             await ours.close()
 

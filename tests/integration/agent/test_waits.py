@@ -214,7 +214,7 @@ async def test_steer_and_stop_go_by_what_the_app_declares(start_stack):
     stack = await start_stack(replace(waiting_apps.adapted, controls=False), in_process=True)
     client, run, _ = await ask(stack, "unused")
 
-    with pytest.raises(Refused, match="Only an Agent's run"):
+    with pytest.raises(Refused, match="Only the run of an Agent"):
         await client.stop("Enough.")
 
     assert run.status == "suspended"

@@ -34,6 +34,7 @@ CONSTANTS = {
     "the header that names a run": "stepwire",
     "the header that names a subject": "stepwire-subject",
     "the memo and header that name an app": "stepwire.app",
+    "the memo that holds an app's fingerprint": "stepwire.app.fingerprint",
     "the workflow that locks a task queue": "stepwire.queue-lock",
     "the signal that wakes a waiting workflow": "stepwire.wake",
     "the activity that checks a queued run's turn": "stepwire.run.check_turn",
