@@ -137,7 +137,7 @@ def _waits(figures: Figures) -> Iterator[Row]:
     yield "Measure", "Value"
     for what, name in {
         "Workflows asleep, for 1,000 suspended runs": "suspensions.sleeping_workflows",
-        "Activities that they hold": "suspensions.pending_activities",
+        "Their pending activities at one moment": "suspensions.pending_activities",
         "Temporal calls a second, for them all": "suspensions.calls_per_second",
         "POST to first token with no suspended run, ms": "suspensions.first_token.none",
         "POST to first token beside the 1,000, ms": "suspensions.first_token.many",
