@@ -222,6 +222,18 @@ async def test_the_gateway_is_killed_between_the_publish_and_the_post(stack, aft
     await aftermath(client)
 
 
+async def test_an_approval_outlasts_the_gateways_restart(stack, journal):
+    client = await stack.client()
+    _, call_id, _ = await awaiting_refund(stack, client)
+    await stack.gateway.kill()
+
+    approving = asyncio.create_task(client.approve(call_id))
+    await stack.gateway.start()
+
+    assert (await finish(client, await approving)).status == "complete"
+    assert len(journal.entries("refund")) == 1
+
+
 @pytest.mark.needs_relay
 async def test_a_send_waits_for_the_token_that_it_needs_to_reconnect(stack, aftermath):
     client = await stack.client()

@@ -126,8 +126,10 @@ class ClientSession(Reader):
         gateway = self._require_gateway()
         answer = inputs.answer(self._conversation, call_id, decision, value)
         # A published approval stands, so `authorize` has its say first: our token may be old.
-        if decision == "approved" and not may((await gateway.token()).client_id, "approve"):
-            raise Refused("This caller may not answer this tool call.")
+        if decision == "approved":
+            token = await self._feed.with_retries(gateway.token)
+            if not may(token.client_id, "approve"):
+                raise Refused("This caller may not answer this tool call.")
         await self._publish(answer)
         return await self._announce(answer) or answer.run_id
 
