@@ -118,8 +118,9 @@ class NativeDriver:
             while True:
                 run = next((run for run in client.runs if run.invocation_id == invocation_id), None)
                 parts = [part for each in (run.messages if run else ()) for part in each["parts"]]
+                is_over = run and run.status != "active"  # it may change during the yield
                 yield [part["text"] for part in parts if part["type"] == "text"]
-                if run and run.status != "active":
+                if is_over:
                     return
                 await anext(updates)
 
