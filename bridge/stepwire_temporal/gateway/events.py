@@ -14,7 +14,7 @@ from stepwire.errors import InvalidInput
 from stepwire.fold.conversation import Update
 from stepwire.fold.parts import after_output, new_part
 from stepwire.fold.run import Attempt, Run, RunStatus, is_note
-from stepwire.fold.state import CALL_KINDS
+from stepwire.fold.state import CALL_KINDS, OUTPUT_KINDS
 from stepwire.fold.transcript import Entry
 from stepwire.sessions.feeds.feed import Reloaded
 from stepwire.sessions.feeds.saved_feed import SavedFeed
@@ -24,7 +24,6 @@ from stepwire.wire.ui import Part
 MAX_TRANSIENTS = 10_000
 """How much transient data waits for a reader. Past that, the oldest is dropped."""
 
-_RESULT_KINDS = ("tool-output-available", "tool-output-error", "tool-output-denied")
 _DELETED = "The session was deleted."
 _NUMBER = "[0-9]{1,9}"
 _CURSOR = re.compile(rf"{_NUMBER}(;{_NUMBER}:{_NUMBER}(,{_NUMBER}={_NUMBER})*)*")
@@ -391,7 +390,7 @@ class Follower:
 
 def _whole(run: Run, number: int, index: int, output: Output) -> RunEvent | None:
     """The event for an output that is not a stream, if it adds or changes a part."""
-    if output.kind in _RESULT_KINDS:
+    if output.kind in OUTPUT_KINDS:
         slot = run.transcript.calls.get(output.call_id)
         return ToolResult(number, after_output(slot.part, output)) if slot else None
     if (part := new_part(output)) is None:

@@ -40,6 +40,7 @@ from stepwire_temporal.gateway.events import MAX_TRANSIENTS, Followed, Follower,
 from stepwire_temporal.loop import requests
 from stepwire_temporal.loop.requests import checked_text, posted
 from stepwire_temporal.runs.apps import find_workflow
+from stepwire_temporal.runs.recovery import is_cancelled_early
 
 Overlap = Literal["reject", "interrupt"]
 
@@ -395,9 +396,10 @@ class CallerSession:
         """The runs that are about to start for `questions`."""
         state, run_ids = self.feed.conversation.state, []
         for question in (each for each in questions if each.message_id in state.waiting):
-            run_id = plan(self.feed, question).run_id
-            if not state.early_cancels.isdisjoint((question.message_id, run_id)):
+            planned = plan(self.feed, question)
+            if is_cancelled_early(self.feed, planned):
                 continue
+            run_id = planned.run_id
             if question.timestamp < time.time() * 1000 - _LAUNCH_MS:
                 workflow = await find_workflow((await self._backend.starter()).temporal, run_id)
                 if not (workflow and workflow.status == WorkflowExecutionStatus.RUNNING):

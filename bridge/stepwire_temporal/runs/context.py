@@ -1,6 +1,7 @@
 """How an activity learns its run and its step id, with no argument passed by hand."""
 
 import json
+from collections import Counter
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -38,6 +39,18 @@ class RunHeader:
             return cls()
         fields = json.loads(payload.data)
         return cls(fields["run"] and RunRef(**fields["run"]), fields["generation"], fields["slot"])
+
+
+class StepSlots:
+    """Gives `RunHeader.slot`. Temporal lets a finished activity's id be used again."""
+
+    def __init__(self) -> None:
+        self._uses: Counter[str] = Counter()
+
+    def next_for(self, activity_id: str) -> str:
+        """Nothing for an id's first use, and after that a name that no step has had."""
+        self._uses[activity_id] += 1
+        return f"{activity_id}~{uses}" if (uses := self._uses[activity_id]) > 1 else ""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Carries the open run from a workflow to its activities, and keeps their exceptions private."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from stepwire_temporal.runs.context import (
     SUBJECT_HEADER,
     ActivityContext,
     RunHeader,
+    StepSlots,
     Subject,
     activity_context,
     current_subject,
@@ -109,7 +109,7 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
     def __init__(self, next: worker.WorkflowOutboundInterceptor) -> None:
         super().__init__(next)
         self._local_count = 0
-        self._id_uses: Counter[str] = Counter()
+        self._slots = StepSlots()
 
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
         return self._start(input, self.next.start_activity)
@@ -132,9 +132,8 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
     def _start(
         self, input: _Start, start: Callable[[Any], workflow.ActivityHandle[Any]]
     ) -> workflow.ActivityHandle[Any]:
-        if (
-            input.activity in RUN_ACTIVITIES or not run_of_workflow()
-        ):  # else the run's header names it
+        # Inside a run, the run's header names the subject.
+        if input.activity in RUN_ACTIVITIES or not run_of_workflow():
             _pass_subject_on(input)
         if input.activity in RUN_ACTIVITIES:
             return start(input)
@@ -143,14 +142,12 @@ class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
         if run:
             next_id = run._admit_activity()
             input.activity_id = input.activity_id or next_id
-            slot = run._slot_for(input.activity_id)
+            slot = run._slots.next_for(input.activity_id)
         elif isinstance(input, worker.StartLocalActivityInput) and not input.activity_id:
             self._local_count += 1
             slot = f"local{self._local_count}"
-        elif input.activity_id:  # Temporal lets a finished activity's id be used again
-            self._id_uses[input.activity_id] += 1
-            if (uses := self._id_uses[input.activity_id]) > 1:
-                slot = f"{input.activity_id}~{uses}"
+        elif input.activity_id:
+            slot = self._slots.next_for(input.activity_id)
         header = RunHeader(run.ref if run else None, current_generation(), slot)
         if header != RunHeader():
             input.headers = {**input.headers, HEADER: header.to_payload()}

@@ -1,7 +1,6 @@
 """`open_run`: the workflow's side of a run."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -19,7 +18,13 @@ from stepwire.sessions.agent.step import ToolCall
 from stepwire.wire.events import BUSY
 from stepwire_temporal.runs import payloads
 from stepwire_temporal.runs.activity import long_wait_options
-from stepwire_temporal.runs.context import RunHeader, Subject, current_subject, set_subject
+from stepwire_temporal.runs.context import (
+    RunHeader,
+    StepSlots,
+    Subject,
+    current_subject,
+    set_subject,
+)
 from stepwire_temporal.runs.failures import (
     describe,
     is_run_cancelled,
@@ -112,7 +117,7 @@ class WorkflowRun:
         self._suspending = False
         self._over_before_it_began = False
         self._activity_count = 0
-        self._id_uses: Counter[str] = Counter()
+        self._slots = StepSlots()
         self._failing_steps: list[Awaitable[None]] = []
         self._keyed_activities: set[str] = set()
         self._tool_activities: set[str] = set()
@@ -237,11 +242,6 @@ class WorkflowRun:
             raise run_cancelled("The run was over before it began.")
         self._activity_count += 1
         return f"s{self._activity_count}"
-
-    def _slot_for(self, activity_id: str) -> str:
-        """Temporal lets a finished activity's id be used again, but a step's must be new."""
-        self._id_uses[activity_id] += 1
-        return f"{activity_id}~{uses}" if (uses := self._id_uses[activity_id]) > 1 else ""
 
     def _step_id(self, activity_id: str) -> str:
         return RunHeader(generation=current_generation()).step_id(self.invocation_id, activity_id)

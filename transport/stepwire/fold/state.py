@@ -23,12 +23,8 @@ from stepwire.wire.events import (
 from stepwire.wire.identity import AGENT_ID
 
 CALL_KINDS = ("tool-input", "tool-input-error")
-_RESULT_KINDS = (
-    "tool-output-available",
-    "tool-output-error",
-    "tool-output-denied",
-    "tool-input-error",
-)
+OUTPUT_KINDS = ("tool-output-available", "tool-output-error", "tool-output-denied")
+_RESULT_KINDS = (*OUTPUT_KINDS, "tool-input-error")
 
 
 def is_result(output: Output) -> bool:
