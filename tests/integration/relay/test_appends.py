@@ -8,6 +8,7 @@ import pytest
 
 from stepwire.channel.link import EXTENSIONS
 from stepwire.relay.protocol import Op
+from stepwire.relay.stores import open_store
 from stepwire.relay.stores.base import StoreUnavailable
 from stepwire.relay.stores.sqlite_file import SqliteFile
 from stepwire.wire.identity import AGENT_ID
@@ -135,3 +136,23 @@ async def test_appends_are_recovered_as_far_as_they_follow_on_from_the_database(
     }.items():
         async with InProcessRelay(f"sqlite:///{copy}/relay.db") as relay:
             assert await relay.data("chat") == data
+
+
+async def test_a_store_that_is_only_read_has_the_appends_that_a_kill_left(sqlite_url, tmp_path):
+    async def bodies(**options):
+        store = await open_store(f"sqlite:///{killed}/relay.db", **options)
+        found = [body async for page in store.bodies() for body in page]
+        await store.close()
+        return found
+
+    async with InProcessRelay(sqlite_url) as relay, relay.client() as agent:
+        [serial] = await agent.publish("chat", {"data": ""})
+        await agent.publish("chat", append(serial, "unmoved"))
+        killed = copy_of(tmp_path, "killed")
+    entries = (killed / "relay.db-appends").read_bytes()
+
+    read = await bodies(read_only=True)
+
+    assert b"unmoved" in entries
+    assert (killed / "relay.db-appends").read_bytes() == entries
+    assert set(read) == set(await bodies())

@@ -22,17 +22,23 @@ Row = tuple[int, str, bytes]
 """A record's position, channel and body, as the log's table has them."""
 
 
+def path_beside(database: Path) -> Path:
+    database = database.resolve()
+    return database.with_name(f"{database.name}-appends")
+
+
 class AppendFile:
     """Records that need no other change. Only the holder of the database's lock may open it."""
 
-    def __init__(self, database: Path) -> None:
+    def __init__(self, database: Path, *, read_only: bool = False) -> None:
+        self.is_read_only = read_only
         self.rows: list[Row] = []
         """The records that have yet to move, oldest first."""
         self._end = 0
         self._pack = msgpack.Packer().pack
-        database = database.resolve()
-        self._path = database.with_name(f"{database.name}-appends")
-        self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, database.stat().st_mode & 0o777)
+        self._path = path_beside(database)
+        flags = os.O_RDONLY if read_only else os.O_RDWR | os.O_CREAT
+        self._file = os.open(self._path, flags, database.stat().st_mode & 0o777)
 
     def left_over(self) -> Iterator[tuple[int, Row]]:
         """What the last process wrote, up to any torn entry. Some of it may have moved already."""
@@ -74,6 +80,6 @@ class AppendFile:
             raise StoreUnavailable(str(error)) from error
 
     def close(self) -> None:
-        if not os.fstat(self._file).st_size:
+        if not (self.is_read_only or os.fstat(self._file).st_size):
             self._path.unlink(missing_ok=True)
         os.close(self._file)

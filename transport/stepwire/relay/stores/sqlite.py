@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from stepwire.errors import ConfigurationError
 from stepwire.relay.records import position_text
-from stepwire.relay.stores.append_file import AppendFile
+from stepwire.relay.stores.append_file import AppendFile, path_beside
 from stepwire.relay.stores.base import PAGE_BODIES, Body, Commit, Listener, StoreUnavailable, Tip
 from stepwire.relay.stores.sqlite_file import SqliteFile, scrub
 
@@ -54,9 +54,9 @@ class SqliteStore:
             " (SELECT ifnull(max(settled), 0) FROM channels)) FROM erased"
         )
         store = cls(file, floor, sync_each_commit)
-        if not read_only:
+        if not read_only or path_beside(path).exists():
             try:
-                await store._take_over(AppendFile(path))
+                await store._take_over(AppendFile(path, read_only=read_only))
             except (OSError, StoreUnavailable) as error:
                 await file.close()
                 raise ConfigurationError(f"Cannot open the store {path}: {error}.") from error
@@ -159,6 +159,8 @@ class SqliteStore:
             pass
 
     async def bodies(self) -> AsyncIterator[list[Body]]:
+        if self._appends and self._appends.is_read_only:
+            yield [Body(channel, position, body) for position, channel, body in self._appends.rows]
         await self._wipe_append_file()
         for table, key in _KEYS.items():
             sql = (
@@ -216,7 +218,7 @@ class SqliteStore:
         return {position: body for position, name, body in rows if name == channel}
 
     async def _wipe_append_file(self) -> None:
-        if appends := self._appends:
+        if (appends := self._appends) and not appends.is_read_only:
             self._wipes += 1
             try:
                 if appends.rows:
