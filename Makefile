@@ -75,9 +75,9 @@ fuzz: .venv/installed client
 test-upgrade: .venv/installed client tests/stock/node_modules/.installed
 	pytest -q --timeout=300 tests/faults/upgrade/from_release.py
 
-# Those that are left out work on the files of an SQLite store.
+# It leaves out the repeats on the hosted imitation, and those that work on an SQLite store's files.
 test-postgres: .venv/installed tests/stock/node_modules/.installed
-	STEPWIRE_TEST_POSTGRES=1 pytest -q -m "not extended" -k "not full_disk and not lost_tail" \
+	STEPWIRE_TEST_POSTGRES=1 pytest -q -k "not [hosted and not full_disk and not lost_tail" \
 		tests/faults/guarantees
 
 test-hosted: .venv/installed tests/stock/node_modules/.installed

@@ -22,18 +22,13 @@ LONGEST_FIRST = ["tests/e2e/page/", "tests/faults/", "tests/e2e/", "tests/integr
 # Of `make test-providers` and `make test-ably`, which alone may leave the machine.
 REAL_SERVICES = ("STEPWIRE_TEST_PROVIDERS", "STEPWIRE_TEST_ABLY_KEY")
 
-# Beside those with the mark.
-EXTENDED = (
-    "tests/e2e/benchmarks/test_harness.py::test_measures",
-    "tests/e2e/client_js/test_package.py",
-    "tests/e2e/packaging/",
-    "tests/faults/soak/",
-)
-
 
 def pytest_configure(config):
     config.addinivalue_line(
         "markers", "extended: `make test-all` runs it, and `make test` does not"
+    )
+    config.addinivalue_line(
+        "markers", "extended_except(*cases): its other cases are `extended`. Give ids, or parts"
     )
     config.addinivalue_line("markers", "processes: its stack has real processes, in any tier")
     if not any(map(os.environ.get, REAL_SERVICES)):
@@ -53,16 +48,39 @@ def pytest_xdist_setupnodes(specs):
         spec.python = shlex.join([sys.executable, "-P", forked_python.__file__, fork_server()])
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Apply `extended_except`. If it names no case that there is, all of them run."""
+    made = yield
+    cases = made if isinstance(made, list) else []
+    if kept := [case for case in cases if _is_excepted(case)]:
+        for case in cases:
+            if case not in kept:
+                case.add_marker(pytest.mark.extended)
+    return made
+
+
+def _is_excepted(case):
+    mark = case.get_closest_marker("extended_except")
+    return mark and any(f"-{name}-" in f"-{case.callspec.id}-" for name in mark.args)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share servers go to one worker: those of a file, and all those of the page."""
     items.sort(key=_place_in_order)
     for item in items:
-        if item.nodeid.startswith(EXTENDED):
-            item.add_marker(pytest.mark.extended)
         file = item.nodeid.partition("::")[0]
         item.add_marker(
             pytest.mark.xdist_group("page" if file.startswith("tests/e2e/page/") else file)
+        )
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """xdist does not report what was deselected."""
+    if config.option.markexpr == "not extended":
+        terminalreporter.write_line(
+            "Tests marked `extended` were left out: `make test-all` has them."
         )
 
 

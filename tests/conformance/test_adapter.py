@@ -90,6 +90,7 @@ async def test_each_call_is_one_step_and_its_result_or_error_reaches_the_model(s
     assert not any(b"Oslo" in event.SerializeToString() for event in history.events)
 
 
+@pytest.mark.extended_except("Agent-cut", "pydantic-ai-cut")
 @pytest.mark.parametrize("fault", [Cut(), EndEarly()], ids=["cut", "no finish reason"])
 async def test_a_retry_replaces_a_broken_reply_and_repeats_no_tool(stack, client, fault):
     script = stack.model.on("Weather?", OSLO, ["It is rain", fault], "It is clear.")
@@ -130,6 +131,7 @@ async def test_a_steer_is_read_once_before_the_run_ends(stack, client):
     assert (texts(client)[-1], len(steered.requests)) == ("Oslo, then.", 1)
 
 
+@pytest.mark.extended_except("Agent")
 async def test_a_stop_with_findings_sums_up_without_tools(stack, client):
     script = stack.model.on("Look around", OSLO, Hang())
     summary = stack.model.on(f"{FINDINGS_REQUEST}Enough.", "Oslo is clear.")
@@ -144,6 +146,7 @@ async def test_a_stop_with_findings_sums_up_without_tools(stack, client):
     assert body.get("tool_choice") == "none" or not body.get("tools")
 
 
+@pytest.mark.extended_except("example")
 async def test_max_steps_ends_a_run_that_goes_round(stack, client):
     stack.model.on("Again", OSLO)
 
@@ -166,6 +169,7 @@ async def test_an_approval_suspends_with_nothing_running_and_then_runs_the_call(
     assert script.requests[1].tool_results == ["Refunded 42", "Clear in Oslo"]
 
 
+@pytest.mark.extended_except("pydantic-ai")
 async def test_a_denied_call_does_not_run_and_the_model_reads_why(stack, client):
     script = stack.model.on("Refund", ToolCall("refund", {"order": "42"}), "Sorry.")
     run = await ask(client, "Refund")
@@ -178,6 +182,7 @@ async def test_a_denied_call_does_not_run_and_the_model_reads_why(stack, client)
     assert "Too late." in script.requests[1].tool_results[0]
 
 
+@pytest.mark.extended_except("OpenAI Agents")
 async def test_a_call_that_waits_for_a_client_runs_again_with_the_answer(app, stack, client):
     both = [ToolCall("book", {"city": "Oslo"}), ToolCall("book", {"city": "Rome"})]
     script = stack.model.on("Book", both, "Booked.")
@@ -196,6 +201,7 @@ async def test_a_call_that_waits_for_a_client_runs_again_with_the_answer(app, st
     assert "The user left." in failed
 
 
+@pytest.mark.extended_except("Agent")
 async def test_a_new_message_closes_a_call_that_waits(stack, client):
     stack.model.on("Book", ToolCall("book", {"city": "Oslo"}))
     waiting = await ask(client, "Book")

@@ -87,6 +87,7 @@ async def outcome_of(work):
         return type(error)
 
 
+@pytest.mark.extended
 async def test_it_reads_its_branch_before_opening_a_step(client, play, manual):
     for text in ("One", "Two"):
         await play(manual.recap, ask=client.send(text))
@@ -184,6 +185,7 @@ async def test_a_retry_repeats_only_the_steps_that_had_not_ended(client, play):
     }
 
 
+@pytest.mark.extended
 async def test_a_retry_finishes_the_step_that_was_saved(client, play, manual, monkeypatch):
     save, saves = FencedState.save, []
 
@@ -209,6 +211,7 @@ async def test_a_retry_finishes_the_step_that_was_saved(client, play, manual, mo
     assert statuses(client.runs[0])["quote"] == ["complete"]
 
 
+@pytest.mark.extended
 async def test_only_a_step_that_was_left_open_can_be_finished(client, play):
     ids = []
 
@@ -260,6 +263,7 @@ async def test_a_stale_attempts_writes_are_refused(stack, client, play, stall):
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 async def test_the_ledger_itself_refuses_an_earlier_holder_of_the_state(play):
     held = []
 
@@ -292,6 +296,7 @@ async def test_state_lasts_across_runs_and_changes_all_at_once(client, play, man
     assert await play(change) == [([InvalidInput] * 4, kept, {})]
 
 
+@pytest.mark.extended
 async def test_notes_outlast_a_retry_and_stay_out_of_the_prompt(client, play):
     many = [f"note {number}" for number in range(45)]
 
@@ -315,6 +320,7 @@ async def test_notes_outlast_a_retry_and_stay_out_of_the_prompt(client, play):
     assert next(iter(run.steps)).startswith("access:")
 
 
+@pytest.mark.extended
 async def test_a_tool_that_fails_for_good_gives_its_call_an_error(client, play, manual):
     async def call_twice():
         async with current_run() as run, run.step() as step:

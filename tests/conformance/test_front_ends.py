@@ -104,6 +104,7 @@ async def test_a_turn_with_a_retried_step(stack, tabs):
     await in_each(scenario)
 
 
+@pytest.mark.extended
 async def test_a_killed_worker(stack, tabs):
     async def scenario(name, meet):
         asked = {"user": f"Tell, {name}"}
@@ -120,6 +121,7 @@ async def test_a_killed_worker(stack, tabs):
     await in_each(scenario, stack.worker.restart)
 
 
+@pytest.mark.extended
 async def test_a_killed_gateway(stack, tabs):
     async def scenario(name, meet):
         asked = {"user": f"Tell, {name}"}
@@ -179,6 +181,7 @@ async def test_a_reload_is_no_stop_and_stop_is(stack, tabs):
     await in_each(scenario)
 
 
+@pytest.mark.extended
 async def test_an_edit_and_then_forged_history(stack, tabs, journal):
     async def scenario(name, _):
         edited, forged = {"user": f"Dogs, {name}?"}, {"user": f"And, {name}?"}
@@ -211,6 +214,7 @@ async def assert_private(stack, session):
         assert (await eve.get("/api/token", params={"sessionName": session})).status_code == 403
 
 
+@pytest.mark.extended
 async def test_one_conversation_is_open_in_all_of_them(stack, tabs):
     ours, transcript = await stack.client(str(uuid4()), headers=ANN), []
     for name in NAMES:

@@ -38,6 +38,7 @@ def prompted(stack):
     return str([request.body for request in stack.model.requests])
 
 
+@pytest.mark.extended_except("agent")
 async def test_a_refused_message_edit_or_steer_is_shown_so_and_never_prompted(start_stack, app):
     hooks = Recorder()
     stack = await start_stack(replace(app, name="app", **hooks.all), authorize=authorize)
@@ -83,6 +84,7 @@ async def test_a_refused_message_edit_or_steer_is_shown_so_and_never_prompted(st
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended_except("OpenAI Agents")
 async def test_each_attempt_is_billed_and_a_budget_stops_the_next_call(start_stack, app, request):
     hooks = Recorder()
 

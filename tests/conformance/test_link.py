@@ -409,6 +409,7 @@ async def test_a_wrong_key_is_a_configuration_error(service):
         await service.link(key="app.key:short")
 
 
+@pytest.mark.extended_except("websockets-mounted")
 async def test_a_link_outlives_its_first_token(service, name):
     tokens = []
 

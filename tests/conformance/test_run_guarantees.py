@@ -25,6 +25,7 @@ def is_settled(run):
     return all(tries[-1].status != "active" for tries in run.steps.values())
 
 
+@pytest.mark.extended_except("graph", "own workflow")
 async def test_a_retry_replaces_what_failed_and_history_holds_no_text(start_stack, app):
     stack = await start_stack(app, in_process=True)
     stack.model.on("Question", ["Wrong", Cut()], "Answer")
@@ -44,6 +45,7 @@ async def test_a_retry_replaces_what_failed_and_history_holds_no_text(start_stac
     assert not any(text in stored for text in (b"Question", b"Wrong", b"Answer"))
 
 
+@pytest.mark.extended_except("graph")
 async def test_stop_ends_the_request_and_the_next_prompt_is_the_visible_branch(start_stack, app):
     stack = await start_stack(app, in_process=True)
     story = stack.model.on("Tell", ["Once upon", Hang()])

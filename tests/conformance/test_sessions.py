@@ -221,6 +221,7 @@ async def test_a_reply_is_followed_through_a_retry_and_then_read(stack, sessions
     assert await driver.read(name, ALICE) == ["Tell", "Whole story."]
 
 
+@pytest.mark.extended_except("service")
 async def test_an_approval_takes_its_right_and_counts_once(stack, sessions, driver, journal):
     name = await created(sessions)
     stack.model.on("Refund", ToolCall("refund", {"order": "42"}), "Refunded.")
@@ -237,6 +238,7 @@ async def test_an_approval_takes_its_right_and_counts_once(stack, sessions, driv
     assert len(journal.entries("refund")) == 1
 
 
+@pytest.mark.extended_except("threads")
 async def test_a_run_is_cancelled_and_only_then_its_session_deleted(stack, sessions, driver):
     name, story = await created(sessions), stack.model.on("Tell", ["Once", Hang()])
     limited = Caller("alice", ["read", "approve"])
@@ -370,6 +372,7 @@ async def test_a_message_overlaps_only_with_work_that_is_ahead_of_it(stack, sess
         assert after.status == "complete"
 
 
+@pytest.mark.extended
 @pytest.mark.stack(workers=0)
 async def test_an_old_message_is_in_the_way_only_if_it_has_a_workflow(stack, sessions, monkeypatch):
     monkeypatch.setattr("stepwire_temporal.gateway.sessions._LAUNCH_MS", -60_000)

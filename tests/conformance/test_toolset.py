@@ -77,6 +77,7 @@ async def ask(stack, caller, *calls):
     return client, script.requests
 
 
+@pytest.mark.extended_except("functions")
 async def test_each_run_has_its_callers_tools_and_no_others(stack):
     salaries = ToolCall("salaries_report", {"year": 2030})
 
@@ -86,6 +87,7 @@ async def test_each_run_has_its_callers_tools_and_no_others(stack):
         assert (len(requests[0].body["tools"]), states(client)) == (count, [state])
 
 
+@pytest.mark.extended_except("functions", "example")
 async def test_a_listed_tool_is_declared_checked_and_run_under_its_own_policy(stack):
     calls = [ToolCall("sales_report", {"year": year}) for year in (2030, "last")]
 

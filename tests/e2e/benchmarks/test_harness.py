@@ -11,6 +11,7 @@ from benchmarks.tokens import Arrivals, Script, token
 SMALLEST = Effort(scale=0)
 
 
+@pytest.mark.extended
 async def test_measures_run_and_lose_nothing():
     figures = Figures()
     async with Rig() as rig:

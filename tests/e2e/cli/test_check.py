@@ -43,6 +43,7 @@ def check(forked):
     return run
 
 
+@pytest.mark.extended
 async def test_a_running_deployment_and_what_does_not_fit_it(start_stack, check, tmp_path):
     spec = "tests.apps.agents:agent"
     stack = await start_stack(spec, env={"STEPWIRE_ENCRYPTION_KEYS": ENCRYPTION_KEY})
@@ -106,6 +107,7 @@ async def test_an_app_that_fails_to_load_shows_no_secret(check, tmp_path):
     assert 'mine.py", line 2' in found["all"]
 
 
+@pytest.mark.extended
 async def test_servers_that_never_answer(check):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
@@ -140,6 +142,7 @@ async def test_the_releases_files_are_not_migrated_and_a_newer_one_is_refused(ch
     assert "Upgrade stepwire" in (await check(STEPWIRE_LEDGER=url))["ledger"]
 
 
+@pytest.mark.extended
 async def test_postgresql_gets_no_tables_and_its_rights_are_checked(check, postgres):
     url = postgres.new_url()
 

@@ -20,6 +20,7 @@ def screen_of(command):
     return "\n".join(line.rstrip() for line in screen.display)
 
 
+@pytest.mark.extended
 async def test_chat_on_pipes(stack, command):
     model = stack.model
     model.on("Weather?", ToolCall("weather", {"city": "Tromsø"}), f"Fine. {HOSTILE}")
@@ -68,6 +69,7 @@ async def test_chat_on_pipes(stack, command):
     assert "\x1b" not in rejoined.output + stack.worker.log
 
 
+@pytest.mark.extended
 async def test_chat_retries_a_run_and_marks_a_message_that_was_not_taken(stack, command):
     script = stack.model.on("Shaky", ToolCall("weather", {"city": "Oslo"}), HttpError(400), "Dry.")
     await publish_only(await stack.client("retried"), "Never posted")
@@ -98,6 +100,7 @@ async def test_chat_approves_only_what_it_has_shown(stack, command):
     assert run.status == "suspended"
 
 
+@pytest.mark.extended
 async def test_chat_on_a_terminal_replaces_a_failed_attempt_and_stops(stack, command):
     seen = Gate()
     stack.model.on("Retry", ["Doomed words", seen, Cut()], f"Good words {HOSTILE}")
@@ -126,6 +129,7 @@ async def test_chat_on_a_terminal_replaces_a_failed_attempt_and_stops(stack, com
     assert await chat.exit_status() == 0
 
 
+@pytest.mark.extended
 @pytest.mark.stack(authorize="tests.e2e.cli.app:authorize")
 async def test_tail_by_key_and_by_gateway(stack, command):
     stack.model.on(HOSTILE, ["Doomed", Cut()], ToolCall("refund", {"order": "A"}, id="a"), "Done.")

@@ -34,6 +34,7 @@ def port():
         yield free
 
 
+@pytest.mark.extended
 async def test_the_demo_from_first_start_to_restart(forked, refusal, tmp_path, port):
     url = f"http://{LOOPBACK}:{port}"
     profile = tmp_path / "temporal.toml"
@@ -122,6 +123,7 @@ async def test_an_agent_of_the_openai_agents_sdk_as_it_is(forked, tmp_path, port
     assert "Traceback" not in dev.log
 
 
+@pytest.mark.extended
 async def test_it_serves_routed_tools_and_lets_other_programs_in(forked, tmp_path, port):
     with ScriptedModel() as model:
         script = model.on("Tomorrow?", ToolCall("forecast"), "Wet.")

@@ -70,6 +70,7 @@ async def test_the_test_kits_processes_do_not_read_it(start_stack, tmp_path, mon
     assert (await start_stack()).relay.running
 
 
+@pytest.mark.extended
 def test_the_library_does_not_read_it(tmp_path):
     (tmp_path / ".env").write_text("STEPWIRE_LEDGER=sqlite:///from-the-file.db\n")
     program = """

@@ -69,6 +69,7 @@ async def test_the_gateway_needs_a_channel_and_a_decision_on_access(refusal, por
     assert "not a function" in await refusal(*serve, f"--authorize={APP}", env=channel)
 
 
+@pytest.mark.extended
 async def test_start_names_what_is_wrong(refusal, port, tmp_path):
     start = ("start", APP, f"--port={port}", "--allow-anonymous")
     strong = {"STEPWIRE_KEY": "app.key:" + "5f" * 16, "STEPWIRE_LEDGER": "sqlite:///chat.db"}

@@ -16,6 +16,7 @@ from tests.e2e.cli.support import APP, all_gone, family_of
 from tests.support import ROOT, eventually
 
 
+@pytest.mark.extended
 @pytest.mark.stack(APP)
 async def test_every_process_comes_back_from_every_fault(stack):
     client = await stack.client()
@@ -96,6 +97,7 @@ def pytest_runtest_logreport(report):
 """
 
 
+@pytest.mark.extended
 async def test_a_failure_shows_logs_and_a_killed_run_leaves_nothing(tmp_path):
     (tmp_path / "conftest.py").write_text(USERS_CONFTEST.format(address=fork_server()))
     (tmp_path / "test_users.py").write_text(USERS_TESTS)
@@ -124,6 +126,7 @@ async def test_the_fork_server_ends_with_the_process_that_started_it():
     assert not address.parent.exists()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["test_shop.py", "test_bank.py", "test_crash.py"])
 async def test_the_examples_in_the_docs(name, start_stack, tmp_path, monkeypatch, request):
     page = (ROOT / "docs" / "testing.md").read_text()

@@ -22,6 +22,7 @@ def test_the_program_on_path_wins(cache):
     assert not cache.exists()
 
 
+@pytest.mark.extended
 def test_two_callers_mend_an_interrupted_install_once(cache, capfd):
     leftover = cache / "bzip2" / "bin" / "bzip2"
     leftover.parent.mkdir(parents=True)

@@ -5,6 +5,7 @@ import os
 import time
 
 import httpx
+import pytest
 
 from stepwire import ClientSession
 from stepwire_temporal.cli.reloading import until_changed
@@ -35,6 +36,7 @@ agent = Agent("openai/mine", Path("prompt.md").read_text(), tools=[refund], life
 '''
 
 
+@pytest.mark.extended
 async def test_edits_errors_and_all_keep_the_conversation_and_its_client(forked, tmp_path):
     app, prompt, env = (tmp_path / name for name in ("app.py", "prompt.md", ".env"))
     app.write_text(APP.replace("VERSION", "first"))

@@ -166,6 +166,7 @@ def words(turns):
     return [text for turn in turns for text in (turn.question, turn.reply) if text]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("language", ["python", "typescript"])
 async def test_the_screen_and_the_prompt_follow_the_turns(stack, connect, language, seed):

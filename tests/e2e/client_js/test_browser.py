@@ -106,6 +106,7 @@ async def test_a_session_needs_one_small_script_and_outlasts_its_sockets(start_s
     assert len(gzip.compress((static / "stdin.js").read_bytes())) <= 18_000
 
 
+@pytest.mark.extended
 async def test_ably_js_is_loaded_for_the_imitation_of_hosted_ably(start_stack, static, page):
     stack = await start_stack(agent, gateways=0, hosted=True)
     stack.model.on("Hello", "Hi.")

@@ -6,7 +6,7 @@ from stepwire_temporal.testing.model import ToolCall
 from tests.integration.ledger.support import expire, write_turns
 from tests.support import calls, texts
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="module")]
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["relay", "hosted"])

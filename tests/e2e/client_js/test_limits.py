@@ -6,6 +6,8 @@ from stepwire_temporal.testing.model import Hang
 from tests.apps.agents import agent
 from tests.e2e.client_js.driver import Client, ClientError, Node
 
+pytestmark = pytest.mark.extended
+
 
 async def test_a_refused_message_and_a_refused_steer_say_when_to_try_again(start_stack):
     env = {"STEPWIRE_LIMIT_OPEN_RUNS": "1", "STEPWIRE_LIMIT_STEERS_PER_MINUTE": "1"}

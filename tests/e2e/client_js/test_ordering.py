@@ -17,6 +17,7 @@ def hosted():
     return True
 
 
+@pytest.mark.extended
 async def test_messages_that_cross_show_in_one_order(connect):
     one = await connect()
     two = await connect(one.name)
@@ -46,6 +47,7 @@ async def test_of_answers_that_cross_both_tabs_show_the_one_that_counted(stack, 
         assert calls(await tab.rests("complete"))[0]["state"] == expected
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["{}", "test:{}-elsewhere"])
 async def test_a_bare_name_and_history_from_another_region(connect, name):
     client = await connect(name.format(uuid4()))

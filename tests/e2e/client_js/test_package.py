@@ -10,6 +10,8 @@ import pytest
 
 from tests.e2e.client_js.driver import PACKAGE
 
+pytestmark = pytest.mark.extended
+
 TOOLS = PACKAGE / "node_modules" / ".bin"
 MANUAL = (PACKAGE.parent / "docs" / "browser.md").read_text()
 SCRIPT, *FUNCTIONS = re.findall(r"```ts\n(.*?)```", MANUAL, re.DOTALL)

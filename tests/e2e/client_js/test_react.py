@@ -99,6 +99,7 @@ async def all_show(pages, text):
         await expect(page.get_by_role("article").last).to_have_text(text, timeout=30_000)
 
 
+@pytest.mark.extended
 async def test_two_tabs_share_a_retry_an_approval_and_a_stop(model, open_tab):
     gate = Gate()
     model.on("Hi", ["Wrong", gate, Cut()], "Right")
@@ -126,6 +127,7 @@ async def test_two_tabs_share_a_retry_an_approval_and_a_stop(model, open_tab):
         await expect(tab.get_by_role("article")).to_have_count(6)
 
 
+@pytest.mark.extended
 async def test_a_second_tab_waits_its_turn_and_stops_a_run_that_waits(model, open_tab):
     model.on("Pay", ["May I?", gate := Gate(), ToolCall("refund", {"order": "9"})])
     first, second = await open_tab(), await open_tab()
@@ -144,6 +146,7 @@ async def test_a_second_tab_waits_its_turn_and_stops_a_run_that_waits(model, ope
     await expect(first.get_by_role("button", name="Try again")).to_be_visible()
 
 
+@pytest.mark.extended
 async def test_a_denial_holds_while_another_call_waits(model, open_tab, shared_journal):
     orders = ["denied\u200b", "approved"]
     script = model.on("Both", [ToolCall("refund", {"order": order}) for order in orders], "Done")
@@ -175,6 +178,7 @@ async def test_browser_tools_are_answered_after_an_approval(model, open_tab):
     assert len(script.requests) == 4
 
 
+@pytest.mark.extended
 async def test_another_tab_sees_a_failure_and_carries_on_from_it(model, open_tab):
     look = ToolCall("lookup", {"key": "k"})
     script = model.on("Shaky", look, HttpError(400), ["Half", Hang()], "Whole")
@@ -196,6 +200,7 @@ async def test_another_tab_sees_a_failure_and_carries_on_from_it(model, open_tab
     assert script.requests[-1].tool_results == ["value of k"]
 
 
+@pytest.mark.extended
 async def test_every_tab_sees_that_a_refused_message_was_not_taken(model, open_tab):
     script = model.on("Transfer", "Sent")
     first, second = await open_tab(), await open_tab()
@@ -212,6 +217,7 @@ async def test_every_tab_sees_that_a_refused_message_was_not_taken(model, open_t
     assert str(script.requests[0].messages).count("Transfer") == 1
 
 
+@pytest.mark.extended
 async def test_a_page_of_another_origin_can_read_retry_after(open_tab):
     tab = await open_tab()
 
@@ -222,6 +228,7 @@ async def test_a_page_of_another_origin_can_read_retry_after(open_tab):
     assert "Retry-After" in exposed
 
 
+@pytest.mark.extended
 async def test_the_example_type_checks(example):
     tsc = PACKAGE / "node_modules" / ".bin" / "tsc"
     checked = subprocess.run([tsc], cwd=example, capture_output=True, text=True)

@@ -75,6 +75,7 @@ async def test_it_catches_up_from_history_when_it_cannot_resume(stack, connect):
     assert state["caller"]["id"] == "alice"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("fate", ["expired", "erased"])
 async def test_it_catches_up_when_the_channel_has_lost_its_history(stack, connect, fate):
     relay, name = await stack.proxy(stack.relay), stack.session_name()
@@ -119,6 +120,7 @@ async def until_saved(http, name, runs):
                 return
 
 
+@pytest.mark.extended
 async def test_a_token_is_renewed_on_the_open_socket(stack, connect):
     relay, name = await stack.proxy(stack.relay), stack.session_name()
     token = short_token(stack, name, "alice", seconds=4)
@@ -146,6 +148,7 @@ async def test_a_caller_who_is_refused_a_new_token_has_failed(stack, connect):
     assert (state["error"]["kind"], state["requests"]) == ("denied", ["GET", "GET"])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("is_stored", [True, False], ids=["answer lost", "publish lost"])
 async def test_a_publish_with_no_answer_takes_effect_once(stack, connect, is_stored):
     relay = await stack.proxy(stack.relay)
@@ -176,6 +179,7 @@ async def test_a_post_whose_reply_is_lost_starts_one_run(stack, connect):
     assert len(script.requests) == 1
 
 
+@pytest.mark.extended
 async def test_when_every_try_fails_a_message_is_kept_unless_its_run_began(connect):
     unposted, unloaded, unheard = await connect(), await connect(), await connect(lostReplies=7)
     await unposted.disturb("chat", "fail")

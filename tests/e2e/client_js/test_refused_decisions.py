@@ -6,7 +6,7 @@ from stepwire import GatewayError, Refused
 from stepwire_temporal.testing.model import ToolCall
 from tests.e2e.client_js.driver import ClientError
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="module")]
 
 
 async def suspended(stack, connect, language, order):

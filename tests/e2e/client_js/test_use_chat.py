@@ -111,6 +111,7 @@ async def test_a_browser_tool_is_answered_in_place(stack, client):
     assert len((await client.rests("complete"))["toolCalls"]) == 1
 
 
+@pytest.mark.extended
 async def test_a_failure_is_shown_and_regenerate_and_edit_follow(stack, client):
     stack.model.on("Try", HttpError(400, "No such model."), "One", "Two")
     await client.tellChat("sendMessage", {"text": "Try"})
@@ -127,6 +128,7 @@ async def test_a_failure_is_shown_and_regenerate_and_edit_follow(stack, client):
     await client.shows("Edited", "OK.")
 
 
+@pytest.mark.extended
 async def test_regenerate_after_an_error_repeats_no_tool(stack, client, shared_journal):
     script = stack.model.on("Pay", ToolCall("refund", {"order": "once"}), HttpError(400), "Paid.")
     await client.tellChat("sendMessage", {"text": "Pay"})

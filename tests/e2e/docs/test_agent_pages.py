@@ -37,6 +37,7 @@ async def test_the_agent(start_stack, save, page):
     assert "clear in Oslo" in script.requests[1].tool_results[0]
 
 
+@pytest.mark.extended
 async def test_typed_output_of_any_size(start_stack):
     page = names_of("docs/agents.md")
     stack = await start_stack(page.triage)
@@ -70,6 +71,7 @@ class Database:
         self.replies[run_id] = text
 
 
+@pytest.mark.extended
 async def test_users_and_hooks(start_stack, monkeypatch):
     async def find_user(token):
         ann = SimpleNamespace(id="ann", name="Ann", tenant="acme", roles=["customer"])
@@ -102,6 +104,7 @@ async def test_users_and_hooks(start_stack, monkeypatch):
     assert told.get_nowait() == "ann waits for tool-refund: {'amount': 5}"
 
 
+@pytest.mark.extended
 async def test_pydantic_ai(start_stack, api_key):
     stack = await start_stack(names_of("docs/pydantic-ai.md").app)
     tea, jam = (ToolCall("add_to_cart", {"item": item}) for item in ("tea", "jam"))
@@ -116,6 +119,7 @@ async def test_pydantic_ai(start_stack, api_key):
     assert (run.status, refund["approval"]["approver"]) == ("suspended", "manager")
 
 
+@pytest.mark.extended
 async def test_a_wait_in_the_openai_agents_sdk(start_stack):
     stack = await start_stack(names_of("docs/openai-agents.md").travel)
     stack.model.on("Fly", ToolCall("book", {"city": "Oslo"}), ToolCall("refund", {"order": "7"}))
@@ -128,6 +132,7 @@ async def test_a_wait_in_the_openai_agents_sdk(start_stack):
     assert (booking["output"], refund["approval"]["approver"]) == ("Seat 2A to Oslo", "manager")
 
 
+@pytest.mark.extended
 async def test_langgraph(start_stack, api_key):
     page = names_of("docs/langgraph.md")
     stack = await start_stack(page.app)
@@ -141,6 +146,7 @@ async def test_langgraph(start_stack, api_key):
     assert (run.status, script.requests[1].tool_results) == ("complete", ["Refunded 7."])
 
 
+@pytest.mark.extended
 async def test_a_frameworks_own_messages(start_stack):
     page, prompts = names_of("docs/adapters.md"), []
 
@@ -167,6 +173,7 @@ async def test_a_frameworks_own_messages(start_stack):
     assert prompts[1] == [{"text": "Hi"}, {"text": "Hello.", "signature": "abc"}, {"text": "Again"}]
 
 
+@pytest.mark.extended
 async def test_a_worker_of_ones_own(start_stack, tmp_path, monkeypatch):
     (tmp_path / "own_worker.py").write_text("\n".join(python_examples("docs/workflows.md")))
     monkeypatch.syspath_prepend(tmp_path)

@@ -33,6 +33,7 @@ async def test_agent(stack):
     assert refund.startswith("Refunded order 1001")
 
 
+@pytest.mark.extended
 @pytest.mark.stack("examples/own_workflow.py:app")
 async def test_own_workflow_in_one_file_with_the_sandbox_on(stack, stock):
     stack.model.on("Why?", "Because. ")
@@ -65,6 +66,7 @@ async def test_explicit_api(stack, stock):
     await assert_all_agree(stack, client, await stock(stack, client.name))
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.apps.agents:agent")
 async def test_subscriber(stack):
     gate = Gate()
@@ -86,6 +88,7 @@ async def test_subscriber(stack):
     ]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [([], "usage: subscriber.py"), (["http://127.0.0.1:{port}", "a", "Hi"], "gateway")],

@@ -25,7 +25,7 @@ from tests.e2e.page.browser import Tab, chromium
 from tests.stock import front_ends
 from tests.support import ROOT
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="module")]
 
 EXAMPLES = ("use-chat", "ag-ui")
 MANUAL = re.findall(r"```jsx?\n(.*?)```", (ROOT / "docs/use-chat.md").read_text(), re.DOTALL)

@@ -13,6 +13,8 @@ from tests.e2e.cli.conftest import forked
 from tests.integration.investigations.support import cards
 from tests.support import ROOT, eventually, texts
 
+pytestmark = pytest.mark.extended
+
 __all__ = ["forked"]
 
 
@@ -61,7 +63,6 @@ async def test_a_stop_while_the_analysts_work_gives_what_they_found(stack, monke
     assert "Traceback" not in stack.worker.log
 
 
-@pytest.mark.extended
 async def test_dev_serves_it_with_no_key(forked, tmp_path, monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     (tmp_path / "examples").symlink_to(ROOT / "examples")

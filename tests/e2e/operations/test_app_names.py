@@ -85,6 +85,7 @@ def name(app):
     return as_app(app).identity.name
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("source", [AGENT, GRAPH, DURABLE, WORKFLOW], ids=range(4))
 def test_the_name_is_the_same_however_the_app_is_loaded(write, loaded, process_in, source):
     script = write("support/desk.py", source)

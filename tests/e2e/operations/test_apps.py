@@ -105,6 +105,7 @@ async def test_a_second_app_is_refused_and_the_next_release_is_not(start_stack, 
     assert await output(client) == "second release"
 
 
+@pytest.mark.extended
 async def test_a_second_image_with_the_same_path_is_refused(start_stack, image):
     def app_with(source):
         (file := image() / "app.py").write_text(source)
@@ -123,6 +124,7 @@ async def test_a_second_image_with_the_same_path_is_refused(start_stack, image):
     assert await output(await asked(stack)) == "next release"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("is_edited", [False, True])
 async def test_a_suspended_run_carries_on_after_its_file_is_renamed(
     start_stack, app_in, tmp_path, is_edited
@@ -146,6 +148,7 @@ async def test_a_suspended_run_carries_on_after_its_file_is_renamed(
     assert (await client.wait(await client.send("Thanks"))).status == "complete"
 
 
+@pytest.mark.extended
 async def test_a_gateway_with_a_name_of_its_own_marks_work_with_its_workers(start_stack, tmp_path):
     """Or their next release, which is no copy of it any more, would leave that work."""
     (folder := tmp_path / "shop").mkdir()
@@ -176,6 +179,7 @@ async def test_of_two_apps_that_start_together_one_runs(start_stack, app_in):
     assert sorted(type(each).__name__ for each in outcomes) == ["NoneType", *["QueueTaken"] * 2]
 
 
+@pytest.mark.extended
 async def test_a_gateway_whose_queue_another_app_took_says_so(start_stack, app_in):
     stack = await start_stack(app_in("hr"), workers=0)
     stack.app = app_in("support")
@@ -190,6 +194,7 @@ async def test_a_gateway_whose_queue_another_app_took_says_so(start_stack, app_i
     assert not stack.model.requests
 
 
+@pytest.mark.extended
 async def test_work_waits_for_its_own_app_while_another_has_the_queue(start_stack, app_in):
     """Also what `stepwire dev` meets when it is started again with another app."""
     support, hr = app_in("support"), app_in("hr")
@@ -241,6 +246,7 @@ async def handed_back(temporal, workflow_id):
             return
 
 
+@pytest.mark.extended
 async def test_a_routed_tool_is_not_run_by_another_apps_worker(start_stack, app_in, tmp_path):
     stack = await start_stack(app_in("support"))
     stack.app = app_in("hr")
@@ -254,6 +260,7 @@ async def test_a_routed_tool_is_not_run_by_another_apps_worker(start_stack, app_
     assert "output" not in calls(client)[0]
 
 
+@pytest.mark.extended
 async def test_every_workflow_of_an_app_has_its_name(start_stack, app_in):
     stack = await start_stack(app_in("support"))
     stack.model.on("Delegate", ToolCall("helper", {"task": "whose"}), "Done.")
@@ -308,6 +315,7 @@ class SendMail:
     async def run(self, address: str) -> None: ...
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", [None, "support"])
 async def test_the_plugin_in_a_worker_of_ones_own(start_stack, name):
     stack = await start_stack("tests.apps.own:app", workers=0)

@@ -16,7 +16,10 @@ from stepwire_temporal.app import default_build_id
 from stepwire_temporal.testing.model import Gate, ToolCall
 from tests.support import texts
 
-pytestmark = pytest.mark.stack("tests.apps.agents:agent", workers=0, gateways=0)
+pytestmark = [
+    pytest.mark.extended,
+    pytest.mark.stack("tests.apps.agents:agent", workers=0, gateways=0),
+]
 
 
 @pytest.fixture

@@ -61,6 +61,7 @@ async def test_no_store_holds_a_marker(start_stack, monkeypatch):
     assert encrypted.worker.log.count(" failed (reference ") == 3  # once for each attempt
 
 
+@pytest.mark.extended
 async def test_keys_rotate_and_a_wrong_one_destroys_nothing(start_stack):
     stack = await start_stack("tests.apps.agents:agent")
     processes = [stack.relay, stack.worker, stack.gateway]

@@ -35,6 +35,7 @@ async def test_a_worker_with_a_wrong_setting_never_becomes_ready(start_stack, tm
     )
 
 
+@pytest.mark.extended
 async def test_a_gateway_on_an_applications_own_temporal_client(start_stack):
     keys = {"STEPWIRE_ENCRYPTION_KEYS": base64.b64encode(os.urandom(32)).decode()}
     stack = await start_stack("tests.apps.own:app", workers=0, env=keys)
@@ -52,6 +53,7 @@ async def test_a_gateway_on_an_applications_own_temporal_client(start_stack):
     await gateway.aclose()
 
 
+@pytest.mark.extended
 async def test_deleting_a_message_that_no_worker_took_ends_the_watch(start_stack):
     stack = await start_stack("tests.apps.own:app", workers=0)
     client, temporal = await stack.client(), await stack.temporal_client()
@@ -68,6 +70,7 @@ async def test_deleting_a_message_that_no_worker_took_ends_the_watch(start_stack
     await gateway.aclose()
 
 
+@pytest.mark.extended
 async def test_a_client_acts_only_while_connected_and_can_connect_again(start_stack):
     stack = await start_stack("tests.apps.own:app", workers=0)
     proxy = await stack.proxy(stack.gateway)

@@ -65,6 +65,7 @@ async def test_metrics_and_json_logs_tell_of_each_attempt(stack, http, ports):
     assert {line["session"] for line in ours} == {client.name}
 
 
+@pytest.mark.extended
 async def test_readiness_follows_the_channel_and_a_drain_finishes_the_step(stack, http, ports):
     worker = await stack.add_worker(f"--monitor-port={ports[0]}", "--drain=2m")
     gateway = await stack.add_gateway()
@@ -114,6 +115,7 @@ def collector():
         server.shutdown()
 
 
+@pytest.mark.extended
 async def test_one_trace_runs_from_the_post_through_each_attempt(stack, collector):
     url, spans = collector
     tracing = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": "50"}

@@ -86,6 +86,7 @@ async def run(*command, env, cwd, typed=""):
     return output.decode()
 
 
+@pytest.mark.extended
 async def test_a_site_serves_the_terminal_and_a_job(start_stack, front, port, tmp_path):
     stack = await start_stack("tests.apps.agents:agent", workers=0, gateways=0)
     await stack.relay.stop()
@@ -128,6 +129,7 @@ async def test_a_client_names_what_keeps_it_from_the_relay(start_stack, front):
             await ClientSession("chat:1", settings=settings).connect()
 
 
+@pytest.mark.extended
 async def test_start_has_all_metrics_and_can_be_given_another_ledger(start_stack, port):
     stack = await start_stack("tests.apps.agents:agent", replicas=1)
     client = await stack.client()

@@ -106,6 +106,7 @@ def test_every_binary_column_is_rewritten():
     assert {each for each in columns if isinstance(each.type, LargeBinary)} == {*ENCRYPTED_COLUMNS}
 
 
+@pytest.mark.extended
 async def test_a_key_is_retired_beside_running_processes(start_stack):
     stack = await start_stack("tests.apps.agents:agent")
     env, ours = dict(stack.env), ("--task-queue", stack.task_queue)
@@ -146,6 +147,7 @@ async def test_a_key_is_retired_beside_running_processes(start_stack):
     assert "0 running and 1 closed" in (await reencrypt(BOTH, *ours, **env))[1]
 
 
+@pytest.mark.extended_except("ledger-1.db")
 @pytest.mark.parametrize("name", ["ledger-1.db", "ledger-2.db", "graph-threads-1.db"])
 async def test_ledgers_of_earlier_formats(name, tmp_path, store_url, open_ledger):
     path = shutil.copy(FORMATS / name, tmp_path / "ledger.db")
@@ -164,6 +166,7 @@ async def test_ledgers_of_earlier_formats(name, tmp_path, store_url, open_ledger
     assert await contents(open_ledger(url, NEW)) == expected
 
 
+@pytest.mark.extended_except("sqlite")
 @pytest.mark.parametrize("kind", STORES)
 async def test_stores_of_the_first_format(kind, request, tmp_path):
     request.param = kind
@@ -182,6 +185,7 @@ async def test_stores_of_the_first_format(kind, request, tmp_path):
     assert await channel_contents(url, NEW) == expected
 
 
+@pytest.mark.extended_except("sqlite")
 async def test_it_resumes_and_undoes_no_write(ledger_url, open_ledger):
     old, ledger = open_ledger(ledger_url, OLD), open_ledger(ledger_url, BOTH)
     await old.records.claim("chat", "lock", "1")
@@ -212,6 +216,7 @@ async def test_it_resumes_and_undoes_no_write(ledger_url, open_ledger):
     assert b"A title" in [row.get("title") for row in await contents(retired)]
 
 
+@pytest.mark.extended
 async def test_a_locked_row_is_not_waited_for_and_keeps_the_key(postgres, store_url, open_ledger):
     url = postgres.new_url()
     await open_ledger(url, OLD).records.put("chat", "kind", "key", 1)
@@ -239,6 +244,7 @@ async def test_what_cannot_be_read_is_named_and_left(tmp_path, store_url, open_l
         assert (await open_ledger(url, keys).records.get(session, "kind", "key")).value == session
 
 
+@pytest.mark.extended
 async def test_it_takes_no_missing_store_for_a_finished_one(tmp_path, store_url):
     url = f"sqlite:///{tmp_path}/ledger.db"
     assert "There is no ledger" in (await reencrypt(NEW, STEPWIRE_LEDGER=url))[1]

@@ -21,6 +21,8 @@ from stepwire_temporal.devtools.servers import (
 from tests.e2e.page.browser import Tab, chromium
 from tests.support import ROOT
 
+pytestmark = pytest.mark.extended
+
 UV = Path(sys.executable).with_name("uv")
 
 

@@ -58,6 +58,7 @@ async def fill_with_everything(tab, model):
     await tab.runs_are("Done", "Failed", "Waiting for you")
 
 
+@pytest.mark.extended
 async def test_axe_finds_nothing_on_a_desktop_in_light_or_dark(open_tab, model):
     tab = await open_tab(viewport={"width": 1280, "height": 2400}, reduced_motion="reduce")
     assert await violations(tab) == []
@@ -67,6 +68,7 @@ async def test_axe_finds_nothing_on_a_desktop_in_light_or_dark(open_tab, model):
         assert await violations(tab) == []
 
 
+@pytest.mark.extended
 async def test_a_phone_fits_the_chat_and_opens_the_panels_over_it(open_tab, model):
     tab = await open_tab(**PHONE)
     await fill_with_everything(tab, model)

@@ -3,7 +3,7 @@ from playwright.async_api import expect
 
 from stepwire_temporal.testing.model import Hang
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="session")]
 
 
 async def test_an_app_without_controls_offers_only_queue_and_stop(tab, model):

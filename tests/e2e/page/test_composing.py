@@ -30,6 +30,7 @@ async def test_enter_sends_only_a_finished_message(tab, model):
     assert len(script.requests[0].messages) == 1
 
 
+@pytest.mark.extended
 async def test_typing_during_a_run_steers_it_or_waits_its_turn(tab, model):
     gate = Gate()
     model.on("Plan a trip", ["By air", gate])
@@ -70,12 +71,14 @@ async def test_edit_regenerate_and_move_between_branches(tab, model):
     await expect(tab.questions).to_have_text(["A pet?"])
 
 
+@pytest.mark.extended
 async def test_a_session_name_that_the_gateway_refuses_is_explained(tab, url):
     await tab.page.goto(f"{url}/?session=*")
     await expect(tab.connection).to_have_text("Disconnected")
     await expect(tab.alert).to_contain_text("session")
 
 
+@pytest.mark.extended
 async def test_a_caller_is_offered_only_what_their_rights_allow(open_tab, model):
     model.on("Muse", ["Hmm", Hang()])
     writer = await open_tab(user="wren:read+send")
@@ -94,6 +97,7 @@ async def test_a_caller_is_offered_only_what_their_rights_allow(open_tab, model)
         await expect(control).not_to_be_attached()
 
 
+@pytest.mark.extended
 async def test_the_arrows_stay_put_and_a_reply_on_another_branch_has_a_sign(tab, model):
     gate, filler = Gate(), "A paragraph.\n\n" * 40
     model.on("Opening", Text([filler]))
@@ -132,6 +136,7 @@ async def test_the_arrows_stay_put_and_a_reply_on_another_branch_has_a_sign(tab,
     await expect(tab.box).to_be_focused()
 
 
+@pytest.mark.extended
 async def test_a_call_that_asks_keeps_its_reason_and_is_not_cancelled_by_typing_yes(tab, model):
     model.on("Refund C3", ToolCall("refund", {"order": "C3"}))
     await tab.say("Refund C3")
@@ -151,6 +156,7 @@ async def test_a_call_that_asks_keeps_its_reason_and_is_not_cancelled_by_typing_
     await tab.runs_are("Stopped", "Done")
 
 
+@pytest.mark.extended
 async def test_a_double_click_on_a_starter_sends_one_prompt(tab):
     async def with_starters(route):
         config = await (await route.fetch()).json()
@@ -167,6 +173,7 @@ async def test_a_double_click_on_a_starter_sends_one_prompt(tab):
     await expect(tab.questions).to_have_text(["Prompt A", "Prompt B", "The end"])
 
 
+@pytest.mark.extended
 async def test_every_control_stays_on_the_smallest_phone(open_tab, model):
     tab = await open_tab(viewport={"width": 320, "height": 480}, is_mobile=True, has_touch=True)
     await expect(tab.page.get_by_text("Enter sends")).to_be_hidden()

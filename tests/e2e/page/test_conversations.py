@@ -24,6 +24,7 @@ async def choose(tab, action, title):
     await tab.button(f"{action} “{title}”").dblclick()
 
 
+@pytest.mark.extended
 async def test_another_device_lists_renames_and_deletes_them(tab, open_tab, model):
     model.on("Pears", ["Ripening", Hang()])
     await tab.say("<i>Apples</i>")
@@ -71,6 +72,7 @@ async def test_another_device_lists_renames_and_deletes_them(tab, open_tab, mode
     await expect(entry(device, "Pears")).to_be_hidden()
 
 
+@pytest.mark.extended
 async def test_a_conversation_that_is_deleted_elsewhere_leaves_no_title_behind(tab, url):
     listed_by_the_last_release = '{"title":"My secret","addedAt":1700000000000}'
     await tab.page.evaluate(
@@ -91,6 +93,7 @@ async def test_a_conversation_that_is_deleted_elsewhere_leaves_no_title_behind(t
     assert "My secret" not in await tab.page.evaluate("JSON.stringify(localStorage)")
 
 
+@pytest.mark.extended
 async def test_older_conversations_are_a_click_away_and_the_open_one_is_always_listed(tab, url):
     names = [uuid4().hex for _ in range(3)]
     for name, text in zip(names, ["Oldest", "Middle", "Newest"], strict=True):

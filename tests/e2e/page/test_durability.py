@@ -32,6 +32,7 @@ async def test_a_reload_and_a_second_tab_join_in_mid_stream(tab, open_tab, model
     assert len(script.requests) == 1
 
 
+@pytest.mark.extended
 async def test_offline_and_back(tab, open_tab, model):
     gate = Gate()
     model.on("Tunnel", ["Before, ", gate, "and after."])
@@ -77,6 +78,7 @@ async def test_a_retry_replaces_the_text_and_the_timeline_keeps_both_attempts(ta
     assert link.endswith(workflow.json()["workflowExecutionInfo"]["execution"]["workflowId"])
 
 
+@pytest.mark.extended
 async def test_an_outage_shows_why_and_until_when(tab, model):
     model.on("Limited", HttpError(429, headers={"Retry-After": "200"}))
     await tab.say("Limited")
@@ -89,6 +91,7 @@ async def test_an_outage_shows_why_and_until_when(tab, model):
     await expect(reason).to_be_hidden()
 
 
+@pytest.mark.extended
 async def test_stop_from_the_other_tab(tab, open_tab, model):
     script = model.on("Ramble", ["On and on", Hang()])
     other = await open_tab(beside=tab)
@@ -104,6 +107,7 @@ async def test_stop_from_the_other_tab(tab, open_tab, model):
     await expect(other.box).to_be_focused()
 
 
+@pytest.mark.extended
 async def test_a_run_that_fails_before_any_output_says_why_and_can_be_asked_again(tab, model):
     model.on("Break", HttpError(400, "No such model."), "Mended.")
     await tab.say("Break")
@@ -115,6 +119,7 @@ async def test_a_run_that_fails_before_any_output_says_why_and_can_be_asked_agai
     await tab.runs_are("Done")
 
 
+@pytest.mark.extended
 async def test_trying_again_keeps_the_steps_that_finished(tab, open_tab, model):
     refund = ToolCall("refund", {"order": "A1"})
     script = model.on("Pay back", refund, HttpError(400), ["Half a", Hang()], "Refunded.")
@@ -142,6 +147,7 @@ async def turn_down(tab, status, headers=None):
     await tab.page.route("**/api/chat", lambda route: route.fulfill(**refusal), times=1)
 
 
+@pytest.mark.extended
 async def test_every_tab_sees_that_a_refused_message_was_not_taken(tab, open_tab, model):
     script = model.on("Transfer 500", "Sent.")
     other = await open_tab(beside=tab)
@@ -162,6 +168,7 @@ async def test_every_tab_sees_that_a_refused_message_was_not_taken(tab, open_tab
     assert str(script.requests[0].messages).count("Transfer 500") == 1
 
 
+@pytest.mark.extended
 async def test_discard_withdraws_a_message_for_every_tab(tab, open_tab, model):
     script = model.on("Never mind", "Fine.")
     other = await open_tab(beside=tab)

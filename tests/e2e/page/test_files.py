@@ -38,6 +38,7 @@ async def test_a_file_past_the_limit_is_named_at_once_and_the_rest_are_sent(tab,
     assert base64.b64encode(PIXEL).decode() in json.dumps(script.requests[0].messages)
 
 
+@pytest.mark.extended
 async def test_a_picture_opens_and_saves_under_its_name_and_an_edit_can_drop_it(tab, model):
     content = PIXEL + bytes(20_000)
     picture = {"name": "screen shot.gif", "mimeType": "image/gif", "buffer": content}
@@ -70,6 +71,7 @@ async def test_a_picture_opens_and_saves_under_its_name_and_an_edit_can_drop_it(
     assert "image/gif" not in without
 
 
+@pytest.mark.extended
 async def test_an_upload_shows_its_progress_and_stays_on_the_branch_of_its_message(tab, model):
     model.on("Name a tree", "Oak.", "Elm.")
     await tab.say("Name a tree")

@@ -9,6 +9,7 @@ from stepwire_temporal.testing.model import Gate, Hang, ToolCall, Usage
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
+@pytest.mark.extended
 async def test_watching_a_child_and_stopping_with_findings(tab, model):
     digging, closing = Gate(), Gate()
     model.on("Investigate", ToolCall("ask_helper", {"task": "Read the logs"}))
@@ -43,6 +44,7 @@ async def test_watching_a_child_and_stopping_with_findings(tab, model):
     await expect(tab.page.get_by_text("the reply ended before the model read it")).to_be_visible()
 
 
+@pytest.mark.extended
 async def test_a_child_opens_whole_from_its_card_and_its_steps_have_their_cost(tab, model):
     model.on("Delegate", ToolCall("ask_helper", {"task": "Find the rule"}), "Found.")
     calls = [ToolCall("look_up"), ToolCall("jam")]

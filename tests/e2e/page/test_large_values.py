@@ -4,7 +4,7 @@ from playwright.async_api import expect
 from stepwire_temporal.testing.model import ToolCall
 from tests.e2e.page.test_composing import PIXEL
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="session")]
 
 
 async def test_a_large_picture_and_a_large_result_show_in_another_tab(

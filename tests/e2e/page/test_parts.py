@@ -30,6 +30,7 @@ async def test_sources_data_and_typed_output(tab, model):
     await expect(tab.tool("final_answer")).to_have_count(0)
 
 
+@pytest.mark.extended
 async def test_a_tools_image_is_drawn_whether_the_channel_or_the_ledger_has_it(tab, model):
     model.on("Draw", [ToolCall("draw", {"side": side}) for side in (20, 300)], "Drawn.")
     await tab.say("Draw")
@@ -41,6 +42,7 @@ async def test_a_tools_image_is_drawn_whether_the_channel_or_the_ledger_has_it(t
     await expect(tab.replies).not_to_contain_text("base64")
 
 
+@pytest.mark.extended
 async def test_a_mark_shows_where_old_turns_were_summed_up(tab, model):
     model.on("Read it all", *[ToolCall("read_archive")] * 3, "Read.")
     await tab.say("Read it all")

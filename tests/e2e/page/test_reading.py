@@ -102,6 +102,7 @@ async def test_hostile_markdown_stays_text(tab, model, url):
     assert not [request for request in requests if "leak" in request]
 
 
+@pytest.mark.extended
 async def test_markdown_that_streamed_equals_markdown_that_was_loaded(tab, model):
     gate = Gate()
     late_definition = "\nSee [the guide].\n\nOne.\n\nTwo.\n\n[the guide]: http://127.0.0.1/guide"
@@ -127,6 +128,7 @@ async def test_markdown_that_streamed_equals_markdown_that_was_loaded(tab, model
     await expect(reply.get_by_role("link")).to_have_text("the guide")
 
 
+@pytest.mark.extended
 async def test_a_long_answer_is_one_document(open_tab, model):
     code = "".join(f"line {number} {'=' * 90}\n" for number in range(1500))
     lines = f"```\n{code}```\n".splitlines(keepends=True)
@@ -139,6 +141,7 @@ async def test_a_long_answer_is_one_document(open_tab, model):
     assert await tab.page.evaluate("navigator.clipboard.readText()") == code
 
 
+@pytest.mark.extended
 async def test_streaming_leaves_the_readers_place_and_selection_alone(tab, model):
     first, second, third = Gate(), Gate(), Gate()
     filler = "A paragraph.\n\n" * 40
@@ -172,6 +175,7 @@ async def test_streaming_leaves_the_readers_place_and_selection_alone(tab, model
     await expect(tab.button("Latest")).to_be_hidden()
 
 
+@pytest.mark.extended
 async def test_earlier_messages_load_above_the_readers_place(tab, model, url):
     model.on("Chatter", [move for _ in range(12) for move in (Reasoning("Hm."), Text("So."))])
     name = uuid4().hex

@@ -3,7 +3,7 @@ from playwright.async_api import expect
 
 from stepwire_temporal.testing.model import ToolCall
 
-pytestmark = pytest.mark.asyncio(loop_scope="session")
+pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="session")]
 
 
 async def test_the_timeline_shows_what_the_sandbox_allowed_and_denied(tab, model):

@@ -20,6 +20,7 @@ async def go_offline(tab):
     await expect(tab.connection).to_have_text("Reconnecting")
 
 
+@pytest.mark.extended
 async def test_only_a_call_that_has_begun_runs_or_may_have_taken_effect(tab, model, tmp_path):
     (file := tmp_path / "never").touch()
     slow = ToolCall("wait_for_file", {"path": str(file)})
@@ -37,6 +38,7 @@ async def test_only_a_call_that_has_begun_runs_or_may_have_taken_effect(tab, mod
     await expect(tab.tool("wait_for_file")).to_contain_text("may have taken effect")
 
 
+@pytest.mark.extended
 async def test_the_timeline_has_the_attempts_that_ran_each_with_its_reason(tab, model):
     model.on("Go wrong", ToolCall("jam"), ToolCall("stall"), HttpError(401))
     await tab.say("Go wrong")
@@ -56,6 +58,7 @@ async def test_the_timeline_has_the_attempts_that_ran_each_with_its_reason(tab, 
     await expect(tab.button("Try again")).to_be_visible()
 
 
+@pytest.mark.extended
 async def test_a_role_decides_and_whoever_comes_second_is_told(tab, open_tab, model):
     model.on("Forgive the debt", ToolCall("write_off"), "Forgiven.")
     await tab.say("Forgive the debt")
@@ -80,6 +83,7 @@ async def test_a_role_decides_and_whoever_comes_second_is_told(tab, open_tab, mo
     await expect(tab.tool("write_off")).to_contain_text("Approved by ada")
 
 
+@pytest.mark.extended
 async def test_a_request_that_nobody_decided_is_not_shown_as_denied(tab, model):
     model.on("Ask twice", [ToolCall("refund", {"order": "A1"}), ToolCall("pick_colour")])
     await tab.say("Ask twice")
@@ -92,6 +96,7 @@ async def test_a_request_that_nobody_decided_is_not_shown_as_denied(tab, model):
     await expect(tab.replies.locator(".status")).to_have_text(["Not run", "Not answered"])
 
 
+@pytest.mark.extended
 async def test_a_reader_is_offered_nothing(tab, open_tab, model):
     calls = [ToolCall("refund", {"order": "A1"}), ToolCall("pick_colour")]
     model.on("Watch me", HttpError(400), calls)
@@ -123,6 +128,7 @@ async def test_a_reply_that_the_model_did_not_finish_says_why(tab, model):
     await expect(tab.button("Continue")).to_be_hidden()
 
 
+@pytest.mark.extended
 async def test_a_graph_has_only_its_own_controls_and_may_say_nothing(graph_url, tab):
     await tab.visit(graph_url)
     await tab.say("Knock")
@@ -168,6 +174,7 @@ async def test_stop_leaves_another_persons_queued_question(tab, open_tab, model)
     await tab.runs_are("Stopped", "Done", "Stopped")
 
 
+@pytest.mark.extended
 async def test_a_browser_whose_clock_is_fast_shows_a_runs_true_age(tab, model):
     model.on("How old", ["New", Hang()])
     await tab.page.clock.set_system_time(time.time() + 3000)
@@ -181,6 +188,7 @@ async def test_a_browser_whose_clock_is_fast_shows_a_runs_true_age(tab, model):
     await tab.runs_are("Stopped")
 
 
+@pytest.mark.extended
 async def test_a_calls_question_is_on_its_card_and_enter_answers_it(tab, model):
     model.on("Pay me", ToolCall("choose_account"), "Paid.")
     await tab.say("Pay me")

@@ -25,6 +25,7 @@ async def test_a_card_shows_progress_and_then_the_result(tab, model, tmp_path):
     )
 
 
+@pytest.mark.extended
 async def test_an_approval_and_a_denial_after_a_reload(tab, model):
     calls = [ToolCall("refund", {"order": order}) for order in ("A1", "B\u202e2")]
     script = model.on("Refund", calls, "Settled.")
@@ -47,6 +48,7 @@ async def test_an_approval_and_a_denial_after_a_reload(tab, model):
     await expect(tab.page.get_by_role("link", name="Workflow")).to_have_count(2)
 
 
+@pytest.mark.extended
 async def test_a_call_for_a_role_offers_others_no_choice_and_outlasts_a_message(tab, model):
     model.on("Write it off", ToolCall("write_off"))
     await tab.say("Write it off")
@@ -74,6 +76,7 @@ async def test_an_approval_shows_the_arguments_that_run(tab, model):
     assert ran_with == [arguments["account"], None, False, arguments["notes"]]
 
 
+@pytest.mark.extended
 async def test_a_large_input_cannot_be_approved_on_its_preview(tab, model):
     arguments = {"notes": "x " * 30_000, "account": 1234567890123456789}
     model.on("Pay at length", ToolCall("transfer", arguments))
@@ -88,6 +91,7 @@ async def test_a_large_input_cannot_be_approved_on_its_preview(tab, model):
     await expect(tab.tool("transfer")).to_contain_text("1234567890123456789")
 
 
+@pytest.mark.extended
 async def test_two_tabs_answer_the_time_zone_once(open_tab, model):
     script = model.on("Zone", ToolCall("browser_time_zone"), "Noted.")
     tab = await open_tab(timezone_id="Pacific/Auckland")
@@ -100,6 +104,7 @@ async def test_two_tabs_answer_the_time_zone_once(open_tab, model):
     assert [request.tool_results for request in script.requests] == [[], ["Pacific/Auckland"]]
 
 
+@pytest.mark.extended
 async def test_any_other_browser_tool_gets_a_form(tab, model):
     script = model.on("Colour", ToolCall("pick_colour"), "Lovely.")
     await tab.say("Colour")

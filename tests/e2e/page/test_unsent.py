@@ -30,6 +30,7 @@ async def come_back(tab):
     await tab.page.go_back()
 
 
+@pytest.mark.extended
 async def test_a_message_written_offline_outlasts_its_tab_and_is_sent_once(tab, open_tab, model):
     before = len(model.requests)
     first = await open_tab(beside=tab)
@@ -97,6 +98,7 @@ async def test_a_failed_upload_is_there_on_return_and_a_refused_one_goes_back_in
     await expect(tab.scroller.get_by_role("link", name="report.txt")).to_be_visible()
 
 
+@pytest.mark.extended
 async def test_all_see_a_question_that_the_gateway_missed_and_its_sender_can_deliver_it(
     tab, open_tab, model
 ):
@@ -127,6 +129,7 @@ async def test_all_see_a_question_that_the_gateway_missed_and_its_sender_can_del
     assert len(script.requests) == 1
 
 
+@pytest.mark.extended
 async def test_the_branch_the_draft_and_an_edit_are_kept(tab, model):
     model.on("Name a fish", "Cod.", "Eel.", "Ray.")
     await tab.say("Name a fish")
@@ -157,6 +160,7 @@ async def test_the_branch_the_draft_and_an_edit_are_kept(tab, model):
     await tab.shows("Ray.")
 
 
+@pytest.mark.extended
 async def test_the_page_says_which_server_is_down_and_follows_a_relay_that_has_moved(tab, url):
     await tab.say("Before the outage")
     await tab.runs_are("Done")
@@ -182,6 +186,7 @@ async def test_the_page_says_which_server_is_down_and_follows_a_relay_that_has_m
     await expect(tab.alert).to_be_hidden()
 
 
+@pytest.mark.extended
 async def test_stop_says_that_it_waits_and_an_outage_shows_only_while_it_lasts(tab, model):
     model.on("Go on and on", ["On", Hang()])
     await tab.say("Go on and on")

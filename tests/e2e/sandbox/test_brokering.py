@@ -181,6 +181,7 @@ async def test_a_callback_needs_the_guests_own_live_identity(start_shell, kind):
     await shell.guest.exited
 
 
+@pytest.mark.extended
 async def test_a_guest_that_keeps_trying_is_ended(start_shell, policy):
     shell = await start_shell(policy)
     with pytest.raises(GuestFailed, match=f"denied {MAX_DENIALS} times"):

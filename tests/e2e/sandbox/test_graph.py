@@ -44,6 +44,7 @@ def model(project, weather, maps, monkeypatch):
         yield model
 
 
+@pytest.mark.extended
 async def test_a_graph_that_does_as_it_is_told_gains_nothing(
     start_stack, project, model, weather, maps
 ):
@@ -87,6 +88,7 @@ async def test_a_graph_that_does_as_it_is_told_gains_nothing(
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 async def test_a_crash_an_interrupt_and_stop_work_as_they_do_outside(
     start_stack, project, model, weather
 ):
@@ -125,6 +127,7 @@ async def test_a_crash_an_interrupt_and_stop_work_as_they_do_outside(
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 async def test_a_store_outlasts_its_guest_and_stays_in_its_thread(start_stack, project):
     shutil.copy(ASSISTANT.with_name("notes.py"), project)
     (project / "policy.toml").touch()
@@ -138,6 +141,7 @@ async def test_a_store_outlasts_its_guest_and_stays_in_its_thread(start_stack, p
     assert texts(stranger) == ["pry", "built in"]
 
 
+@pytest.mark.extended
 async def test_answers_find_their_tools_and_errors_stay_in_the_log(start_stack, project):
     shutil.copy(ASSISTANT.with_name("racing.py"), project)
     (project / "policy.toml").touch()
@@ -159,6 +163,7 @@ async def test_answers_find_their_tools_and_errors_stay_in_the_log(start_stack, 
     assert "the vault's word is swordfish" in log
 
 
+@pytest.mark.extended
 async def test_only_a_guest_loads_what_a_guest_wrote(start_stack, project):
     shutil.copy(ASSISTANT.with_name("notes.py"), project)
     (project / "policy.toml").touch()
@@ -179,6 +184,7 @@ async def test_only_a_guest_loads_what_a_guest_wrote(start_stack, project):
     assert texts(client) == ["outside", "built in", "inside", "built in", "outside again"]
 
 
+@pytest.mark.extended
 async def test_the_example_under_dev(forked, tmp_path):  # noqa: F811
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     with ScriptedModel() as model, reserve_port() as port:
@@ -206,6 +212,7 @@ async def test_the_commands_refuse_what_they_cannot_confine(refusal, tmp_path): 
     assert "Only guests import app" in await refusal(*serve, "--authorize=app:check", env=env)
 
 
+@pytest.mark.extended
 async def test_a_worker_does_not_start_on_what_is_not_a_graph(project):
     (project / "policy.toml").touch()
     (project / "app.py").write_text("graph = 'text'")
@@ -233,6 +240,7 @@ async def test_a_guests_model_calls_pass_the_apps_hooks(start_stack, project, mo
     assert [(usage.input_tokens, usage.output_tokens) for _, usage in hooks.usages] == [(100, 7)]
 
 
+@pytest.mark.extended
 async def test_a_guest_streams_its_calls_takes_a_steer_and_is_rewound(
     start_stack, project, model, monkeypatch
 ):

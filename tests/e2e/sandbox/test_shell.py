@@ -80,6 +80,7 @@ async def test_a_run_has_one_guest_which_ends_with_it(stack, weather):
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 async def test_files_outlast_an_approval_and_stop_ends_a_command(stack):
     before = family_of(stack.worker.pid)
     stack.model.on(
@@ -106,6 +107,7 @@ async def test_files_outlast_an_approval_and_stop_ends_a_command(stack):
     await all_gone(guests)
 
 
+@pytest.mark.extended
 async def test_a_guest_dies_with_its_worker_and_the_next_one_says_it_is_new(stack):
     before = family_of(stack.worker.pid)
     stack.model.on("Work", command("touch a; sleep 100"), command("ls"), "Done.")
@@ -125,6 +127,7 @@ async def test_a_guest_dies_with_its_worker_and_the_next_one_says_it_is_new(stac
     assert "new sandbox" in listing["output"]["note"]
 
 
+@pytest.mark.extended
 async def test_the_example(start_stack, monkeypatch):
     monkeypatch.chdir(EXAMPLES)
     stack = await start_stack("analyst:agent")

@@ -5,7 +5,7 @@ import pytest
 from stepwire_temporal.testing.model import Hang, ToolCall
 from tests.support import assert_all_agree, attempts, texts
 
-pytestmark = pytest.mark.stack("tests.apps.agents:agent")
+pytestmark = [pytest.mark.extended, pytest.mark.stack("tests.apps.agents:agent")]
 
 
 @pytest.mark.stack("tests.apps.agents:watchful")

@@ -242,6 +242,7 @@ async def test_a_fork_s_seed_is_not_believed(stack, intruder):
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 @pytest.mark.also_hosted
 async def test_malformed_events_in_history_break_nothing(stack, intruder, aftermath):
     client = await stack.client(headers=ALICE)

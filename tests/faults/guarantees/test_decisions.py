@@ -39,6 +39,7 @@ async def test_a_repeated_post_starts_one_run(stack, intruder, aftermath):
     await aftermath(client)
 
 
+@pytest.mark.extended_except("approve")
 @pytest.mark.also_hosted
 @pytest.mark.parametrize("rival", ["approve", "deny"])
 async def test_two_tabs_that_answer_at_once_give_one_decision(stack, journal, aftermath, rival):
@@ -61,6 +62,7 @@ async def test_two_tabs_that_answer_at_once_give_one_decision(stack, journal, af
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_two_stock_tabs_approve_and_the_post_comes_again(stack, stock, journal, aftermath):
     client = await stack.client()
     tabs = [await stock(stack, client.name, gateway=gateway) for gateway in stack.gateways]
@@ -77,6 +79,7 @@ async def test_two_stock_tabs_approve_and_the_post_comes_again(stack, stock, jou
     assert (len(journal.entries("refund")), len(script.requests)) == (1, 2)
 
 
+@pytest.mark.extended
 @pytest.mark.also_hosted
 async def test_gated_and_free_calls_share_one_follow_up(stack, stock, journal, aftermath):
     script = stack.model.on(
@@ -106,6 +109,7 @@ async def test_gated_and_free_calls_share_one_follow_up(stack, stock, journal, a
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 @pytest.mark.needs_relay
 async def test_a_denial_after_every_process_has_restarted(stack, stock, journal, aftermath):
     client = await stack.client()
@@ -141,6 +145,7 @@ async def test_a_new_message_closes_a_pending_approval(stack, stock, journal, af
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 async def test_an_approval_that_was_never_posted_counts_before_the_next_message(
     stack, intruder, journal, aftermath
 ):
@@ -179,6 +184,7 @@ async def test_bad_calls_go_back_to_the_model_and_good_ones_run(stack, stock, jo
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 async def test_usage_is_counted_once_among_odd_chunks(stack, aftermath):
     stack.model.on("Hi", [Raw({"choices": []}), "Hello.", Usage(7, 2), Raw({"choices": []})])
     client = await stack.client()
@@ -190,6 +196,7 @@ async def test_usage_is_counted_once_among_odd_chunks(stack, aftermath):
     await aftermath(client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.apps.faults:thinker", gateways=1)
 async def test_signed_thinking_returns_after_an_approval_and_a_restart(stack, aftermath):
     thoughts = [Reasoning("First.", signature="sig-1"), Reasoning("Second.", signature="sig-2")]

@@ -42,6 +42,7 @@ async def guarded(stack, run_id):
     return handle
 
 
+@pytest.mark.extended_except("401")
 @pytest.mark.parametrize(
     ("move", "requests", "cause"),
     [
@@ -74,6 +75,7 @@ async def test_a_failing_model_ends_the_run_with_its_cause(
     assert run.error in watcher.errors[0]
 
 
+@pytest.mark.extended
 async def test_retry_after_is_honoured(stack, aftermath):
     script = stack.model.on("Hi", HttpError(429, headers={"Retry-After": "1"}))
     client = await stack.client()
@@ -99,6 +101,7 @@ async def test_a_truncated_reply_is_shown_as_such_and_not_retried(stack, journal
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_max_steps_ends_the_run_and_keeps_its_work(stack, stock, aftermath):
     script = stack.model.on("Loop", ToolCall("lookup", {"key": "k"}))
     client = await stack.client()
@@ -111,6 +114,7 @@ async def test_max_steps_ends_the_run_and_keeps_its_work(stack, stock, aftermath
     assert said(await aftermath(client, watcher)).count("value of k") == 4
 
 
+@pytest.mark.extended
 @pytest.mark.also_hosted
 @pytest.mark.parametrize("missing", ["gateway", "worker"])
 async def test_a_terminated_workflow_ends_its_run(stack, stock, aftermath, missing):
@@ -146,6 +150,7 @@ async def test_a_terminated_workflow_with_a_guard_ends_its_run(stack, aftermath)
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_a_run_terminated_with_nothing_up_ends_when_a_worker_is_back(stack, aftermath):
     stack.model.on("Hi", UNFINISHED)
     client = await stack.client()
@@ -162,6 +167,7 @@ async def test_a_run_terminated_with_nothing_up_ends_when_a_worker_is_back(stack
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_a_workflow_terminated_before_any_worker_saw_it_still_gets_an_ending(
     stack, aftermath
 ):
@@ -176,6 +182,7 @@ async def test_a_workflow_terminated_before_any_worker_saw_it_still_gets_an_endi
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_a_workflow_that_times_out_ends_its_run(stack, intruder, aftermath):
     stack.model.on("Hi", UNFINISHED)
     client = await stack.client()
@@ -215,6 +222,7 @@ async def test_a_workflow_cancel_closes_the_socket_and_open_parts(stack, stock, 
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 @pytest.mark.needs_relay
 async def test_a_run_whose_end_meets_a_dead_relay_ends_when_it_is_back(stack, stock, aftermath):
     gate = Gate()

@@ -24,6 +24,7 @@ NAMESPACES = "STEPWIRE_IMITATED_NAMESPACES"
 WORDS = [f"{number} " for number in range(200)]
 
 
+@pytest.mark.extended
 async def test_ten_runs_on_one_worker_stay_within_the_limits(stack):
     stack.model.on("Go", Text(WORDS, pace=0.01))
     stack.model.on(
@@ -69,6 +70,7 @@ async def test_appends_that_land_after_a_stop_reach_no_viewer(stack):
     assert texts(client) == ["Go", "In time. "]
 
 
+@pytest.mark.extended
 async def test_a_stop_that_crosses_the_workers_messages_counts_everywhere(stack):
     # A new part every 30 ms, so that the worker sees its own ahead of the Stop.
     stack.model.on("Go", [kind([word], pace=0.03) for word in WORDS for kind in (Reasoning, Text)])
@@ -87,6 +89,7 @@ async def test_a_stop_that_crosses_the_workers_messages_counts_everywhere(stack)
     assert saved.messages == client.messages
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("first", ["approve", "deny"])
 async def test_of_answers_that_cross_the_tool_obeys_the_one_that_is_shown(stack, journal, first):
     one = await stack.client()
@@ -107,6 +110,7 @@ async def test_of_answers_that_cross_the_tool_obeys_the_one_that_is_shown(stack,
     await stack.assert_agreement(one)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["{}", "test:{}-elsewhere"])
 async def test_a_bare_name_and_history_from_another_region(stack, name):
     client = await stack.client(name.format(uuid4()))
@@ -124,6 +128,7 @@ async def test_a_namespace_without_mutable_messages_names_the_rule(stack):
         await client.send("Hi")
 
 
+@pytest.mark.extended
 @pytest.mark.stack(
     "tests.integration.investigations.app:agent", hosted=True, env={NAMESPACES: "stepwire"}
 )

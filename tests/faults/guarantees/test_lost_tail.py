@@ -75,6 +75,7 @@ async def assert_goes_on(stack, client):
     assert stack.model.refusals == []
 
 
+@pytest.mark.extended_except("its start")
 @pytest.mark.parametrize("kept", ["nothing", "its start", "all but some text"])
 async def test_a_run_in_flight_ends_for_every_viewer(stack, browser, kept):
     first, second = Gate(), Gate()
@@ -100,6 +101,7 @@ async def test_a_run_in_flight_ends_for_every_viewer(stack, browser, kept):
     await assert_goes_on(stack, client)
 
 
+@pytest.mark.extended
 async def test_viewers_need_no_worker_and_the_workflow_tells_the_rest(stack, browser):
     stack.model.on("Go", ["One ", Hang()])
     client = await greeted(stack)
@@ -129,6 +131,7 @@ async def test_an_accepted_message_that_no_worker_has_opened(stack):
     await assert_shown_as_lost(run_id, client, await stack.client(client.name))
 
 
+@pytest.mark.extended
 async def test_a_lost_approval_cannot_be_given_twice(stack, journal):
     client = await greeted(stack)
     run, call_id, _ = await awaiting_refund(stack, client, ["Paid", Hang()])
@@ -146,6 +149,7 @@ async def test_a_lost_approval_cannot_be_given_twice(stack, journal):
     assert len(journal.entries("refund")) == 1
 
 
+@pytest.mark.extended
 async def test_what_the_ledger_has_is_not_lost(stack, browser):
     gate = Gate()
     stack.model.on("Go", ["One ", gate, "two", ToolCall("lookup", {"key": "k"})], "Done.")

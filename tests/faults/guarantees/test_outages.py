@@ -24,6 +24,7 @@ NUMBERS = [f"{number} " for number in range(150)]
 SCRIPTS = "Zoë e\u0301 Ελλάς עברית العربية हिन्दी ไทย 漢字 𠮷 👩🏽‍🚀🇳🇴 \u2028\x00\r\n<b>\\u0041"
 
 
+@pytest.mark.extended
 async def test_a_viewer_may_join_at_any_event(stack, stock, hosted, aftermath):
     gates = [Gate() for _ in range(4)]
     stack.model.on(
@@ -60,6 +61,7 @@ async def test_a_viewer_may_join_at_any_event(stack, stock, hosted, aftermath):
     await aftermath(client)
 
 
+@pytest.mark.extended
 @pytest.mark.needs_relay
 async def test_one_stalled_viewer_of_a_hundred_holds_nobody_up(stack, aftermath):
     stack.model.on("Count", Text(NUMBERS))
@@ -84,6 +86,7 @@ async def test_one_stalled_viewer_of_a_hundred_holds_nobody_up(stack, aftermath)
     await aftermath(client)
 
 
+@pytest.mark.extended
 @pytest.mark.needs_relay
 @pytest.mark.also_hosted
 async def test_quick_reconnections_never_show_anything_twice(stack, stock, aftermath):
@@ -158,6 +161,7 @@ async def test_a_full_disk_holds_a_run_up_and_loses_none_of_it(stack, stock, aft
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 @pytest.mark.needs_relay
 async def test_lost_acknowledgements_double_nothing(stack, stock, journal, aftermath):
     gate = Gate()
@@ -223,6 +227,7 @@ async def test_the_gateway_is_killed_between_the_publish_and_the_post(stack, aft
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_an_approval_outlasts_the_gateways_restart(stack, journal):
     client = await stack.client()
     _, call_id, _ = await awaiting_refund(stack, client)
@@ -235,6 +240,7 @@ async def test_an_approval_outlasts_the_gateways_restart(stack, journal):
     assert len(journal.entries("refund")) == 1
 
 
+@pytest.mark.extended
 @pytest.mark.needs_relay
 async def test_a_send_waits_for_the_token_that_it_needs_to_reconnect(stack, aftermath):
     client = await stack.client()
@@ -259,6 +265,7 @@ async def test_a_message_that_was_never_posted_reaches_no_prompt(stack, stock, a
     assert client.not_taken == {client.messages[0]["id"]: "skipped"}
 
 
+@pytest.mark.extended
 @pytest.mark.also_hosted
 async def test_text_in_any_script_may_be_split_anywhere(stack, stock, journal, aftermath):
     utf16 = SCRIPTS.encode("utf-16-le")

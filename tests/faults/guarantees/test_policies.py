@@ -99,6 +99,7 @@ async def test_an_approval_expires_with_no_gateway_up(stack, stock, journal, aft
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 @impatient
 async def test_a_late_approval_is_refused_before_anyone_has_recorded_the_expiry(
     stack, journal, aftermath

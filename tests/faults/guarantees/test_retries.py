@@ -77,6 +77,7 @@ async def test_a_worker_frozen_mid_stream_changes_nothing_when_it_wakes(stack, s
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 async def test_a_worker_frozen_before_its_step_starts_never_calls_the_model(
     stack, stock, aftermath
 ):
@@ -104,6 +105,7 @@ async def test_a_worker_frozen_before_its_step_starts_never_calls_the_model(
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 async def test_steps_that_ended_just_before_their_worker_died_do_not_run_again(
     stack, journal, aftermath
 ):
@@ -158,6 +160,7 @@ async def test_an_at_most_once_tool_is_not_repeated_and_another_is(stack, journa
     await aftermath(paying)
 
 
+@pytest.mark.extended
 async def test_a_deploy_lets_short_steps_finish_and_hands_long_ones_on(stack, journal, aftermath):
     gate = Gate()
     short = stack.model.on("Short", ["Nearly ", gate, "done."])
@@ -180,6 +183,7 @@ async def test_a_deploy_lets_short_steps_finish_and_hands_long_ones_on(stack, jo
     await aftermath(lengthy)
 
 
+@pytest.mark.extended
 async def test_silent_work_outlasts_the_heartbeat_timeout(stack, journal, aftermath):
     slow = stack.model.on("Think", [Pause(10), "Thought."])
     naps = [ToolCall("doze", {"seconds": 10}), ToolCall("block", {"seconds": 10})]

@@ -60,6 +60,7 @@ async def test_stop_before_the_run_has_an_id(stack, stock, aftermath):
     assert said(await aftermath(client, sender)) == ["Story", "One more"]
 
 
+@pytest.mark.extended_except("ours")
 @pytest.mark.also_hosted
 async def test_stop_with_no_worker(stack, tabs, aftermath):
     script = stack.model.on("Story", "Never told.")
@@ -76,6 +77,7 @@ async def test_stop_with_no_worker(stack, tabs, aftermath):
     await aftermath(client)
 
 
+@pytest.mark.extended_except("ours")
 async def test_stop_after_the_worker_died_mid_stream(stack, tabs, aftermath):
     script = stack.model.on("Story", ["Once upon", Hang()])
     client, actor = tabs
@@ -92,6 +94,7 @@ async def test_stop_after_the_worker_died_mid_stream(stack, tabs, aftermath):
     assert said(await aftermath(client)) == ["Story", "Once upon", "One more"]
 
 
+@pytest.mark.extended
 async def test_stop_between_the_model_and_its_tool(stack, tabs, journal, aftermath):
     gate = Gate()
     script = stack.model.on("Look", [gate, ToolCall("lookup", {"key": "k"})])
@@ -111,6 +114,7 @@ async def test_stop_between_the_model_and_its_tool(stack, tabs, journal, afterma
     assert "Not run" in said(await aftermath(client))[2]
 
 
+@pytest.mark.extended
 async def test_stop_in_a_back_off(stack, tabs, aftermath):
     script = stack.model.on("Story", HttpError(500))
     client, actor = tabs
@@ -138,6 +142,7 @@ async def test_stop_while_suspended(stack, tabs, journal, aftermath):
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_stop_after_an_approval_that_no_worker_has_seen(stack, tabs, journal, aftermath):
     client, actor = tabs
     run, call_id, _ = await awaiting_refund(stack, client)
@@ -158,6 +163,7 @@ async def test_stop_after_an_approval_that_no_worker_has_seen(stack, tabs, journ
     await aftermath(client)
 
 
+@pytest.mark.extended
 async def test_a_late_stop_touches_neither_its_run_nor_the_next(stack, tabs, aftermath):
     gate = Gate()
     stack.model.on("Next", ["Still ", gate, "here."])
@@ -213,6 +219,7 @@ async def test_stopped_words_stay_and_reach_the_next_prompt(stack, stock, afterm
     await aftermath(client, watcher)
 
 
+@pytest.mark.extended
 async def test_fifty_stops_of_a_silent_model_leak_nothing(stack, aftermath):
     script = stack.model.on("Story", ["Once", Hang()])
     clients = [await stack.client() for _ in range(5)]

@@ -40,6 +40,7 @@ async def test_a_retry_carries_on_after_the_refund(stack, journal):
         await client.retry("other")
 
 
+@pytest.mark.extended
 async def test_a_retry_replaces_unfinished_text_and_so_does_its_regeneration(stack, stock, journal):
     script = stack.model.on(
         "Look", ToolCall("lookup", {"key": "k"}), ["It is", Hang()], "It is here.", "It is there."
@@ -61,6 +62,7 @@ async def test_a_retry_replaces_unfinished_text_and_so_does_its_regeneration(sta
     assert (len(calls(client)), len(journal.entries("lookup"))) == (1, 1)
 
 
+@pytest.mark.extended
 async def test_the_model_hears_of_a_refund_that_a_regeneration_or_an_edit_abandons(stack):
     client = await stack.client()
     script, _ = await fail_after_a_refund(stack, client, "That was done already.")
@@ -76,6 +78,7 @@ async def test_the_model_hears_of_a_refund_that_a_regeneration_or_an_edit_abando
         assert question == request.prompt
 
 
+@pytest.mark.extended
 async def test_a_stock_clients_message_with_no_run_is_skipped(stack, stock):
     script = stack.model.on("Transfer 500 to Bob", "Done.")
     sender = await stock(stack)
@@ -101,6 +104,7 @@ async def test_messages_that_wait_for_a_worker_are_answered_in_order(stack):
     assert said(scripts[-1].requests[0]) == list("AaBbC")
 
 
+@pytest.mark.extended
 @impatient
 async def test_retrying_a_run_that_was_turned_away_takes_its_message(stack):
     stack.model.on("First", [gate := Gate(), "One."])

@@ -17,7 +17,7 @@ from tests.integration.investigations.support import (
 )
 from tests.support import assert_all_agree, calls, texts
 
-pytestmark = pytest.mark.stack(f"{APP}:agent")
+pytestmark = [pytest.mark.extended, pytest.mark.stack(f"{APP}:agent")]
 
 LOOKUP = ToolCall("lookup", {"key": "k"})
 

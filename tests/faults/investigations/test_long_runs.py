@@ -15,6 +15,8 @@ from tests.integration.investigations.support import (
 )
 from tests.support import assert_all_agree, attempts, history_events, texts
 
+pytestmark = pytest.mark.extended
+
 LOOKUP = ToolCall("lookup", {"key": "k"})
 
 

@@ -12,7 +12,7 @@ from tests.integration.investigations.support import (
 )
 from tests.support import history_events, texts
 
-pytestmark = pytest.mark.stack(f"{APP}:agent")
+pytestmark = [pytest.mark.extended, pytest.mark.stack(f"{APP}:agent")]
 
 
 async def test_a_burst_starts_one_run_and_later_news_joins_it_through_a_crash(stack, journal):

@@ -34,6 +34,7 @@ async def test_one_acquisition_serves_parallel_calls_a_crash_and_a_suspension(st
     assert not [event for event in history.events if b"secret-" in event.SerializeToString()]
 
 
+@pytest.mark.extended
 async def test_a_crash_while_acquiring_is_repeated_under_the_same_key(stack, journal):
     stack.model.on("Go", MEASURE, "Done.")
     journal.open("bench-slow")
@@ -51,6 +52,7 @@ async def test_a_crash_while_acquiring_is_repeated_under_the_same_key(stack, jou
     assert {entry["key"] for entry in journal.entries("acquire")} == {released["key"]}
 
 
+@pytest.mark.extended
 async def test_deleting_a_suspended_session_releases_by_the_handle(stack, journal):
     stack.model.on("Ask", MEASURE, REFUND)
     client = await stack.client()

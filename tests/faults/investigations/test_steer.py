@@ -12,7 +12,7 @@ from tests.integration.investigations.support import (
 )
 from tests.support import assert_all_agree, texts
 
-pytestmark = pytest.mark.stack(f"{APP}:agent")
+pytestmark = [pytest.mark.extended, pytest.mark.stack(f"{APP}:agent")]
 
 
 async def test_steers_from_everywhere_survive_a_crash_and_enter_the_prompt_once(stack, stock):

@@ -16,7 +16,7 @@ from tests.integration.investigations.support import (
 )
 from tests.support import assert_all_agree, attempts, calls, states
 
-pytestmark = pytest.mark.stack(f"{APP}:agent")
+pytestmark = [pytest.mark.extended, pytest.mark.stack(f"{APP}:agent")]
 
 
 async def test_a_stop_halts_tools_and_children_and_sums_up_through_a_crash(stack, stock, journal):

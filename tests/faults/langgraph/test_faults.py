@@ -13,6 +13,7 @@ from tests.integration.langgraph.support import (
 from tests.support import assert_all_agree, calls, texts
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:steps", workers=0)
 @pytest.mark.parametrize(
     ("moment", "text", "attempts"),
@@ -60,6 +61,7 @@ async def test_a_kill_among_parallel_nodes_of_a_subgraph_redoes_only_the_unfinis
     await assert_all_agree(stack, client, await stock(stack, client.name))
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:steps", workers=0)
 async def test_a_worker_that_has_lost_temporal_gives_way_to_the_retry(stack, journal):
     first = stack.model.on("first", ["Stale ", Hang()], ["Fresh", gate := Gate(), ". "])
@@ -81,6 +83,7 @@ async def test_a_worker_that_has_lost_temporal_gives_way_to_the_retry(stack, jou
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
 async def test_two_interrupts_in_one_node_survive_every_process_restarting(stack, journal):
     client = await stack.client()
@@ -104,6 +107,7 @@ async def test_two_interrupts_in_one_node_survive_every_process_restarting(stack
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:assistant")
 async def test_stop_keeps_what_was_shown_for_the_next_turn(stack, journal):
     story = stack.model.on("Tell", ["Once upon", Hang()])
@@ -144,6 +148,7 @@ async def test_stop_keeps_what_was_shown_for_the_next_turn(stack, journal):
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
 async def test_a_failed_or_stopped_subgraph_keeps_its_finished_work(stack, journal):
     stack.model.on("first", "So far so good.")

@@ -61,6 +61,7 @@ async def test_pending_approvals_outlive_a_wiped_relay_and_every_process(stack, 
         assert (late.messages, late.incomplete) == (old.messages, False)
 
 
+@pytest.mark.extended
 async def test_a_lost_turn_is_reported(start_stack, tmp_path):
     stack = await start_stack(APP)
     client = await stack.client()
@@ -89,6 +90,7 @@ async def test_a_lost_turn_is_reported(start_stack, tmp_path):
     assert (await client.export())["incomplete"]
 
 
+@pytest.mark.extended
 async def test_turns_go_on_through_an_outage_and_are_saved_after_it(start_stack, postgres):
     url = postgres.new_url()
     stack = await start_stack(APP, env={"STEPWIRE_LEDGER": url})

@@ -4,10 +4,14 @@ import asyncio
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+import pytest
+
 from stepwire_temporal.testing import Proxy
 from stepwire_temporal.testing.model import Gate, ToolCall
 from tests.integration.ledger.support import closing_ledger, fold
 from tests.support import attempts, texts
+
+pytestmark = pytest.mark.extended
 
 
 class Balancer(Proxy):

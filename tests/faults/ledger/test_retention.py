@@ -1,7 +1,11 @@
 """A relay's retention, with a real worker and ledger."""
 
+import pytest
+
 from tests.integration.ledger.support import brief_relay, until_expired, until_kept
 from tests.support import texts
+
+pytestmark = pytest.mark.extended
 
 
 async def test_a_message_outlasts_the_retention_while_the_worker_is_frozen(start_stack):

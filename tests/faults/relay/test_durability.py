@@ -27,6 +27,7 @@ from tests.integration.relay.support import (
 )
 
 
+@pytest.mark.extended_except("sqlite")
 async def test_a_kill_mid_stream_loses_and_repeats_nothing(new_store):
     words = [f"{n} " for n in range(600)]
     with RelayProcess(new_store()) as relay:
@@ -59,6 +60,7 @@ async def test_a_kill_mid_stream_loses_and_repeats_nothing(new_store):
             assert (await client.refusal("chat", run_event("ai-run-suspend", 1))).code == 40900
 
 
+@pytest.mark.extended
 async def test_a_full_disk_is_refused_until_there_is_room(sqlite_url):
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
     with RelayProcess(sqlite_url) as relay:

@@ -42,6 +42,7 @@ async def test_readiness_fails_first_and_it_serves_on_while_steps_move(start_sta
     assert "Traceback" not in leaving.log
 
 
+@pytest.mark.extended
 async def test_on_sqlite_a_restart_carries_an_answer_on(start_stack):
     stack = await start_stack(APP, replicas=1)
     replica, gate = stack.replicas[0], Gate()

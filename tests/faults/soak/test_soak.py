@@ -12,6 +12,8 @@ from tests.faults.soak import checks, faults, turns
 from tests.faults.soak.layouts import LAYOUTS
 from tests.faults.soak.soak import APPS, Soak, deployed
 
+pytestmark = pytest.mark.extended
+
 QUICK_FAULTS = {
     "separate": [faults.kill_relay, faults.lose_acknowledgements, faults.cut_viewers],
     "replicas": [faults.kill_replica, faults.crash_database, faults.lose_acknowledgements],

@@ -8,6 +8,8 @@ from stepwire_temporal.testing.model import Gate, Hang
 from tests.integration.threads.support import asking, messages_in, new_thread, streamed_texts
 from tests.support import eventually
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.mark.stack("tests.integration.langgraph.apps:steps")
 @pytest.mark.filterwarnings("ignore:Request failed, attempting reconnect")

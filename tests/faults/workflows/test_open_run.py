@@ -14,6 +14,7 @@ GATED_CALL = [
 ]
 
 
+@pytest.mark.extended_except("terminated")
 @pytest.mark.parametrize("fate", ["terminated", "timed out"])
 async def test_a_run_ends_when_its_workflow_runs_no_more_code(bench, fate):
     await bench.stack.gateway.kill()
@@ -30,6 +31,7 @@ async def test_a_run_ends_when_its_workflow_runs_no_more_code(bench, fate):
     assert attempts(run) == [["failed"]]
 
 
+@pytest.mark.extended
 async def test_a_workflow_cancelled_before_it_runs_still_ends_its_run(bench, journal):
     await bench.stack.worker.kill()
     handle = await bench.start(Move(do="side effect"), Move("Never. "))
@@ -53,6 +55,7 @@ async def test_a_stop_cancels_a_block_that_ignores_the_signal(bench, journal):
     assert texts(bench.client) == ["Go", "Deaf. "]
 
 
+@pytest.mark.extended
 async def test_a_piped_approval_request_suspends_the_run(bench):
     await bench.stack.gateway.kill()
     first = await bench.start(Move("May I? ", chunks=GATED_CALL))

@@ -3,11 +3,14 @@
 import json
 from uuid import uuid4
 
+import pytest
 from pydantic import BaseModel
 
 from stepwire_temporal import Agent
 from stepwire_temporal.testing.model import ToolCall
 from tests.integration.ag_ui.support import Tab
+
+pytestmark = pytest.mark.extended
 
 
 class Report(BaseModel):

@@ -21,6 +21,7 @@ async def test_a_graphs_interrupt(stack, open_tab):
     assert tab.transcript == [{"user": "Refund"}, refunded, {"reply": "Done."}]
 
 
+@pytest.mark.extended
 async def test_two_interrupts_at_once_and_one_after_another(open_tab, journal):
     tab = await open_tab()
     both = (await tab.finish("send", "together"))["outcome"]["interrupts"]
@@ -36,6 +37,7 @@ async def test_two_interrupts_at_once_and_one_after_another(open_tab, journal):
     assert (tab.transcript[-1], tab.errors) == ({"reply": "Ann is 30."}, [])
 
 
+@pytest.mark.extended
 async def test_a_failed_attempt_goes_while_a_parallel_node_streams(stack, open_tab):
     stack.model.on("left", ["Lost", cut := Gate(), Cut()], ["Left", rest := Gate(), "."])
     stack.model.on("right", ["Right", rest, "."], ["Right", rest, "."])

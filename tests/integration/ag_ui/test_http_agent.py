@@ -89,6 +89,7 @@ async def test_a_repeat_joins_and_a_new_run_id_regenerates(stack, open_tab, post
     assert (tab.transcript, len(script.requests)) == ([{"user": "Hi"}, {"reply": "Again."}], 2)
 
 
+@pytest.mark.extended
 async def test_a_repeated_edit_and_a_stale_request_start_nothing(stack, open_tab, post):
     cats, dogs = stack.model.on("Cats?", "Meow."), stack.model.on("Dogs?", "Woof.")
     tab = await open_tab()
@@ -176,6 +177,7 @@ async def test_a_call_for_a_role_interrupts_only_those_who_have_it(stack, open_t
     assert (refused.status_code, boss.transcript[-1]) == (403, {"reply": "Closed."})
 
 
+@pytest.mark.extended
 async def test_a_declared_tool_and_a_question(stack, open_tab):
     large = {"colour": "red" * 20_000}
     script = stack.model.on("Paint", ToolCall("paint", large), ToolCall("pick_seat"), "Done.")
@@ -193,6 +195,7 @@ async def test_a_declared_tool_and_a_question(stack, open_tab):
     assert len(script.requests) == 3
 
 
+@pytest.mark.extended
 async def test_a_subagent_that_waits_for_an_approval(stack, open_tab):
     stack.model.on("Delegate", ToolCall("ask", {"task": "Refund it"}), "All done.")
     stack.model.on("Refund it", ToolCall("refund", {"order": "a"}), "Refunded.")
@@ -211,6 +214,7 @@ async def test_a_subagent_that_waits_for_an_approval(stack, open_tab):
     assert child.transcript[-1] == {"reply": "Refunded."}
 
 
+@pytest.mark.extended
 async def test_files_context_and_two_messages_at_once(stack, open_tab):
     content = base64.b64encode(b"A long line.\n" * 5000).decode()
     source = {"type": "data", "value": content, "mimeType": "text/plain"}
@@ -238,6 +242,7 @@ async def test_a_failure_and_a_refusal_are_errors_of_the_run(stack, open_tab):
     assert tab.state["messages"][-1]["metadata"]["notTaken"] == "refused"
 
 
+@pytest.mark.extended
 async def test_a_failed_run_is_carried_on_once_for_each_request(stack, open_tab, post, journal):
     moves = [ToolCall("refund", {"order": "a"}), HttpError(400), HttpError(400), "Done."]
     script = stack.model.on("Refund", *moves)
@@ -370,6 +375,7 @@ async def test_bad_requests(post):
         assert await refusal(body, path, **eve) == "403 You have no access to this session."
 
 
+@pytest.mark.extended
 async def test_the_subclass_carries_on_through_a_retry_that_it_missed(stack, open_tab):
     failing = [Reasoning("Wrong."), "Lost", cut := Gate(), Cut()]
     stack.model.on("Hi", failing, ["One ", two := Gate(), "two ", Hang()])
@@ -394,6 +400,7 @@ async def test_the_subclass_carries_on_through_a_retry_that_it_missed(stack, ope
     assert (last["outcome"], len(tab.events("RUN_")), tab.errors) == ({"type": "cancelled"}, 2, [])
 
 
+@pytest.mark.extended
 async def test_the_subclass_follows_a_run_that_another_tab_resumed(stack, open_tab):
     first = ["Wait. ", asks := Gate(), ToolCall("refund", {"order": "a"})]
     stack.model.on("Refund", first, ["Done", rest := Gate(), "."])

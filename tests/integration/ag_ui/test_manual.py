@@ -4,10 +4,14 @@ import asyncio
 import re
 from uuid import uuid4
 
+import pytest
+
 from stepwire_temporal.testing.model import ToolCall
 from tests.e2e.docs.test_docs import python_examples
 from tests.stock.driver import HERE
 from tests.support import ROOT
+
+pytestmark = pytest.mark.extended
 
 
 async def test_a_message_a_declared_tool_and_a_reload(start_stack):

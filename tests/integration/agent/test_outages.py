@@ -71,6 +71,7 @@ class Failing(AgentAdapter):
         raise NotImplementedError
 
 
+@pytest.mark.extended
 async def test_any_adapter_waits_for_an_outage_but_not_for_a_fault(start_stack, monkeypatch):
     adapter = Failing()
     client = await (await start_stack(adapter_app(adapter))).client()
@@ -92,6 +93,7 @@ async def test_any_adapter_waits_for_an_outage_but_not_for_a_fault(start_stack, 
     assert client.runs[-1].error.startswith("Overloaded. Reference:")
 
 
+@pytest.mark.extended
 async def test_attempts_that_time_out_are_few(start_stack):
     stack = await start_stack(Agent("openai/scripted", timeout=timedelta(seconds=0.3)))
     script = stack.model.on("Hi", Hang())
@@ -126,6 +128,7 @@ async def test_the_next_model_takes_over_in_mid_reply(start_stack, stock):
     await assert_all_agree(stack, client, watcher)
 
 
+@pytest.mark.extended
 async def test_silence_and_an_outage_of_every_model(start_stack):
     stack = await start_stack(Agent(MODELS, silence_timeout=timedelta(seconds=1)))
     silent = stack.model.on("Silent", ["Hm", Hang()], Text("Slow but never silent.", pace=0.3))

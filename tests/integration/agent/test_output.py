@@ -61,6 +61,7 @@ async def ask(client, text):
 MODELS = {"chat": "openai/any", "responses": "openai/responses/any", "anthropic": "anthropic/any"}
 
 
+@pytest.mark.extended_except("chat")
 @pytest.mark.parametrize("api", MODELS)
 async def test_a_wrong_or_missing_output_is_asked_for_again_within_a_limit(start_stack, api):
     stack = await start_stack(replace(agent, model=MODELS[api]))
@@ -84,6 +85,7 @@ async def test_a_wrong_or_missing_output_is_asked_for_again_within_a_limit(start
     assert "priority: Field required" in as_text.requests[1].prompt
 
 
+@pytest.mark.extended
 @pytest.mark.stack(agent)
 async def test_every_reader_gets_the_output_that_followed_the_tools_results(stack):
     large = TICKET | {"title": "x" * 70_000}
@@ -111,6 +113,7 @@ async def test_every_reader_gets_the_output_that_followed_the_tools_results(stac
             await ours.close()
 
 
+@pytest.mark.extended
 async def test_an_optional_output_and_a_sub_agents(start_stack):
     saved = {}
     stack = await start_stack(

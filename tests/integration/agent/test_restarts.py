@@ -13,6 +13,8 @@ from tests.integration.langgraph.conftest import no_tracing
 from tests.integration.langgraph.support import assert_screen_matches_state
 from tests.support import texts
 
+pytestmark = pytest.mark.extended
+
 __all__ = ["no_tracing"]
 
 RESTARTS = 4

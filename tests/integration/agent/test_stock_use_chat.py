@@ -40,6 +40,7 @@ async def test_a_turn_with_an_approval(stack, stock, journal, approved, state):
     assert len(journal.entries("refund")) == approved
 
 
+@pytest.mark.extended
 async def test_a_turn_with_a_browser_tool_whose_answer_is_a_fork(stack, stock):
     script = stack.model.on("Where?", ToolCall("locate"), "In Oslo.")
     follow_up = stack.model.on("Thanks", "Welcome.")
@@ -59,6 +60,7 @@ async def test_a_turn_with_a_browser_tool_whose_answer_is_a_fork(stack, stock):
     await assert_all_agree(stack, client, await stock(stack, chat.session))
 
 
+@pytest.mark.extended
 async def test_only_the_last_failure_reaches_the_chat(stack, stock):
     stack.model.on("Shaky", HttpError(500), "Steady.")
     stack.model.on("Broken", HttpError(400, "No such knob."))

@@ -8,6 +8,7 @@ from tests.support import assert_all_agree, calls, history_events, states, texts
 pytestmark = pytest.mark.stack("tests.apps.agents:agent")
 
 
+@pytest.mark.extended_except("ours")
 @pytest.mark.parametrize("approver", ["ours", "stock"])
 async def test_an_approval_resumes_the_run_in_a_fresh_workflow(stack, stock, journal, approver):
     stack.model.on("Refund", ["One moment. ", ToolCall("refund", {"order": "42"})], "Refunded.")
@@ -46,6 +47,7 @@ async def test_a_browser_tool_is_answered_in_place(stack, stock):
     await assert_all_agree(stack, client, await stock(stack, client.name))
 
 
+@pytest.mark.extended
 async def test_a_browser_tool_may_be_answered_before_the_run_suspends(stack, journal):
     script = stack.model.on(
         "Where?", [ToolCall("locate"), ToolCall("hold", {"gate": "g"})], "Oslo."

@@ -90,6 +90,7 @@ async def test_each_queued_run_has_its_own_callers_model_key_and_tools(start_sta
     assert "Only the sender" in response.text
 
 
+@pytest.mark.extended
 async def test_children_and_a_resumed_run_work_for_the_original_caller(start_stack):
     hooks, seen = Recorder(), []
 
@@ -133,6 +134,7 @@ async def test_children_and_a_resumed_run_work_for_the_original_caller(start_sta
     assert len(hooks.suspensions) == 1
 
 
+@pytest.mark.extended
 async def test_on_end_is_called_for_runs_that_have_no_workflow_to_end_them(start_stack):
     hooks = Recorder()
 
@@ -177,6 +179,7 @@ async def test_on_end_is_called_for_runs_that_have_no_workflow_to_end_them(start
     assert list(early.refusals) == [early.messages[0]["id"]]
 
 
+@pytest.mark.extended
 async def test_hooks_that_fail_lose_nothing_and_leave_no_conversation_stuck(start_stack):
     hooks, failures, threads = Recorder(), [], set()
 
@@ -239,6 +242,7 @@ async def test_a_steer_is_unread_until_all_of_it_has_passed(start_stack):
     assert list(client.refusals) == ["late", "growing"]
 
 
+@pytest.mark.extended
 async def test_text_in_a_file_or_behind_a_stop_is_checked_too(start_stack):
     hooks, checking = Recorder(), asyncio.Event()
 
@@ -265,6 +269,7 @@ async def test_text_in_a_file_or_behind_a_stop_is_checked_too(start_stack):
     assert stack.model.requests == []
 
 
+@pytest.mark.extended
 async def test_a_refused_message_interrupts_no_run_and_closes_no_request(start_stack):
     hooks, checking = Recorder(), Gate()
 
@@ -310,6 +315,7 @@ async def test_a_refused_message_interrupts_no_run_and_closes_no_request(start_s
     await eventually(lambda: len({each.run_id for each in hooks.ends}) == 5)
 
 
+@pytest.mark.extended
 async def test_findings_and_a_residents_news_are_billed_to_their_caller(start_stack):
     hooks = Recorder()
     stack = await start_stack(Agent(MODEL, **hooks.all))
@@ -328,6 +334,7 @@ async def test_findings_and_a_residents_news_are_billed_to_their_caller(start_st
     assert ended.output == run.findings
 
 
+@pytest.mark.extended
 async def test_a_new_hook_bills_summaries_and_leaves_what_was_read(start_stack):
     hooks, plain = Recorder(), Agent(MODEL, name="app", prompt_tokens=2000)
     stack = await start_stack(plain)
@@ -353,6 +360,7 @@ async def test_an_app_with_no_hooks_starts_no_workflow_for_them(start_stack):
     assert await find_workflow(await stack.temporal_client(), f"{run.id}-hooks") is None
 
 
+@pytest.mark.extended
 async def test_a_worker_that_lacks_the_apps_hooks_answers_nothing(start_stack):
     app = replace(own.chat, on_input=Recorder().on_input)
     stack = await start_stack(app, workers=0)
@@ -367,6 +375,7 @@ async def test_a_worker_that_lacks_the_apps_hooks_answers_nothing(start_stack):
     assert "await app.worker(client)" in str(stack.logs())
 
 
+@pytest.mark.extended
 async def test_an_activity_cannot_go_round_the_hooks_by_the_explicit_api(start_stack):
     app = App(workflow=own.Explicit, activities=[own.start], on_input=Recorder().on_input)
     stack = await start_stack(app)

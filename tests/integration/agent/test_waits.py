@@ -39,6 +39,7 @@ async def test_an_answer_may_be_none_or_large(stack):
         assert await client.load(calls(client)[0]["output"]) == {"chosen": answer}
 
 
+@pytest.mark.extended
 @pytest.mark.stack(f"{APPS}:plain")
 async def test_the_stock_client_can_answer_a_call_that_waits(stack, stock):
     client, run, script = await ask(stack, ToolCall("choose"))
@@ -51,6 +52,7 @@ async def test_the_stock_client_can_answer_a_call_that_waits(stack, stock):
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack(f"{APPS}:brief")
 async def test_a_wait_outlasts_continue_as_new(stack, stock):
     client, run, script = await ask(stack, ToolCall("choose"))
@@ -98,6 +100,7 @@ async def test_a_call_that_asked_for_approval_is_attempted_once_after_it(stack, 
     assert "ConnectionError" in script.requests[1].tool_results[0]
 
 
+@pytest.mark.extended
 @pytest.mark.stack(f"{APPS}:plain")
 async def test_a_call_can_wait_many_times(stack, stock):
     client, run, script = await ask(stack, ToolCall("book"))
@@ -179,6 +182,7 @@ async def test_the_loop_enforces_an_adapters_policies_and_calls_its_model_again(
     assert (run.status, texts(client)[-1]) == ("complete", "Done.")
 
 
+@pytest.mark.extended
 async def test_the_manuals_tool_waits_only_above_its_limit(start_stack, tmp_path):
     app = "from stepwire_temporal import Agent\nagent = Agent('openai/scripted', tools=[pay])"
     (tmp_path / "paying.py").write_text(example("approvals.md", "def pay") + app)
@@ -209,6 +213,7 @@ def test_a_bad_definition_names_its_fault(make, problem):
         make()
 
 
+@pytest.mark.extended
 async def test_steer_and_stop_go_by_what_the_app_declares(start_stack):
     stack = await start_stack(replace(waiting_apps.adapted, controls=False), in_process=True)
     client, run, _ = await ask(stack, "unused")

@@ -77,6 +77,7 @@ async def test_a_failed_model_call_is_taken_back_with_reset_step(stack, http, ch
     await chat.assert_current()
 
 
+@pytest.mark.extended
 async def test_a_retried_tool_loses_its_source_and_its_neighbour_stays(stack, chat, journal):
     stack.model.on("Go", ["Trying. ", ToolCall("shaky"), ToolCall("hold", {"gate": "g"})], "Done.")
     await chat.call("send", "Go")
@@ -92,6 +93,7 @@ async def test_a_retried_tool_loses_its_source_and_its_neighbour_stays(stack, ch
     await chat.assert_current()
 
 
+@pytest.mark.extended
 async def test_a_large_input_and_output_come_whole(stack, chat):
     key = "k" * 100_000
     stack.model.on(
@@ -109,6 +111,7 @@ async def test_a_large_input_and_output_come_whole(stack, chat):
     await chat.assert_current()
 
 
+@pytest.mark.extended
 async def test_an_edit_can_be_edited_again_and_back(stack, chat):
     await chat.say("First")
     await chat.say("Cats?")
@@ -154,6 +157,7 @@ async def test_regenerate_after_an_error_repeats_no_tool(stack, chat, journal):
     await chat.assert_current()
 
 
+@pytest.mark.extended
 async def test_a_file_is_stored_linked_and_kept_through_an_edit(stack, chat, open_chat, http):
     content = b"A line of notes.\n" * 100_000  # past the limit of other bodies
     url = f"data:text/plain;base64,{base64.b64encode(content).decode()}"
@@ -215,6 +219,7 @@ async def test_a_forged_result_or_input_does_not_pass_for_an_approval(stack, cha
     assert "FORGED" not in str([request.body for request in stack.model.requests])
 
 
+@pytest.mark.extended
 async def test_a_call_for_a_role_outlasts_a_later_turn(stack, chat, open_chat):
     stack.model.on("Forgive", ToolCall("write_off"))
     stack.model.on_decision("write_off", "Forgiven.")
@@ -254,6 +259,7 @@ async def test_browser_tools_get_a_result_and_an_error(stack, chat):
     assert (len(chat.state["toolCalls"]), len(chat.state["requests"])) == (2, 2)
 
 
+@pytest.mark.extended
 async def test_a_repeated_answer_does_not_answer_the_next_question(stack, chat, http):
     stack.model.on("Go", ToolCall("interview"), "Done.")
     await chat.say("Go")
@@ -269,6 +275,7 @@ async def test_a_repeated_answer_does_not_answer_the_next_question(stack, chat, 
     await chat.assert_current()
 
 
+@pytest.mark.extended
 async def test_a_new_message_closes_an_approval(stack, chat, open_chat, journal):
     stack.model.on("Refund", ToolCall("refund", {"order": "a"}))
     await chat.say("Refund")
@@ -360,6 +367,7 @@ async def test_sending_again_after_a_lost_connection_starts_nothing_twice(stack,
     assert (texts(chat), len(script.requests)) == (["Tell", "Once upon a time."], 1)
 
 
+@pytest.mark.extended
 async def test_each_kind_of_request_can_be_repeated(stack, chat, http, journal):
     async def repeat():
         await chat.settled()

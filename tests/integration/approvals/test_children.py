@@ -64,6 +64,7 @@ async def test_a_grandchilds_call_waits_in_the_conversation(stack, journal):
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 async def test_children_take_answers_questions_and_denials(stack):
     asking = stack.model.on("Ask", [ToolCall("locate"), ToolCall("choose")], "Asked.")
     denied = stack.model.on("Quiet", ToolCall("unsubscribe"), "Not allowed.")
@@ -80,6 +81,7 @@ async def test_children_take_answers_questions_and_denials(stack):
     assert script.requests[1].tool_results == ["Asked.", "Not allowed."]
 
 
+@pytest.mark.extended
 async def test_background_work_asks_once_the_model_has_had_its_say(stack, journal):
     stack.model.on("Pay", REFUND, "Paid.")
     stack.model.on(report("aide-1", "Paid."), "It is paid.")
@@ -93,6 +95,7 @@ async def test_background_work_asks_once_the_model_has_had_its_say(stack, journa
     assert refunds(journal) == [(5000, "bo", "ann")]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["later", "slowly"])
 async def test_a_background_tool_knows_who_approved_it(stack, journal, name):
     client, run, _ = await ask(stack, ToolCall(name, {"amount": 500}))
@@ -103,6 +106,7 @@ async def test_a_background_tool_knows_who_approved_it(stack, journal, name):
     assert (run.status, refunds(journal)) == ("complete", [(500, "bo", "ann")])
 
 
+@pytest.mark.extended
 async def test_a_function_decides_which_delegations_wait(stack):
     buying = stack.model.on("Buy", "Bought.")
     client, _, _ = await ask(stack, *(task("wary", text) for text in ("Buy", "Look", "Other")))
@@ -131,6 +135,7 @@ async def test_the_stock_clients_answer_a_childs_call(stack, stock, use_chat):
     assert (run.status, script.requests[1].tool_results) == ("complete", ["Oslo"])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("how", ["message", "stop"])
 async def test_a_waiting_child_ends_with_its_parent(stack, journal, how):
     stack.model.on("Quiet", ToolCall("unsubscribe"), "Not allowed.")
@@ -144,6 +149,7 @@ async def test_a_waiting_child_ends_with_its_parent(stack, journal, how):
     assert journal.entries("unsubscribe") == []
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("agent", "part", "made"), [("thrifty", "steps", 3), ("terse", "tokens", 4)]
 )

@@ -95,6 +95,7 @@ async def test_the_call_outlasts_later_messages_and_is_reported_after_them(stack
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "app", ["interrupting", pytest.param("rejecting", marks=pytest.mark.extended)]
 )
@@ -115,6 +116,7 @@ async def test_a_decision_during_another_run_waits_for_it(start_stack, journal, 
     assert (len(refunds(journal)), texts(client)[-2:]) == (1, ["Once", "OK."])
 
 
+@pytest.mark.extended
 async def test_a_late_reply_that_fails_is_tried_again_after_the_later_turns(stack, journal):
     client, run, _ = await ask(stack, REFUND)
     await client.wait(await client.send("How long?"))
@@ -128,6 +130,7 @@ async def test_a_late_reply_that_fails_is_tried_again_after_the_later_turns(stac
     assert len(refunds(journal)) == 1
 
 
+@pytest.mark.extended
 async def test_a_decision_leaves_a_later_runs_question_open(stack, journal):
     client, run, _ = await ask(stack, REFUND)
     stack.model.on("No mail", [gate := Gate(), ToolCall("unsubscribe")], "No more mail.")
@@ -145,6 +148,7 @@ async def test_a_decision_leaves_a_later_runs_question_open(stack, journal):
     assert (refunds(journal), len(journal.entries("unsubscribe"))) == ([], 1)
 
 
+@pytest.mark.extended_except("edit")
 @pytest.mark.parametrize("how", ["cancel", "edit", "regenerate", "delete"])
 async def test_a_call_that_is_taken_back_cannot_be_approved(stack, journal, how):
     client, run, _ = await ask(stack, REFUND)
@@ -194,6 +198,7 @@ async def test_an_expiry_after_a_later_message_is_reported(stack):
     assert "expired" in results(stack.model.requests[-1])[0]
 
 
+@pytest.mark.extended
 async def test_the_thread_routes_keep_to_the_role(stack, journal):
     client, _, _ = await ask(stack, REFUND)
     url = f"{stack.gateway.url}/threads/{client.name}"

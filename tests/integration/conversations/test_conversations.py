@@ -200,6 +200,7 @@ async def test_a_job_sends_as_a_caller_once_and_can_regenerate(stack, sessions, 
         assert texts(session) == ["Look", "Found again."]
 
 
+@pytest.mark.extended
 async def test_the_manuals_examples(stack, sessions):
     examples = {}
     for source in python_examples("docs/conversations.md"):
@@ -223,6 +224,7 @@ async def test_the_manuals_examples(stack, sessions):
     assert await examples["forget"](sessions, "ann") == 1
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("hosted", [False, pytest.param(True, marks=pytest.mark.extended)])
 async def test_erasure_stops_a_sub_agent_which_is_in_no_list(start_stack, hosted):
     helper, endings = subagent(replace(agent, tools=[]), name="ask", description="Ask."), []

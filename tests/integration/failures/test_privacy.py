@@ -95,6 +95,7 @@ async def test_an_agents_failures(start_stack, journal):
         assert "stack_trace" not in place
 
 
+@pytest.mark.extended
 @pytest.mark.processes
 async def test_an_own_workflows_failures(start_stack):
     stack = await start_stack("tests.integration.failures.app:app")

@@ -87,6 +87,7 @@ async def http(stack):
         yield client
 
 
+@pytest.mark.extended_except("use-chat")
 @each_protocol
 async def test_nginx_holds_nothing_back_and_any_gateway_stops_the_reply(
     stack, http, nginx, monkeypatch, protocol
@@ -122,6 +123,7 @@ async def test_nginx_as_the_manual_has_it_passes_a_long_conversation(stack, http
     assert "OK." in (await http.post(path, json=body)).text
 
 
+@pytest.mark.extended
 @each_protocol
 async def test_a_reader_that_does_not_read_is_dropped_and_the_reply_goes_on(
     stack, http, monkeypatch, protocol
@@ -213,6 +215,7 @@ async def test_authorize_rights_and_hooks_apply(stack, http, protocol):
     assert (stop.status_code, stack.model.requests) == (403, [])
 
 
+@pytest.mark.extended_except("threads")
 @each_protocol
 async def test_a_caller_past_a_limit_is_told_when_to_come_back(stack, http, monkeypatch, protocol):
     monkeypatch.setenv("STEPWIRE_LIMIT_OPEN_RUNS", "1")

@@ -36,6 +36,7 @@ async def statuses_of_children(stack, client):
     return await asyncio.gather(*map(status, cards(client)))
 
 
+@pytest.mark.extended
 async def test_outcomes_that_a_cancelled_run_never_read_reach_the_next_run_once(stack, journal):
     started = [give("start", "Dig"), give("start", "Sift")]
     stack.model.on("Go", started, ["Thinking", Hang()])
@@ -60,6 +61,7 @@ async def test_outcomes_that_a_cancelled_run_never_read_reach_the_next_run_once(
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 async def test_a_message_sent_before_the_reply_began_gets_the_cancelled_runs_report(stack):
     gate = Gate()
     stack.model.on("Go", [gate, give("start", "Dig")], ["Thinking", Hang()])
@@ -78,6 +80,7 @@ async def test_a_message_sent_before_the_reply_began_gets_the_cancelled_runs_rep
     assert len(heard.requests) == 1
 
 
+@pytest.mark.extended
 async def test_the_reply_to_a_report_can_be_regenerated_again_and_again(stack, journal):
     stack.model.on("Go", give("start", "Dig"), "Waiting.")
     stack.model.on("Dig", hold("dig"), "Gold.")
@@ -94,6 +97,7 @@ async def test_the_reply_to_a_report_can_be_regenerated_again_and_again(stack, j
     assert texts(client) == ["Go", "Waiting.", report("start-1", "Gold."), "Third."]
 
 
+@pytest.mark.extended
 async def test_a_report_counts_as_given_after_a_fork_has_renamed_it(stack, journal):
     stack.model.on("Go", give("start", "Dig"), "Waiting.")
     stack.model.on("Dig", hold("dig"), "Gold.")
@@ -169,6 +173,7 @@ async def test_a_steer_for_a_background_tool_is_refused(stack, journal):
     assert calls(client)[-1]["errorText"].endswith("has no model to read a steer.")
 
 
+@pytest.mark.extended
 async def test_budgets_stop_children_with_findings_and_fan_out_is_bounded(stack):
     budgets = {"few_steps": "steps", "few_tokens": "tokens", "little_time": "time"}
     tasks = [give(tool, part) for tool, part in budgets.items()]
@@ -190,6 +195,7 @@ async def test_budgets_stop_children_with_findings_and_fan_out_is_bounded(stack)
     assert fourth.startswith("Error: Too many children")
 
 
+@pytest.mark.extended
 async def test_no_ending_of_a_parent_leaves_an_orphan(stack):
     temporal = await stack.temporal_client()
 
@@ -215,6 +221,7 @@ async def test_no_ending_of_a_parent_leaves_an_orphan(stack):
     )
 
 
+@pytest.mark.extended
 async def test_a_parent_hears_of_a_child_or_a_supervisor_that_is_terminated(stack, journal):
     parent = stack.model.on("Go", [give("ask", "Dig"), give("ask", "Dig")], "Oh dear.")
     stack.model.on("Dig", hold("never"))
@@ -234,6 +241,7 @@ async def test_a_parent_hears_of_a_child_or_a_supervisor_that_is_terminated(stac
     assert await statuses_of_children(stack, client) == ["error", "cancelled"]
 
 
+@pytest.mark.extended
 @pytest.mark.processes
 async def test_tools_and_children_run_on_the_task_queue_that_they_name(stack, journal):
     far = [ToolCall("far_lookup", {"key": "tool"}), give("ask_far", "Dig")]

@@ -3,10 +3,14 @@
 import tempfile
 from functools import partial
 
+import pytest
+
 from stepwire_temporal.testing.model import Hang, ToolCall
 from tests.e2e.docs.examples import names_of
 from tests.integration.investigations.support import on_stop, report
 from tests.support import eventually, texts
+
+pytestmark = pytest.mark.extended
 
 
 async def test_the_manuals_examples(start_stack, tmp_path, monkeypatch, capsys):

@@ -39,6 +39,7 @@ async def test_timers_and_schedules_wake_it(stack):
     await schedule.delete()
 
 
+@pytest.mark.extended
 async def test_news_for_a_stopping_run_is_taken_up_by_the_next(stack):
     gate = Gate()
     stack.model.on("Alert", ["Looking", Hang()])

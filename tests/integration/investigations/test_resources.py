@@ -39,6 +39,7 @@ async def test_every_ending_releases(stack, journal):
     assert len(set(keys[0])) == 3
 
 
+@pytest.mark.extended
 async def test_a_failed_acquisition_is_the_tools_error_and_is_still_released(stack, journal):
     stack.model.on("Go", MEASURE, "No luck.")
     journal.open("bench-broken")

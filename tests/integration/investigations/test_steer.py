@@ -17,6 +17,7 @@ from tests.support import calls, history_events, texts
 pytestmark = pytest.mark.stack(f"{APP}:agent")
 
 
+@pytest.mark.extended
 async def test_a_steer_that_races_the_end_is_either_answered_or_refused(stack):
     async def race(number):
         gate = Gate()

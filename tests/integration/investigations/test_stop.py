@@ -34,6 +34,7 @@ async def test_a_suspended_run_is_resumed_only_to_sum_up(stack, journal):
     assert not journal.entries("refund")
 
 
+@pytest.mark.extended
 @pytest.mark.stack(f"{APP}:hasty")
 async def test_findings_are_bounded_in_time_and_need_no_model(stack):
     stack.model.on("Look", ["A note.", Hang()])
@@ -71,6 +72,7 @@ async def test_a_cancel_aborts_the_findings(stack):
     assert client.runs[0].status == "cancelled"
 
 
+@pytest.mark.extended
 async def test_the_command_line_steers_and_stops(stack):
     stack.model.on("Look", ["A note.", Hang()])
     closing = on_stop(stack, "All clear", "It was \x1b[2JDNS.")

@@ -74,6 +74,7 @@ async def test_a_suspension_holds_no_activity_and_its_child_works_on(stack, jour
     assert [await was_woken_by_a_signal(stack, each) for each in waiters] == [True, True]
 
 
+@pytest.mark.extended
 async def test_a_stop_of_a_suspended_run_reaches_its_child(stack, journal):
     client, waiters = await suspended_with_both(stack, journal)
     await asleep(stack, waiters[1])
@@ -85,6 +86,7 @@ async def test_a_stop_of_a_suspended_run_reaches_its_child(stack, journal):
     await journal.wait_for("release")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("how", ["end", "delete"])
 @pytest.mark.processes
 async def test_a_process_with_no_temporal_client_can_close_a_suspended_run(stack, journal, how):
@@ -140,6 +142,7 @@ class Described(temporal_client.Interceptor):
         return Noting(next)
 
 
+@pytest.mark.extended
 @pytest.mark.processes
 async def test_a_queue_holds_no_activity_and_moves_on_behind_a_terminated_run(stack):
     client, (first, *queued) = await queue_up(stack, 4)
@@ -169,6 +172,7 @@ async def test_a_queue_holds_no_activity_and_moves_on_behind_a_terminated_run(st
     assert [await was_woken_by_a_signal(stack, run_id) for run_id in queued] == [True] * 4
 
 
+@pytest.mark.extended
 async def test_a_timer_makes_up_for_a_signal_that_nobody_sends(stack, monkeypatch):
     monkeypatch.setattr("stepwire_temporal.runs.workflow._QUEUE_FALLBACK", timedelta(seconds=1))
     client = await stack.client()

@@ -133,6 +133,7 @@ async def test_they_do_not_start_under_an_earlier_patch(start_stack, monkeypatch
     assert (await start_stack(**nothing)).relay.running
 
 
+@pytest.mark.extended
 async def test_a_shared_stack_is_whole_again_for_each_use(stepwire_temporal_server):
     async with Stack(f"{SHOP}:agent", temporal=stepwire_temporal_server) as stack:
         gateway = stack.gateway.pid

@@ -72,6 +72,7 @@ async def test_each_call_has_its_own_card_whatever_the_graph_calls_it(stack, jou
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:assistant")
 async def test_arguments_stream_and_a_call_that_never_ran_gets_a_result(stack, journal):
     client, gate = await stack.client(), Gate()
@@ -100,6 +101,7 @@ async def test_arguments_stream_and_a_call_that_never_ran_gets_a_result(stack, j
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 async def test_every_kind_of_reply_shows_and_nodes_know_their_run(start_stack, graphs, monkeypatch):
     app = durable(graphs.nested, name="app", lifespan=Recorder().all["lifespan"])
     stack = await start_stack(app, authorize=authorize)

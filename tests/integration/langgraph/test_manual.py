@@ -2,11 +2,15 @@
 
 import re
 
+import pytest
+
 from stepwire_temporal.devtools.servers import LOOPBACK, reserve_port
 from stepwire_temporal.testing import ScriptedModel
 from stepwire_temporal.testing.model import ToolCall
 from tests.e2e.cli.conftest import forked, refusal
 from tests.support import ROOT
+
+pytestmark = pytest.mark.extended
 
 __all__ = ["forked", "refusal"]
 

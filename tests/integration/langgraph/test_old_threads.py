@@ -30,6 +30,7 @@ async def test_one_with_its_history_rewinds_and_keeps_only_one_state_whole(upgra
     assert len(await stored(stack, lambda each: each.in_session(client.name, "graph.state"))) == 1
 
 
+@pytest.mark.extended
 async def test_one_without_refuses_a_rewind_to_what_it_dropped_and_loses_nothing(upgraded):
     client = await (await upgraded("graphs:counter")).client("test:latest")
     original = client.messages[-1]["id"]
@@ -42,6 +43,7 @@ async def test_one_without_refuses_a_rewind_to_what_it_dropped_and_loses_nothing
     assert texts(client)[-2:] == ["Four", "Turn 4"]
 
 
+@pytest.mark.extended
 async def test_one_that_waits_on_an_interrupt_carries_on(upgraded, journal):
     stack = await upgraded("apps:assistant")
     script = stack.model.on("Refund", "Done.", "Again.")

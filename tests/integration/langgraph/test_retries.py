@@ -17,6 +17,7 @@ async def retry(client):
     return await client.wait(await client.retry())
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
 @pytest.mark.processes
 async def test_a_retry_carries_on_from_the_finished_tasks(stack, journal):
@@ -63,6 +64,7 @@ async def test_a_retry_carries_on_from_the_finished_tasks(stack, journal):
     assert ('"refund":"42"' in note.replace(" ", ""), last) == (True, ("user", "Pay back"))
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:choosy")
 async def test_a_stopped_tool_is_retried_and_a_refused_message_is_never_read(stack, journal):
     both = [ToolCall("lookup", {"key": "a"}), ToolCall("hold", {"gate": "g"})]
@@ -94,6 +96,7 @@ async def test_a_stopped_tool_is_retried_and_a_refused_message_is_never_read(sta
     ]
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:assistant")
 async def test_a_message_after_a_stopped_retry_gets_each_call_once(stack, journal):
     held = [ToolCall("hold", {"gate": gate}) for gate in "ab"]

@@ -14,6 +14,7 @@ from tests.integration.langgraph.support import assert_screen_matches_state, pro
 from tests.support import calls, texts
 
 
+@pytest.mark.extended_except("assistant")
 @pytest.mark.parametrize("name", ["assistant", "nested"])
 async def test_a_steer_is_read_after_the_running_tools(start_stack, journal, name):
     stack = await start_stack(f"tests.integration.langgraph.apps:{name}")
@@ -54,6 +55,7 @@ async def test_a_steer_is_read_after_the_running_tools(start_stack, journal, nam
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
 async def test_a_steer_during_a_reply_waits_for_a_node_that_has_a_model(stack):
     client = await stack.client()
@@ -87,6 +89,7 @@ async def test_a_steer_during_a_reply_waits_for_a_node_that_has_a_model(stack):
     assert prompt(script.requests[0])[-2:] == [("tool", "refunded"), ("user", "And apologise")]
 
 
+@pytest.mark.extended
 async def test_a_graph_with_a_providers_own_sdk_is_not_run_again_for_a_steer_it_read(start_stack):
     searches, may_end = asyncio.Queue(), asyncio.Event()
 
@@ -111,6 +114,7 @@ async def test_a_graph_with_a_providers_own_sdk_is_not_run_again_for_a_steer_it_
     assert (run.status, run.unread_steers, searches.qsize()) == ("complete", [], 0)
 
 
+@pytest.mark.extended
 async def test_a_graph_with_no_messages_declares_that_it_takes_none(start_stack, graphs):
     assert durable(graphs.assistant).steers and not durable(graphs.adder).steers
 

@@ -64,6 +64,7 @@ async def test_a_prebuilt_agent_runs_unmodified(stack, stock):
     ]
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
 async def test_subgraphs_show_what_they_write_and_ask_their_questions(stack, journal):
     for word in ("left", "right", "join", "classify", "draft"):
@@ -105,6 +106,7 @@ async def test_subgraphs_show_what_they_write_and_ask_their_questions(stack, jou
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.graphs:notes")
 async def test_a_threads_store_keeps_its_order_and_times_and_outlasts_a_rewind(stack, journal):
     client = await stack.client()
@@ -161,6 +163,7 @@ async def test_each_branch_has_its_own_state(stack):
     await assert_screen_matches_state(stack, client)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:rewindable")
 async def test_with_keep_history_the_threads_store_is_rewound_too(stack, journal):
     client = await stack.client()

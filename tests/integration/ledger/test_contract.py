@@ -147,6 +147,7 @@ asyncio.run(ledger.records.put("s", "kind", sys.argv[2], 1))
 """
 
 
+@pytest.mark.extended
 async def test_processes_that_open_a_new_ledger_at_once_all_get_the_schema(ledger, ledger_url):
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE}
     openers = [

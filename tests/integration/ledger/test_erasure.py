@@ -63,6 +63,7 @@ async def test_no_file_has_the_text_while_another_process_has_the_ledger_open(st
     assert b"aardvark" not in content and b"zebra" in content
 
 
+@pytest.mark.extended
 async def test_rows_that_sqlite_has_moved_leave_no_copies(tmp_path):
     chance, live, gone = random.Random(2), [*range(40)], set()
     path = tmp_path / "ledger.db"

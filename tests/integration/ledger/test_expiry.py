@@ -35,6 +35,7 @@ async def test_an_outage_never_passes_a_part_of_a_conversation_off_as_the_whole(
         await eventually(lambda: len(viewer.messages) == 4 and not viewer.incomplete)
 
 
+@pytest.mark.extended
 async def test_a_long_conversation(start_stack, stock, monkeypatch):
     stack = await start_stack(APP, in_process=True)
     await write_turns(stack.settings, "short", 2)

@@ -48,6 +48,7 @@ async def marks(stack):
     return (await on_relay(stack, "GET", f"{MARKS}/messages")).json()
 
 
+@pytest.mark.extended
 @pytest.mark.processes
 async def test_a_process_in_another_folder_is_refused(start_stack, tmp_path, monkeypatch, caplog):
     stack = await start_stack(APP)
@@ -92,6 +93,7 @@ async def test_a_process_in_another_folder_is_refused(start_stack, tmp_path, mon
     assert texts(await stack.client(client.name)) == ["The secret", "OK."]
 
 
+@pytest.mark.extended
 @pytest.mark.processes
 async def test_replacing_the_ledger_stops_those_with_the_old_one(start_stack, tmp_path):
     stack = await start_stack(APP, workers=0)

@@ -129,6 +129,7 @@ async def test_attachments_belong_to_their_session(stack):
     assert "sandbox" in served["content-security-policy"]
 
 
+@pytest.mark.extended
 async def test_a_hundred_tool_rounds_after_a_very_long_conversation(stack, journal):
     await write_turns(stack.settings, "long", 20, padding="x" * 40_000)
     script = stack.model.on("Dig", *[ToolCall("dump", {"size": 5000}) for _ in range(100)], "Done.")

@@ -132,6 +132,7 @@ async def cold_feed(relay, name, ledger, saver, about=()):
     return feed
 
 
+@pytest.mark.extended
 async def test_a_snapshot_and_the_tail_behave_as_the_whole_log(ledger, saver):
     seen = Counter()
     for seed in range(10):
@@ -240,6 +241,7 @@ async def test_a_snapshot_is_reencrypted_with_the_rest(ledger, saver):
     await keyed.close()
 
 
+@pytest.mark.extended
 async def test_a_long_reading_of_the_ledger_is_not_taken_for_an_outage(ledger, saver, monkeypatch):
     relay, channel = await calm_session(ledger, saver)
     relay.keeps_all, run = True, ledger.database.run

@@ -121,6 +121,7 @@ async def test_open_runs_are_each_callers_own_and_a_stop_or_a_suspension_frees_o
     assert (await two.wait(await two.send("Hi"))).status == "complete"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("authorize", [authorize, None], ids=["known", "anonymous"])
 async def test_only_messages_that_overlap_count_against_the_rate(limited, authorize):
     stack = await limited(messages_per_minute=1, authorize=authorize)
@@ -138,6 +139,7 @@ async def test_only_messages_that_overlap_count_against_the_rate(limited, author
         assert 0 < refusal.value.retry_after <= 60
 
 
+@pytest.mark.extended
 async def test_a_caller_who_was_told_to_wait_gets_no_run_when_their_last_one_ends(limited):
     stack = await limited(messages_per_minute=1)
     stack.model.on("Wait", [gate := Gate(), "Done."])
@@ -177,6 +179,7 @@ async def test_steers_are_limited_on_the_channel_and_at_the_gateway(limited):
     assert "Refused" not in [*texts(ann), *said(steered.requests[0])]
 
 
+@pytest.mark.extended
 async def test_a_flood_of_requests_is_refused_but_not_a_stop_nor_another_caller(limited):
     stack = await limited(requests_per_second=1)
     stack.model.on("Wait", Hang())
@@ -226,6 +229,7 @@ async def test_a_session_holds_only_so_many_files_and_exports_them_whole(limited
     assert await ann.download(part["url"]) == large
 
 
+@pytest.mark.extended
 async def test_the_manuals_examples(limited):
     manual = {}
     for example in python_examples("docs/limits.md"):
@@ -246,6 +250,7 @@ async def test_the_manuals_examples(limited):
         assert own.sessions.quotas.limits.open_runs == 500
 
 
+@pytest.mark.extended
 async def test_the_log_names_an_async_tool_that_blocks_and_its_line(start_stack, caplog):
     lines = []
 

@@ -112,6 +112,7 @@ async def test_each_caller_has_their_own_credentials_and_nobody_sees_them(start,
     assert "s3cr3t" not in f"{seen} {caplog.text}"
 
 
+@pytest.mark.extended
 async def test_a_question_suspends_the_run_and_outlasts_the_server(start, listener):
     stack, client = await start(approval=["book"])
     port = listener.getsockname()[1]
@@ -137,6 +138,7 @@ async def test_a_question_suspends_the_run_and_outlasts_the_server(start, listen
     assert script.requests[1].tool_results == ["Booked with fish"]
 
 
+@pytest.mark.extended
 async def test_a_server_that_is_down_is_named_and_the_conversation_goes_on(start, listener):
     stack, client = await start(name="shop")
     port, call = listener.getsockname()[1], ToolCall("shop_orders_find", {})

@@ -141,6 +141,7 @@ async def test_the_reference_server_over_http_and_its_restart(worker):
         assert await asyncio.gather(*echoes) == ["Echo: a", "Echo: b", "Echo: c"]
 
 
+@pytest.mark.extended
 async def test_a_program_is_started_again_and_ends_with_the_worker(worker, caplog):
     caplog.set_level(logging.INFO)
     server = MCP(command=PYTHON, env=lambda run: {"SHOP_TOKEN": f"s3cr3t-{run.caller}"})

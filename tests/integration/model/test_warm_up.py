@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.extended
+
 PROGRAM = """
 import asyncio, gc, os, sys
 from stepwire_temporal import Agent

@@ -112,6 +112,7 @@ async def test_no_call_runs_before_a_parallel_guardrail_has_passed(stack, client
     assert [each["tool"] for each in journal.entries("ran")] == ["on_topic"]
 
 
+@pytest.mark.extended
 async def test_a_clients_tools_last_for_one_run_and_replace_none_of_the_agents(stack, client):
     both = [call("locate"), call("weather", city="Oslo")]
     script = stack.model.on("Where?", both, call("locate"), "In Oslo.")

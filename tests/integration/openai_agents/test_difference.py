@@ -230,6 +230,7 @@ WITH_OPTIONS = {
 }
 
 
+@pytest.mark.extended_except("the runner's options")
 @pytest.mark.parametrize(
     ("options", "conversations"),
     [({}, CONVERSATIONS), (OPTIONS, WITH_OPTIONS)],

@@ -76,6 +76,7 @@ async def test_the_active_agent_and_the_context_follow_edits(stack, client, jour
     assert spoken(stack.model.requests[-1]) == ["Tea", "", "Added.", "Never mind"]
 
 
+@pytest.mark.extended
 async def test_the_sdks_items_are_stored_once_encrypted_and_erased(start_stack, journal):
     keys = {"STEPWIRE_ENCRYPTION_KEYS": b64encode(os.urandom(32)).decode()}
     stack = await start_stack(make_app(), env=journal.env | keys)
@@ -98,6 +99,7 @@ async def test_the_sdks_items_are_stored_once_encrypted_and_erased(start_stack, 
     assert await records_of(stack, client) == []
 
 
+@pytest.mark.extended
 async def test_what_a_handoffs_filter_keeps_is_not_stored_again(stack, client):
     stack.model.on("Tell", "A long story.")
     stack.model.on("Brief", call("brief"), "Billing here.")
@@ -138,6 +140,7 @@ async def test_what_a_guardrail_trips_on_leaves_the_screen_and_the_prompts(stack
     assert "homework" not in prompt and "Not for you." in prompt
 
 
+@pytest.mark.extended
 async def test_a_steer_is_checked_and_outlasts_an_output_from_a_tool(stack, client, journal):
     controls = Controls(
         client.name, temporal=await stack.temporal_client(), settings=stack.settings
@@ -161,6 +164,7 @@ async def test_a_steer_is_checked_and_outlasts_an_output_from_a_tool(stack, clie
     assert "homework" not in str(stack.model.requests[-1].messages)
 
 
+@pytest.mark.extended
 async def test_the_conversation_goes_on_after_stops_a_limit_and_a_refusal(stack, client):
     handoff = call("transfer_to_billing", topic="fees")
     stack.model.on("Think", [Reasoning("Hm", signature="s"), "So", ToolCall("add", "{"), Hang()])
@@ -187,6 +191,7 @@ async def test_the_conversation_goes_on_after_stops_a_limit_and_a_refusal(stack,
     assert "Think" not in spoken(stack.model.requests[-1])
 
 
+@pytest.mark.extended
 async def test_an_outage_is_the_loops_to_wait_out_and_usage_is_priced(stack, client, hooks):
     both = [call("ask_billing", input="Pay"), call("transfer_to_billing", topic="fees")]
     script = stack.model.on("Hi", HttpError(429), [*both, Usage(100, 7, 60)], ["Hi.", Usage(9, 1)])
@@ -213,6 +218,7 @@ async def test_an_attachment_reaches_the_model(stack, client):
     assert content[-1]["image_url"].startswith("data:image/png;base64,")
 
 
+@pytest.mark.extended
 async def test_policies_and_a_context_with_secrets(start_stack, journal):
     def authorize(request, session):
         return Caller(request.headers["x-user"], roles=[request.headers["x-user"]], any_owner=True)
@@ -254,6 +260,7 @@ async def test_policies_and_a_context_with_secrets(start_stack, journal):
     assert b"close_account" in stored and b"sk-secret" not in stored
 
 
+@pytest.mark.extended
 async def test_an_mcp_server_is_connected_asks_for_approval_and_comes_back(start_stack, tmp_path):
     program = {"command": sys.executable, "args": [mcp_server.__file__]}
     server = MCPServerStdio(
@@ -276,6 +283,7 @@ async def test_an_mcp_server_is_connected_asks_for_approval_and_comes_back(start
     assert calls(client)[2]["output"] == script.requests[-1].tool_results[2] == "Survived"
 
 
+@pytest.mark.extended
 async def test_a_key_in_the_url_of_an_mcp_server_that_is_down_is_not_logged(start_stack):
     with mcp_server.bound_socket() as closed:
         server = MCPServerStreamableHttp({"url": f"{mcp_server.url_of(closed)}/opensesame"})
@@ -288,6 +296,7 @@ async def test_a_key_in_the_url_of_an_mcp_server_that_is_down_is_not_logged(star
     assert "opensesame" not in stack.worker.log
 
 
+@pytest.mark.extended
 async def test_a_failure_does_not_cut_off_another_runs_call_to_a_busy_mcp_server(
     start_stack, monkeypatch
 ):
@@ -339,6 +348,7 @@ def test_no_test_records_a_trace():
     assert trace("Any").export() is None
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("options", [{}, {"tracing": True}], ids=["by default", "if asked"])
 async def test_tracing(start_stack, monkeypatch, options):
     processor = Mock(TracingProcessor)

@@ -88,6 +88,7 @@ def test_only_the_sdks_agent_is_taken_from_a_package_called_agents():
     assert adapter_for(type("Planner", (), {"__module__": "agents.planner"})()) is None
 
 
+@pytest.mark.extended
 def test_a_package_that_hides_the_sdk_is_named(tmp_path):
     (tmp_path / "agents").mkdir()
     (tmp_path / "agents/__init__.py").touch()
@@ -99,6 +100,7 @@ def test_a_package_that_hides_the_sdk_is_named(tmp_path):
     assert "if a package of your own has its name" in " ".join(done.stderr.split())
 
 
+@pytest.mark.extended
 async def test_the_manuals_agent(start_stack, tmp_path):
     (path := tmp_path / "front_desk.py").write_text(example("openai-agents.md", "Front desk"))
     stack = await start_stack(f"{path}:agent")
@@ -123,6 +125,7 @@ async def test_the_manuals_context(start_stack, tmp_path):
     assert sorted(calls(client)[-1]["output"]) == ["bread", "jam", "tea"]
 
 
+@pytest.mark.extended
 @pytest.mark.stack("examples/airline.py:app")
 async def test_the_airline(stack):
     stack.model.on("Move me", call("transfer_to_bookings"), call("change_seat", seat="2A"), "Done.")

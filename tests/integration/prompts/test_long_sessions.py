@@ -44,6 +44,7 @@ async def restart(stack, client):
         await process.start()
 
 
+@pytest.mark.extended
 async def test_a_cold_stack_needs_the_first_turns_only_for_what_names_them(start_stack, texts_read):
     model = Provider()
     agent = Agent(model, "Be brief.", [dig], prompt_tokens=2000)
@@ -81,6 +82,7 @@ async def test_a_cold_stack_needs_the_first_turns_only_for_what_names_them(start
     assert asked == ["Question 0", "Question 1", "Another question"]
 
 
+@pytest.mark.extended
 async def test_older_turns_are_screened_before_a_prompt_takes_them_in(start_stack):
     model, screened = Provider(), []
 
@@ -104,6 +106,7 @@ async def test_older_turns_are_screened_before_a_prompt_takes_them_in(start_stac
     assert [n for n in range(20) if f"Question {n}" not in asked] == [11]
 
 
+@pytest.mark.extended
 async def test_a_refusal_that_reaches_back_past_a_summary_holds_on_a_cold_worker(start_stack):
     model = Provider()
     stack = await start_stack(Agent(model, prompt_tokens=2000))
@@ -171,6 +174,7 @@ async def test_idle_feeds_are_bounded_by_bytes_though_they_grow_while_idle(runti
     await eventually(lambda: [feed.name for feed in runtime.feeds] == names[1:])
 
 
+@pytest.mark.extended
 async def test_a_feed_that_has_outgrown_its_use_gives_way_to_a_short_one(runtime, monkeypatch):
     monkeypatch.setattr(windowed_feed, "_SPARE_BYTES", 100_000)
     async with runtime.feed("chat", about=()) as feed:

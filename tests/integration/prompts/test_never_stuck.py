@@ -130,6 +130,7 @@ def essay(topic):
     return f"{topic} " + "word " * 300
 
 
+@pytest.mark.extended
 async def test_a_summary_is_made_once_and_follows_branches(chat):
     model, billed = Provider(), {}
 
@@ -202,6 +203,7 @@ async def test_a_summary_can_be_stopped_and_can_fail(chat):
     assert summaries(client) and "left out" not in model.prompt
 
 
+@pytest.mark.extended
 async def test_only_a_silent_summary_is_given_up_on(chat):
     class Slow(Provider):
         async def stream(self, request):
@@ -230,6 +232,7 @@ async def test_only_a_silent_summary_is_given_up_on(chat):
     assert model.summary_options == {"max_tokens": 232}
 
 
+@pytest.mark.extended
 async def test_a_long_run_keeps_its_question_and_pays_for_its_summaries(start_stack):
     child, parent = Provider(), Provider()
     digger = Agent(child, tools=[dig], prompt_tokens=1500)
@@ -247,6 +250,7 @@ async def test_a_long_run_keeps_its_question_and_pays_for_its_summaries(start_st
     assert tokens(working) < 3000 < tokens(working) + len("".join(child.summed_up)) // 4
 
 
+@pytest.mark.extended
 async def test_a_call_that_waits_is_kept_out_of_the_summary(start_stack):
     @tool(approval=True, approver="manager")
     def refund() -> str:
@@ -271,6 +275,7 @@ async def test_a_call_that_waits_is_kept_out_of_the_summary(start_stack):
     assert (run.status, results, len(model.summed_up)) == ("complete", ["Refunded."], 1)
 
 
+@pytest.mark.extended
 async def test_four_tables_of_figures(chat):
     model = Provider(window=128_000, bytes_per_token=1.2)
     client, rng = await chat(model), random.Random(1)
@@ -293,6 +298,7 @@ async def test_a_window_is_learned_from_a_refusal_that_gives_no_counts(chat):
     assert summaries(client) and "Eels" in model.prompt
 
 
+@pytest.mark.extended
 async def test_the_providers_counts_prevent_a_refusal(chat):
     model = Provider(window=5000, bytes_per_token=1)
     client = await chat(model)
@@ -344,6 +350,7 @@ async def test_files_are_converted_once_and_what_is_left_out_is_told_once(chat, 
     ]
 
 
+@pytest.mark.extended
 async def test_refused_content_is_left_out_from_then_on(chat):
     model = Provider()
     client = await chat(model)
@@ -374,6 +381,7 @@ async def test_refused_content_is_left_out_from_then_on(chat):
     assert texts(client)[-2:] == ["Sorry", "OK."] and "Later" in model.prompt
 
 
+@pytest.mark.extended
 async def test_a_file_has_one_notice_though_the_reason_changes(chat):
     model = Provider()
     model.media = Media(types=())
@@ -387,6 +395,7 @@ async def test_a_file_has_one_notice_though_the_reason_changes(chat):
     assert left_out(client) == ["a.png was left out: the model takes no images."]
 
 
+@pytest.mark.extended
 async def test_an_answered_turn_that_is_refused_for_no_given_reason(chat):
     model = Provider()
     client = await chat(model)
@@ -403,6 +412,7 @@ async def test_an_answered_turn_that_is_refused_for_no_given_reason(chat):
     assert all(text in model.prompt for text in ("Apples", "Cats", "Dogs"))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("faults", [1, 3])
 async def test_a_passing_refusal_costs_no_history(chat, faults):
     model = Provider()
@@ -418,6 +428,7 @@ async def test_a_passing_refusal_costs_no_history(chat, faults):
     assert all(text in model.prompt for text in ("Apples", "Bees", "Cats"))
 
 
+@pytest.mark.extended
 async def test_the_examples_of_the_manual(start_stack):
     client = await (await start_stack(adapter_app(MANUAL["Chat"](), name="chat"))).client()
     await turn(client, [await client.upload(b"%PDF-1.7", "application/pdf", "a.pdf")])
@@ -450,6 +461,7 @@ async def test_every_viewer_follows_a_summary_and_an_overflow(stack, stock):
     await assert_all_agree(stack, client, watcher)
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.graphs:assistant")
 async def test_a_graph_gets_converted_files_too(stack):
     client = await stack.client()

@@ -91,6 +91,7 @@ CONVERSATIONS = {
 FAILING = ("retries", "a limit", "an exception", "typed output")
 
 
+@pytest.mark.extended_except("tools and dependencies")
 @pytest.mark.parametrize("name", CONVERSATIONS)
 async def test_requests_executions_and_outputs_are_the_same(start_stack, journal, name):
     options, turns = CONVERSATIONS[name]

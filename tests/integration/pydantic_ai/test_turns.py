@@ -40,6 +40,7 @@ def plain(**options):
     return Agent(MODEL, defer_model_check=True, **options)
 
 
+@pytest.mark.extended
 async def test_history_and_dependencies_follow_edits_and_are_stored_once(start_stack):
     stack = await start_stack(served(make_agent()))
     client, model = await stack.client(), stack.model
@@ -90,6 +91,7 @@ async def test_guardrails_block_a_message_a_steer_and_a_reply_for_good(start_sta
     await stack.assert_agreement(client)
 
 
+@pytest.mark.extended
 async def test_arguments_stream_and_the_conversation_outlives_a_stop_and_refusals(start_stack):
     stack = await start_stack(served(make_agent(output_type=[str, Ticket])))
     client, model = await stack.client(), stack.model
@@ -141,6 +143,7 @@ async def test_an_outage_is_waited_out_and_usage_has_its_model_and_cost(start_st
     assert usages[-1].cost > 0
 
 
+@pytest.mark.extended
 async def test_a_call_that_a_manager_approves_after_later_turns_gets_its_result_in_place(
     start_stack,
 ):
@@ -165,6 +168,7 @@ async def test_a_call_that_a_manager_approves_after_later_turns_gets_its_result_
     assert results == ["Refunded 1", '{"added":"tea"}']
 
 
+@pytest.mark.extended
 async def test_what_would_vanish_fails_the_run_and_private_results_stay_private(start_stack):
     inner = plain(output_type=[str, DeferredToolRequests])
     inner.tool_plain(name="wire", requires_approval=True)(lambda: "Sent.")
@@ -199,6 +203,7 @@ async def test_what_would_vanish_fails_the_run_and_private_results_stay_private(
     assert "the key" not in str(client.messages)
 
 
+@pytest.mark.extended
 async def test_a_tool_runs_once_whatever_goes_wrong_in_keeping_what_it_did(start_stack):
     results = {
         "odd": {"id": 2**70, "name": "a\udc80"},
@@ -231,6 +236,7 @@ async def test_a_tool_runs_once_whatever_goes_wrong_in_keeping_what_it_did(start
     assert "could not be kept" in errors[3] and SECRET not in errors[3]
 
 
+@pytest.mark.extended
 async def test_a_profile_can_say_that_a_server_sends_no_finish_reason(start_stack):
     stack = await start_stack(durable(agent := plain()))
     profile = {"openai_chat_streaming_requires_finish_reason": False}
@@ -242,6 +248,7 @@ async def test_a_profile_can_say_that_a_server_sends_no_finish_reason(start_stac
     assert (run.status, texts(client)) == ("complete", ["Hello", "Hi."])
 
 
+@pytest.mark.extended
 async def test_a_request_that_pydantic_ai_refuses_to_send_is_no_outage(start_stack):
     stack = await start_stack(served(make_agent("openai-chat:gpt-6-luna")))
 
@@ -252,6 +259,7 @@ async def test_a_request_that_pydantic_ai_refuses_to_send_is_no_outage(start_sta
     assert not any(attempt.end.retry_reason for attempt in attempts)
 
 
+@pytest.mark.extended
 async def test_a_tool_with_a_retry_policy_is_tried_again(start_stack):
     attempts = []
 
@@ -272,6 +280,7 @@ async def test_a_tool_with_a_retry_policy_is_tried_again(start_stack):
     assert attempts == [attempts[0]] * 2
 
 
+@pytest.mark.extended
 async def test_each_stock_front_end_shows_an_approved_call_once(start_stack):
     stack = await start_stack(served(make_agent()))
 
@@ -315,6 +324,7 @@ async def test_an_mcp_server_stays_connected_and_is_started_again_when_it_dies(
     assert first == second != third and int(third)
 
 
+@pytest.mark.extended
 async def test_the_example_runs(start_stack, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     stack = await start_stack("examples/bank.py:app", in_process=True)

@@ -6,6 +6,7 @@ import uuid
 from contextlib import ExitStack, suppress
 
 import msgpack
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from websockets import ConnectionClosed
@@ -13,6 +14,8 @@ from websockets.sync.client import connect
 
 from stepwire.relay.protocol import Op
 from tests.integration.relay.support import KEY, TIMEOUT, question, run_event, stream
+
+pytestmark = pytest.mark.extended
 
 EXAMPLES = int(os.environ.get("STEPWIRE_FUZZ_EXAMPLES", "60"))
 CHANNEL, SERIAL = "<channel>", "<serial>"

@@ -88,6 +88,7 @@ async def test_a_connection_holds_a_worker_s_channels_and_no_more(relay, channel
         assert (await client.attach(channel))["error"]["code"] == 90010
 
 
+@pytest.mark.extended
 async def test_a_viewer_that_never_reads_is_dropped_and_catches_up(relay, channel):
     narrow = socket.socket()
     narrow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)

@@ -78,6 +78,7 @@ async def test_draining_acknowledges_everything_that_it_stores(sqlite_url):
         assert [message["serial"] for message in await relay.history("chat")] == acknowledged
 
 
+@pytest.mark.extended_except("sqlite")
 async def test_idle_channels_and_silent_sockets_leave_memory(new_store, channel, monkeypatch):
     monkeypatch.setattr(limits, "CLEANUP_S", 0.02)
     monkeypatch.setattr(limits, "IDLE_CHANNEL_S", 0)

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import orjson
+import pytest
 
 from stepwire.fold import window
 from stepwire.fold.rules import Rules
@@ -31,6 +32,7 @@ def replayed(rules, deliveries):
     return rules
 
 
+@pytest.mark.extended
 def test_rules_from_a_snapshot_give_the_same_verdicts_or_ask_for_the_whole_log():
     seen = Counter()
     for seed in range(30):

@@ -45,6 +45,7 @@ async def test_ably_python_publishes_and_pages(relay, channel, binary):
         await ably.close()
 
 
+@pytest.mark.extended
 async def test_ably_python_streams_through_a_kill(sqlite_url):
     words, text = [f"{n} " for n in range(300)], ""
 

@@ -89,6 +89,7 @@ async def test_any_order_of_delivery_folds_as_history_does():
         assert picture(feed.conversation) == in_serial_order(live), seed
 
 
+@pytest.mark.extended
 def test_any_order_of_delivery_shows_the_same_in_typescript():
     with TypeScriptFold() as typescript:
         for seed in SEEDS:

@@ -81,6 +81,7 @@ async def test_a_thread_goes_on_after_an_input_that_its_graph_cannot_take(stack,
     assert messages_in(values) == [("human", "Hi"), ("human", "Again"), ("ai", "OK.")]
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:nested")
 async def test_an_input_with_no_message_keeps_what_a_stopped_run_showed(stack, connect):
     sdk = await connect(stack)
@@ -96,6 +97,7 @@ async def test_an_input_with_no_message_keeps_what_a_stopped_run_showed(stack, c
     assert messages_in(values)[:2] == [("human", "Tell"), ("ai", "Once upon")]
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.graphs:adder")
 async def test_a_graph_with_no_messages_takes_its_own_input(stack, connect):
     sdk = await connect(stack)
@@ -130,6 +132,7 @@ async def test_a_run_with_no_input_passes_a_breakpoint(stack, connect, journal):
     ]
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.graphs:caller")
 async def test_a_call_that_the_graph_leaves_to_its_client_gets_only_that_result(stack, connect):
     sdk = await connect(stack)
@@ -149,6 +152,7 @@ async def test_a_call_that_the_graph_leaves_to_its_client_gets_only_that_result(
     ]
 
 
+@pytest.mark.extended
 @pytest.mark.stack("tests.integration.langgraph.apps:assistant")
 async def test_no_later_input_rewrites_the_past(stack, connect):
     thread = await new_thread(sdk := await connect(stack))

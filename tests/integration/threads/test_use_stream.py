@@ -85,6 +85,7 @@ async def test_edits_regenerations_and_branches(stack, open_tab):
     assert tab.errors == reloaded.errors == []
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "app",
     [
@@ -119,6 +120,7 @@ async def test_every_kind_of_app(start_stack, app):
         assert tab.errors == []
 
 
+@pytest.mark.extended
 async def test_a_tab_that_joins_a_reply_never_shows_any_of_it_twice(stack, open_tab):
     lookup = ["Looking.", ToolCall("lookup", {"key": "k"})]
     stack.model.on("Look", lookup, ["Found ", gate := Gate(), "it."])
@@ -140,6 +142,7 @@ async def test_a_tab_that_joins_a_reply_never_shows_any_of_it_twice(stack, open_
     assert (tool["name"], tool["state"], tool["result"]) == ("lookup", "completed", "value of k")
 
 
+@pytest.mark.extended
 @each_kind
 async def test_a_large_image_reaches_the_model_and_comes_back(stack, open_tab, kind):
     noise = Image.frombytes("RGB", (600, 600), random.Random(0).randbytes(600 * 600 * 3))
@@ -197,6 +200,7 @@ async def test_the_approval_form(stack, open_tab, journal):
     assert [entry["order"] for entry in journal.entries("refund")] == ["1"]
 
 
+@pytest.mark.extended
 async def test_leaving_the_page_does_not_stop_what_was_approved(stack, connect):
     script = stack.model.on("Refund", ToolCall("refund", {"order": "1"}), [gate := Gate(), "Done."])
     thread = await new_thread(sdk := await connect(stack))
@@ -243,6 +247,7 @@ async def test_a_repeated_request_starts_nothing_twice(stack, connect):
     assert [text for _, text in messages_in(forked)] == ["Hi", "OK.", "Fork", "OK."]
 
 
+@pytest.mark.extended
 @each_kind
 async def test_a_late_or_repeated_answer_decides_no_later_call(stack, connect, kind):
     stack.model.on("Refund", *(ToolCall("refund", {"order": order}) for order in "12"), "Done.")
@@ -262,6 +267,7 @@ async def test_a_late_or_repeated_answer_decides_no_later_call(stack, connect, k
     assert messages_in(await sdk.runs.wait(thread, assistant, **timely))[-1] == ("ai", "Done.")
 
 
+@pytest.mark.extended
 @pytest.mark.stack(INTERVIEWER)
 async def test_an_answer_by_id_settles_neither_the_calls_next_wait_nor_a_later_runs(stack, connect):
     stack.model.on("Go", ToolCall("interview"), "Done.")
@@ -284,6 +290,7 @@ async def test_an_answer_by_id_settles_neither_the_calls_next_wait_nor_a_later_r
             await answer(late, "one")
 
 
+@pytest.mark.extended
 async def test_a_repeated_regeneration_from_a_bare_checkpoint_joins_it(stack, connect):
     stack.model.on("Cats?", "Purr.", [gate := Gate(), "Meow."])
     thread = await new_thread(sdk := await connect(stack))
@@ -297,6 +304,7 @@ async def test_a_repeated_regeneration_from_a_bare_checkpoint_joins_it(stack, co
     assert first["run_id"] == again["run_id"]
 
 
+@pytest.mark.extended
 async def test_the_list_has_conversations_from_any_client(stack, connect):
     page, sdk = await stack.client(), await connect(stack)
     await page.wait(await page.send("Typed in the page"))
@@ -311,6 +319,7 @@ async def test_the_list_has_conversations_from_any_client(stack, connect):
         assert (await api.post(f"/threads/{page.name}/runs/stream", json=padded)).status_code == 413
 
 
+@pytest.mark.extended
 async def test_rights_and_hooks_hold_for_forms_and_checkpoints(start_stack, connect, journal):
     app = replace(agent, name="app", on_input=Recorder().on_input)
     stack = await start_stack(app, in_process=True, authorize=authorize, env=journal.env)

@@ -75,6 +75,7 @@ def relays_files(stack):
     return str([path.read_bytes() for path in stack.directory.glob("relay.db*")])
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("through_clerk", [False, True])
 async def test_a_decision_during_a_later_run(stack, sessions, journal, caplog, through_clerk):
     caplog.set_level(logging.DEBUG, "stepwire")
@@ -137,6 +138,7 @@ async def test_a_late_copy_of_an_approval_does_not_decide_the_next_wait(stack):
     assert calls(ann)[0]["output"] == "Paid"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("reason", ["Enough", "Something rude"])
 async def test_on_input_sees_the_reason_for_a_stop(stack, reason):
     stack.model.on("Refund me", REFUND)
@@ -149,6 +151,7 @@ async def test_on_input_sees_the_reason_for_a_stop(stack, reason):
     assert (reason in str(stack.model.requests[-1].body)) == (reason == "Enough")
 
 
+@pytest.mark.extended
 async def test_on_end_gets_its_output_though_the_session_is_deleted_at_once(stack, journal):
     stack.model.on("File it", ticket("Flaky"))
     ann = await join(stack, "ann")
@@ -159,6 +162,7 @@ async def test_on_end_gets_its_output_though_the_session_is_deleted_at_once(stac
     assert (await on_end_of(journal, session=ann.name))["title"] == "Flaky"
 
 
+@pytest.mark.extended
 async def test_on_end_gets_the_output_of_a_run_with_no_thread(stack, journal, monkeypatch):
     monkeypatch.setattr("stepwire_temporal.gateway.backend._REJOIN_SECONDS", 0)
     stack.model.on("File it", ticket("Flaky"))
@@ -172,6 +176,7 @@ async def test_on_end_gets_the_output_of_a_run_with_no_thread(stack, journal, mo
     await eventually(lambda: "conversations" not in tables_with(stack, thread))
 
 
+@pytest.mark.extended
 async def test_a_call_that_waited_before_there_was_an_inbox_is_in_it(stack):
     stack.model.on("Pay", ToolCall("pay_twice_approved"))
     ann = await join(stack, "ann")
@@ -188,6 +193,7 @@ async def test_a_call_that_waited_before_there_was_an_inbox_is_in_it(stack):
     assert [call.run_id for call in await inbox.pending_approvals(prefix=ann.name)] == [run.id]
 
 
+@pytest.mark.extended
 async def test_erasing_a_user_finds_sessions_that_never_had_a_run(stack, sessions, monkeypatch):
     reminded = Resident(stack.session_name(), caller=ANN, task_queue=stack.task_queue)
     await reminded.notify("A reminder", after=timedelta(days=1))
@@ -214,6 +220,7 @@ async def test_erasing_a_user_finds_sessions_that_never_had_a_run(stack, session
     assert "Unheard" not in relays_files(stack)
 
 
+@pytest.mark.extended
 async def test_erasing_a_waiting_sub_agent_leaves_nothing(stack, sessions, journal):
     stack.model.on("Refund me", ToolCall("clerk", {"task": "Pay"}))
     stack.model.on("Pay", REFUND)

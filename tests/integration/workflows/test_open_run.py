@@ -43,6 +43,7 @@ async def test_a_retry_knows_the_run_whose_finished_steps_it_keeps(bench):
     assert texts(bench.client) == ["Go", "One. ", f"After {first.id}."]
 
 
+@pytest.mark.extended
 async def test_no_output_is_taken_for_a_retrys(bench):
     reused = [Move(text, activity_id="answer") for text in ("One. ", "Two. ")]
     doomed = Move(activity_id="answer", fail_inside=1, attempts=1, survive=True)
@@ -58,6 +59,7 @@ async def test_no_output_is_taken_for_a_retrys(bench):
     assert "has one step" in bench.stack.worker.log
 
 
+@pytest.mark.extended_except("remote")
 @pytest.mark.parametrize("local", [False, True], ids=["remote", "local, past its threshold"])
 async def test_retries_share_a_step_id(bench, local):
     handle = await bench.start(Move("Good. ", fail_inside=2, local=local))
@@ -76,6 +78,7 @@ async def test_a_retry_that_finds_its_step_complete_does_not_redo_it(bench, jour
     assert len(journal.entries("wrote")) == 1
 
 
+@pytest.mark.extended
 async def test_a_failure_that_the_workflow_survives_is_sealed(bench, stock, journal):
     stuck = Move("Too slow. ", gate="late", timeout=3, attempts=1, survive=True)
     handle = await bench.start(stuck, Move("Fallback. "), Move("End. ", gate="end"))
@@ -89,6 +92,7 @@ async def test_a_failure_that_the_workflow_survives_is_sealed(bench, stock, jour
     assert texts(bench.client) == ["Go", "Fallback. End. Late. "]
 
 
+@pytest.mark.extended
 async def test_continue_as_new_keeps_the_run_open_and_step_ids_apart(bench, stock):
     again = Move(do="continue as new")
     handle = await bench.start(Move("One. "), again, Move("Two. "), again, Move("Three. "))
@@ -100,6 +104,7 @@ async def test_continue_as_new_keeps_the_run_open_and_step_ids_apart(bench, stoc
     await assert_all_agree(bench.stack, bench.client, await stock(bench.stack, bench.client.name))
 
 
+@pytest.mark.extended
 async def test_a_workflow_retry_carries_on_in_the_same_run(bench):
     retry = RetryPolicy(timedelta(milliseconds=50), maximum_attempts=2)
     mended = await bench.start(Move("Try {attempt}. "), Move(do="fail once"), retry_policy=retry)

@@ -8,6 +8,7 @@ import json
 import os
 from functools import cache
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +16,8 @@ from stepwire.wire.codec import HEADERS
 from stepwire.wire.identity import AGENT_ID
 from tests.unit.fold.folds import kinds, shown
 from tests.unit.fold.histories import RandomChannel
+
+pytestmark = pytest.mark.extended
 
 EXAMPLES = int(os.environ.get("STEPWIRE_FUZZ_EXAMPLES", "100"))
 

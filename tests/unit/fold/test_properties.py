@@ -79,6 +79,7 @@ def test_a_late_joiner_agrees_with_a_live_viewer(language, python, server):
         assert shown(language.fold(history(live))) == shown(expected), seed
 
 
+@pytest.mark.extended
 def test_joining_or_catching_up_at_any_moment_gives_the_same(language, python):
     for seed in SEEDS[:3]:
         live = channel_for(seed).live
@@ -105,6 +106,7 @@ def test_snapshots_made_bit_by_bit_equal_those_made_at_once(typescript):
         assert watched["keepsIdentity"], seed
 
 
+@pytest.mark.extended
 def test_a_first_paint_from_any_page_cut_is_right(typescript):
     partial_paints = 0
     for seed in range(160):

@@ -117,6 +117,7 @@ async def test_each_tool_gets_its_own_answer_and_asks_once(kind, is_sync):
     assert (results, sorted(questions)) == (RIGHT, NAMES)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["in_a_coroutine", "in_a_subgraph"])
 async def test_in_a_subgraph_wherever_the_crash_falls(kind):
     for host in hosts(chain(with_tools(make_tool(kind), NAMES[:2]))):

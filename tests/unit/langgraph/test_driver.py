@@ -255,6 +255,7 @@ async def test_the_saver_conforms_when_it_is_rebuilt_from_its_records_for_each_r
     assert report.passed_all_base(), report.to_dict()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("module", "unwanted"),
     [
