@@ -11,6 +11,7 @@ from uuid import uuid4
 
 from pydantic import Field
 from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.service import RPCError
 
 from stepwire.channel.tokens import Token, caller_token
 from stepwire.errors import InvalidInput, LimitExceeded, Refused
@@ -54,6 +55,7 @@ from stepwire_temporal.loop.requests import checked_text, posted
 from stepwire_temporal.runs.apps import find_workflow
 from stepwire_temporal.runs.inbox import owners_for
 from stepwire_temporal.runs.recovery import is_cancelled_early
+from stepwire_temporal.runs.starter import RPC_TIMEOUT
 
 Overlap = Literal["reject", "interrupt"]
 
@@ -223,8 +225,11 @@ class Sessions(Conversations):
             event = await find_input(feed, event_id)
             require(caller, _right_for(event, caller))
             _check_not_withdrawn(feed, event)
+            if isinstance(event, Cancel):
+                await _watch_stopped(self.backend, feed, [event.run_id or event.input_id or ""])
             if not isinstance(event, Regenerate | UserPart) or is_steer(event):
                 return await self.backend.act(feed, caller, event)
+            self._require_sender(feed, caller, event)
             try:
                 async with self.quotas.message(feed, caller, event.message_id):
                     return await self.backend.act(feed, caller, event)
@@ -234,6 +239,13 @@ class Sessions(Conversations):
                 await feed.index_if_new()  # so that erasing its sender finds it
                 await self.quotas.slow_refusal(caller, name)
                 raise
+
+    def _require_sender(self, feed: SavedFeed, caller: Caller, question: Input) -> None:
+        """A run gets the claims of whoever starts it. With no `authorize`, nobody has any."""
+        is_new = question.message_id not in feed.conversation.state.served
+        may_differ = self.checks_owners or caller.roles or caller.claims
+        if is_new and may_differ and caller_id(question.sender) != caller.id:
+            raise Refused("Only the sender of a message can start its run.")
 
     async def is_cancel(self, name: str, event_id: str) -> bool:
         """Whether an event that a client published stops a run."""
@@ -440,7 +452,9 @@ class CallerSession:
                 await self.feed.refresh()  # a repeat may have overtaken this
                 if (asked := earlier()) is None:
                     raise
-            return await self._start(cast(ClientEvent, asked))
+            question = cast(Input, asked)
+            self._sessions._require_sender(self.feed, self.caller, question)
+            return await self._start(question)
 
     async def answer(self, replies: Mapping[str, CallAnswer]) -> InvocationHandle:
         """Answer tool calls, by their ids. The invocation is pending while others still wait."""
@@ -580,10 +594,7 @@ class CallerSession:
         for start in range(0, len(cancels), _CANCELS_PER_PUBLISH):
             await self._publish(cancels[start : start + _CANCELS_PER_PUBLISH])
         self._backend.watcher.watch(self.name)
-        waiting = self.feed.conversation.state.waiting
-        for question in self._questions():  # with no worker, only a watcher can end these
-            if question.message_id in waiting and plan(self.feed, question).run_id in run_ids:
-                self._backend.watcher.watch(self.name, plan(self.feed, question))
+        await _watch_stopped(self._backend, self.feed, run_ids)
 
     async def _inline(self, value: Any) -> Any:
         """`value` or, if it is too large for the channel, a reference to it in the ledger."""
@@ -665,6 +676,28 @@ class CallerSession:
         if ahead:
             require(self.caller, "cancel")
         return ahead
+
+
+async def _watch_stopped(backend: Backend, feed: SavedFeed, names: Collection[str]) -> None:
+    """Have the stopped messages that are named, by their ids or their runs', end with no worker.
+
+    One with no workflow was never accepted, or is about to be, by a gateway that will watch it.
+    """
+    conversation = feed.conversation
+    waiting = {
+        event.message_id: plan(feed, event)
+        for event, verdict in conversation.received.values()
+        if verdict.kind == "count"
+        and isinstance(event, Input)
+        and event.message_id in conversation.state.waiting
+    }
+    with suppress(RPCError):  # the log still stops them
+        for message_id, planned in waiting.items():
+            is_named = message_id in names or planned.run_id in names
+            if is_named and not backend.watcher.awaits_run(feed.name, message_id):
+                temporal = (await backend.starter()).temporal
+                if await find_workflow(temporal, planned.run_id, rpc_timeout=RPC_TIMEOUT):
+                    backend.watcher.watch(feed.name, planned)
 
 
 def _check_not_withdrawn(feed: SavedFeed, event: ClientEvent) -> None:

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from stepwire.errors import LedgerUnavailable, Refused
+from stepwire.errors import LedgerUnavailable
 from stepwire.fold.run import Run, RunStatus
 from stepwire.sessions.agent.run import asker_of
 from stepwire.sessions.agent.view import SessionView
@@ -52,10 +52,8 @@ class RunContext:
 
 
 async def record_caller(feed: SavedFeed, event: Input, caller: Caller) -> None:
-    """Keep what `authorize` said of a caller, for the run that will answer their input."""
+    """Keep what `authorize` said of an input's sender, for the run that will answer it."""
     if caller.roles or caller.claims:
-        if caller_id(event.sender) != caller.id:  # or the sender's run would get these claims
-            raise Refused("Only the sender of a message can start its run.")
         await put_caller(feed, feed.name, event.message_id, as_record(caller))
 
 

@@ -15,7 +15,7 @@ from tests.faults.guarantees.support import (
     until,
     workflow_closed,
 )
-from tests.support import attempts, eventually, said, texts
+from tests.support import attempts, eventually, publish_only, said, texts
 
 # No test could outlast this agent's back-off, so none passes by waiting it out.
 pytestmark = pytest.mark.stack("tests.apps.faults:slow_to_retry")
@@ -75,6 +75,27 @@ async def test_stop_with_no_worker(stack, tabs, aftermath):
     assert await workflow_closed(stack, run_id) != "FAILED"
     assert script.requests == []
     await aftermath(client)
+
+
+@pytest.mark.extended
+async def test_stop_from_another_tab_holds_for_each_message_with_no_run_yet(stack, aftermath):
+    script = stack.model.on("Story", "Never told.")
+    sender = await stack.client()
+    await stack.worker.kill()
+    run_ids = [await sender.send("Story"), await sender.send("Story again")]
+    await stack.gateway.kill()  # the next one has not heard of them
+    await stack.gateway.start()
+    other = await stack.client(sender.name)
+    never_posted = await publish_only(other, "Story, unasked")
+
+    await other.cancel()
+
+    assert [(await finish(other, each)).status for each in run_ids] == ["cancelled"] * 2
+    await stack.worker.start()
+    assert "FAILED" not in [await workflow_closed(stack, each) for each in run_ids]
+    assert script.requests == []
+    assert never_posted not in other._conversation.state.served
+    await aftermath(other)
 
 
 @pytest.mark.extended_except("ours")

@@ -5,15 +5,14 @@ import threading
 from dataclasses import replace
 from datetime import timedelta
 
-import httpx
 import pytest
 from temporalio.common import RetryPolicy
 from temporalio.worker import Worker
 
-from stepwire import Caller, ConfigurationError
+from stepwire import Caller, ConfigurationError, Refused
 from stepwire.wire.events import UserPart
 from stepwire.wire.values import File
-from stepwire_temporal import Agent, App, Resident, ToolContext, subagent, tool
+from stepwire_temporal import Agent, App, Resident, Sessions, ToolContext, subagent, tool
 from stepwire_temporal.app import as_app
 from stepwire_temporal.runs.apps import find_workflow
 from stepwire_temporal.runs.recovery import recover_run
@@ -84,10 +83,21 @@ async def test_each_queued_run_has_its_own_callers_model_key_and_tools(start_sta
     assert "tenant-of" not in f"{await ann.export()} {stack.logs()}"
     assert b"tenant-of" not in await all_histories(stack, run_ids)
 
-    async with httpx.AsyncClient(base_url=stack.gateway.url, headers=BO) as http:
-        body = {"sessionName": ann.name, "inputEventId": await publish_only(ann, "As Bo")}
-        response = await http.post("/api/chat", json=body)
-    assert "Only the sender" in response.text
+
+@pytest.mark.parametrize("claims", [{}, {"tenant": "other"}], ids=["no claims", "other claims"])
+async def test_only_its_sender_gives_a_message_a_run(start_stack, claims):
+    stack = await start_stack(Agent(MODEL), authorize=authorize, workers=0)
+    ann, bo = await stack.client(headers=ANN), Caller("bo", claims=claims)
+    event_id = await publish_only(ann, "From Ann")
+    app = replace(as_app(stack.app), task_queue=stack.task_queue)
+    temporal = await stack.temporal_client()
+
+    async with Sessions(app, temporal=temporal, settings=stack.settings) as sessions:
+        with pytest.raises(Refused, match="Only the sender"):
+            await sessions.invoke(ann.name, bo, event_id)
+        async with sessions.open(ann.name, bo) as session:
+            await session.cancel()  # a run that was opened only to end would have no claims either
+        assert not sessions.backend.watcher.awaits_run(ann.name, event_id)
 
 
 @pytest.mark.extended

@@ -82,13 +82,13 @@ class ClientSession(Reader):
         return self._conversation.runs_by_id[run_id]
 
     async def cancel(self, run_id: str | None = None) -> None:
-        """Stop a run. By default, stop every open one and the last message sent from here."""
+        """Stop a run. By default, stop every open one, and each message that waits for one."""
         state = self._conversation.state
         cancels = [
             inputs.cancellation(run_id=each) for each in ([run_id] if run_id else state.stoppable)
         ]
-        if not run_id and self._last_input_id and self._last_input_id not in state.served:
-            cancels.append(inputs.cancellation(input_id=self._last_input_id))
+        if not run_id:
+            cancels += (inputs.cancellation(input_id=each) for each in self._unanswered())
         self._require_gateway()
         for cancel in reversed(cancels):  # newest first, so that no queued run gets its turn
             await self._publish(cancel)
@@ -132,6 +132,12 @@ class ClientSession(Reader):
         conversation = self._conversation
         await self._require_gateway().delete()
         await self._feed.until(lambda: self._conversation is not conversation, OUTAGE_SECONDS)
+
+    def _unanswered(self) -> list[str]:
+        """The messages that may yet get a run. The last from here may still be on its way."""
+        state = self._conversation.state
+        input_ids = dict.fromkeys(filter(None, [*state.waiting, self._last_input_id]))
+        return [key for key in input_ids if not (key in state.served or key in state.early_cancels)]
 
     async def _answer(self, call_id: str, decision: Decision, value: Any) -> str:
         gateway = self._require_gateway()
