@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, suppress
+from contextvars import Context
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
@@ -16,24 +17,29 @@ from stepwire_temporal.models.diagnosis import ProviderFailure
 from stepwire_temporal.models.endpoints import Endpoint
 from stepwire_temporal.models.errors import ModelError
 from stepwire_temporal.models.reply import Event
+from stepwire_temporal.models.sse import EventReader
 
 _CONNECT_TIMEOUT = 15.0
 _END_OF_BODY_WAIT = 0.05
 _MOST_SDK_CLIENTS = 256
-_EVENT_STREAM = {"content-type": "text/event-stream"}
 
 
 class Pool:
     """One event loop's connections. Keys go with each request, so all tenants can share them."""
 
     def __init__(self) -> None:
-        self.http = httpx2.AsyncClient(
+        # aiohttp reads a token for half of what httpx2's own transport spends. A gateway needs
+        # neither, and the import is slow.
+        from httpx_aiohttp.httpx2 import Httpx2AiohttpClient
+
+        self.http: httpx2.AsyncClient = Httpx2AiohttpClient(
             verify=tls_context(),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             follow_redirects=True,
         )
         self._clients: LRUCache[tuple[Any, ...], Any] = LRUCache(_MOST_SDK_CLIENTS)
+        self._closing = asyncio.create_task(self._close_with_loop(), context=Context())
 
     def sdk(self, make: Callable[..., Any], **arguments: str | None) -> Any:
         """A client of a maker's SDK, on these connections. It has nothing of its own to close."""
@@ -42,6 +48,10 @@ class Pool:
             # Retries belong to the caller, who can show them.
             self._clients[key] = make(http_client=self.http, max_retries=0, **arguments)
         return self._clients[key]
+
+    async def _close_with_loop(self) -> None:
+        async with aclosing(self.http):
+            await asyncio.Future()  # a loop cancels its tasks when it ends
 
 
 _pools: dict[asyncio.AbstractEventLoop, Pool] = {}
@@ -97,40 +107,37 @@ async def post(
 async def events_of(response: httpx2.Response) -> AsyncGenerator[Event, None]:
     """The JSON of a response's events. A body that is one JSON object counts as one event."""
     async with aclosing(response):
-        source = response
-        if not response.headers.get("content-type", "").startswith("text/event-stream"):
-            pieces, start = response.aiter_bytes(), b""
-            while not start.strip() and (piece := await anext(pieces, None)) is not None:
-                start += piece
-            if start.lstrip().startswith(b"<"):
-                message = "The model's URL leads to a web page, and not to a model"
-                raise ModelError(message, retryable=False, detail="Check the base URL's path.")
-            if start.lstrip().startswith(b"{"):
-                yield json.loads(b"".join([start, *[piece async for piece in pieces]]))
-                return
-            body = _joined(start, pieces)  # some servers mislabel their streams
-            source = httpx2.Response(
-                200, headers=_EVENT_STREAM, content=body, request=response.request
-            )
-        source.encoding = "utf-8-sig"
-        events = aiter(httpx2.EventSource(source, max_event_size=None))
-        async for event in events:
-            if (payload := event.data.strip()) == "[DONE]":
-                await _read_to_end(events)
-                return
-            if not payload or (event.event in ("ping", "keepalive") and payload[0] != "{"):
-                continue
-            data = json.loads(payload)  # orjson refuses half of a surrogate pair
-            if event.event == "error" and not (isinstance(data, dict) and "error" in data):
-                raise ProviderFailure.reported(data)
-            if data:
-                yield data
+        pieces, piece = response.aiter_bytes(), b""
+        while not piece.strip() and (more := await anext(pieces, None)) is not None:
+            piece += more
+        # Some servers mislabel their streams, so the content type does not decide.
+        if piece.lstrip().startswith(b"<"):
+            message = "The model's URL leads to a web page, and not to a model"
+            raise ModelError(message, retryable=False, detail="Check the base URL's path.")
+        if piece.lstrip().startswith(b"{"):
+            yield _parse(b"".join([piece, *[more async for more in pieces]]))
+            return
+        reader = EventReader()
+        while piece:
+            for name, payload in reader.read(piece):
+                if payload == b"[DONE]":
+                    await _read_to_end(pieces)
+                    return
+                if not payload or (name in (b"ping", b"keepalive") and payload[:1] != b"{"):
+                    continue
+                data = _parse(payload)
+                if name == b"error" and not (isinstance(data, dict) and "error" in data):
+                    raise ProviderFailure.reported(data)
+                if data:
+                    yield data
+            piece = await anext(pieces, b"")
 
 
-async def _joined(start: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    yield start
-    async for piece in rest:
-        yield piece
+def _parse(payload: bytes) -> Any:
+    try:
+        return orjson.loads(payload)
+    except orjson.JSONDecodeError:  # as for half of a surrogate pair, which a token may be
+        return json.loads(payload.decode(errors="replace"))
 
 
 async def _read_to_end(body: AsyncIterator[object]) -> None:

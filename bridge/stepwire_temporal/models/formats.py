@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -110,10 +110,12 @@ def body_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {k: value for k, value in options.items() if k not in _NOT_IN_BODY and value is not None}
 
 
-async def _next_event(events: Events, reply: Reply) -> Event | None:
-    if reply.finish_reason is None:
-        return await anext(events, None)
-    # The reply is whole and only its usage may follow, which is not worth a retry or a long wait.
+def _next_event(events: Events, reply: Reply) -> Awaitable[Event | None]:
+    return anext(events, None) if reply.finish_reason is None else _event_after_end(events)
+
+
+async def _event_after_end(events: Events) -> Event | None:
+    """The reply is whole and only its usage may follow, which is not worth a retry or a wait."""
     try:
         async with asyncio.timeout(_USAGE_WAIT):
             return await anext(events, None)

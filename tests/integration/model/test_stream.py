@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from stepwire_temporal.models.connections import pool
 from stepwire_temporal.testing.model import (
     Cut,
     EndEarly,
@@ -140,6 +141,7 @@ async def test_calls_share_a_connection(scripted, name):
 @both_formats
 @pytest.mark.parametrize("how", ["close", "cancel", "cancel before the headers"])
 async def test_stopping_closes_the_socket_and_leaks_no_task(scripted, name, how):
+    pool()  # whose one task lasts as long as the loop
     before = asyncio.all_tasks()
     script = scripted.on("hi", Hang() if "headers" in how else ["One", Hang()])
     for number in range(1, 18):
