@@ -47,7 +47,7 @@ async def test_a_short_append_meets_the_rules_and_the_checks_of_any_other(sqlite
 
 
 async def test_a_short_append_is_stored_and_delivered_as_a_long_one_is(new_store):
-    words = [f"é{number} " for number in range(150)]  # past a settlement, and a move
+    words = [f"é{number} " for number in range(450)]  # past a settlement, and a move
     keys = base64.b64encode(bytes(32)).decode()
     async with (
         InProcessRelay(new_store(), encryption_keys=keys) as relay,

@@ -13,7 +13,8 @@ from stepwire.relay.stores.base import PAGE_BODIES, Body, Commit, Listener, Stor
 from stepwire.relay.stores.sqlite_file import SqliteFile, scrub
 
 _TRIM_ROWS = 2000
-_ROWS_PER_MOVE = 100
+_ROWS_PER_MOVE = 400
+_MOST_UNMOVED = 10_000
 _INSERT_RECORDS = "INSERT INTO log VALUES (?, ?, ?)"
 _MOVE_RECORDS = "INSERT OR IGNORE INTO log VALUES (?, ?, ?)"  # a failed move may have landed
 _INSERT_IDS = "INSERT OR REPLACE INTO ids VALUES (?, ?, ?)"
@@ -43,6 +44,7 @@ class SqliteStore:
         """How many calls are waiting for the append file to be empty."""
         self._waiting: list[tuple[str, Commit, asyncio.Future[None]]] = []
         self._writer: asyncio.Task[None] | None = None
+        self._mover: asyncio.Task[None] | None = None
 
     @classmethod
     async def open(
@@ -86,8 +88,10 @@ class SqliteStore:
         appends = self._appends
         if not appends or self._syncs_each_commit or self._wipes:
             return False
-        if len(appends.rows) >= _ROWS_PER_MOVE and not self._file.is_busy:
-            return False  # so it goes to the database, and takes the file's rows along
+        if len(appends.rows) >= _MOST_UNMOVED:
+            return False  # so it waits for the database, and hears if that fails
+        if len(appends.rows) >= _ROWS_PER_MOVE and not (self._mover or self._file.is_busy):
+            self._mover = asyncio.create_task(self._move_appends())
         self._floor = max(self._floor, position)
         return appends.add(after, (position, channel, body))
 
@@ -189,8 +193,8 @@ class SqliteStore:
         await self._file.look_up("SELECT floor FROM erased")
 
     async def close(self) -> None:
-        if self._writer:
-            await self._writer
+        while task := self._mover or self._writer:
+            await task
         if appends := self._appends:
             with suppress(StoreUnavailable):  # then the next process moves its rows
                 await self._wipe_append_file()
@@ -216,6 +220,13 @@ class SqliteStore:
         """Call it before reading the database, since they may move there during the read."""
         rows = self._appends.rows if self._appends else ()
         return {position: body for position, name, body in rows if name == channel}
+
+    async def _move_appends(self) -> None:
+        try:
+            with suppress(StoreUnavailable):  # the file still has them
+                await self._write_soon("", Commit(after=0))
+        finally:
+            self._mover = None
 
     async def _wipe_append_file(self) -> None:
         if (appends := self._appends) and not appends.is_read_only:
