@@ -86,7 +86,7 @@ class RelayLink(BaseLink):
     def append(self, channel: str, stream: Message, text: str) -> Awaitable[object]:
         if self._appends is None or self.lost.is_set():
             return super().append(channel, stream, text)
-        return self._appends.add(channel, stream, text)
+        return self._appends.add(channel, stream.serial, text)
 
     def hold_appends(self, channel: str, is_held: bool) -> None:
         if self._appends and is_held != (channel in self._held) and channel in self._receivers:
@@ -151,8 +151,7 @@ class RelayLink(BaseLink):
         elif action == Op.CONNECTED:
             self.is_imitation = frame["connectionId"].startswith(IMITATION_PREFIX)
             if EXTENSIONS in frame["connectionDetails"] and not self._appends:
-                sender = frame["connectionDetails"].get("clientId")
-                self._appends = Appends(sender, self._write, self._deliver, self._lose)
+                self._appends = Appends(self._write, self._lose)
             self._connected.set()
         elif action == Op.AUTH:
             self._renewing = asyncio.create_task(self._send_new_token())

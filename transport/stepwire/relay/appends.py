@@ -3,14 +3,12 @@
 It gives the record that `PendingCommit` would. Whatever is at all unusual is left to that.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import orjson
 
 from stepwire.fold.state import State
 from stepwire.relay.limits import MAX_STREAM_BYTES
-from stepwire.relay.protocol import Json
 from stepwire.relay.records import Clock, LogTail, PublishRecord, StoredMessage, position_text
 from stepwire.wire.identity import AGENT_ID
 from stepwire.wire.message import MAX_PUBLISH_BYTES, Action
@@ -24,7 +22,6 @@ class AgentAppend(NamedTuple):
     connection: str
     serial: str
     text: str
-    echo: Callable[[Json], None]
 
 
 def plain_append(

@@ -45,29 +45,10 @@ class Subscriber:
         self.format = Format.named_in(query.get("format", ""))
         self.echo = query.get("echo", "").lower() != "false"
         self._attachments: dict[str, Attachment] = {}
-        self._receipts: list[Json] = []
         self._flushes: set[asyncio.Task[None]] = set()
 
     def send(self, frame: Json) -> None:
-        self.write(self.format.encode(frame))
-
-    def write(self, frame: bytes) -> None:
-        if self._receipts:  # they stand for deliveries, and so have to keep their place
-            self._send_receipts()
-        self.socket.write(frame)
-
-    def send_receipt(self, receipt: Json, *, is_last: bool) -> None:
-        """The receipts of one turn of the event loop share a frame."""
-        self._receipts.append(receipt)
-        if is_last:
-            self._send_receipts()
-        elif len(self._receipts) == 1:
-            asyncio.get_running_loop().call_soon(self._send_receipts)
-
-    def _send_receipts(self) -> None:
-        receipts, self._receipts = self._receipts, []
-        if receipts:
-            self.send({"action": Op.APPENDED, "receipts": receipts})
+        self.socket.write(self.format.encode(frame))
 
     def hold_appends(self, name: str, is_held: bool) -> None:
         if attachment := self._attachments.get(name):
@@ -211,9 +192,6 @@ class Attachment:
             if delivery.whole is None:
                 return  # A later version is in the log, and will bring this text along.
             self._saw_whole.add(target)
-        elif delivery.echo and delivery.record.connection == self._subscriber.id:
-            delivery.echo(delivery.record.messages[0])
-            return
         form, overtaken = self._subscriber.format, self._delay and self._delay.oldest
         if overtaken and overtaken.record.position < delivery.record.position:
             # A client resumes from a frame's position, and must not skip what it overtook.
@@ -222,7 +200,7 @@ class Attachment:
             )
         else:
             frame = self._broadcaster.shared_frame(delivery, form, whole)
-        self._subscriber.write(frame)
+        self._subscriber.socket.write(frame)
 
     def _hold(self, target: str, delivery: Delivery) -> None:
         self._held.pop(target, None)
@@ -234,7 +212,9 @@ class Attachment:
         form = self._subscriber.format
         for target, delivery in self._take_held().items():
             self._saw_whole.add(target)
-            self._subscriber.write(self._broadcaster.shared_frame(delivery, form, whole=True))
+            self._subscriber.socket.write(
+                self._broadcaster.shared_frame(delivery, form, whole=True)
+            )
 
     def _take_held(self) -> dict[str, Delivery]:
         if self._hold_timer:
@@ -271,7 +251,7 @@ class Attachment:
             for stored in reversed(backlog):
                 await self._subscriber.socket.drained()
                 frame = self._broadcaster.frame(position, [stored.message], self._subscriber.format)
-                self._subscriber.write(frame)
+                self._subscriber.socket.write(frame)
             await self._replay(position)
         elif (since := parse_position(resume_from)) is not None and await self._can_resume(since):
             self._confirm(since, RESUMED | (HAS_BACKLOG if since < position else 0))

@@ -153,9 +153,7 @@ class Channel:
         record, grown = planned
         if not self._store.append_at_once(self.name, tail.head, record.position, record.dump()):
             return False
-        delivery = tail.advance(record, grown)
-        delivery.echo = append.echo
-        self.broadcaster.deliver(delivery)
+        self.broadcaster.deliver(tail.advance(record, grown))
         return True
 
     def announce(self, head: int | None) -> None:

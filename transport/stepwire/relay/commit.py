@@ -183,8 +183,7 @@ class PendingCommit:
             position, tail.head, messages, publish.connection, publish.frames, settles
         )
         self.commit.records.append((position, record.dump()))
-        self.deliveries.append(delivery := tail.advance(record, changed))
-        delivery.echo = publish.echo
+        self.deliveries.append(tail.advance(record, changed))
         if publish.connection and publish.frames:
             serials = [version_of(message) for message in messages]
             receipts = self._receipts.setdefault(publish.connection, {})

@@ -198,13 +198,16 @@ class RealtimeConnection:
         if not (isinstance(appends, list) and all(map(_is_append, appends))):
             raise Rejection(40000, "appends is a list of [number, channel, serial, text].")
         self._replies.expect_appends([append[0] for append in appends])
-        is_the_agent = self._credential.client_id == AGENT_ID
+        is_the_agent, stored = self._credential.client_id == AGENT_ID, []
         for number, channel, serial, text in appends:
-            append = AgentAppend(self.id, serial, text, partial(self._replies.echo_append, number))
+            append = AgentAppend(self.id, serial, text)
             if is_the_agent and self._hub.append_at_once(channel, append):
-                self._replies.answer_append(number, ())
+                stored.append(number)
             else:
-                self._submit_append(channel, append, partial(self._replies.answer_append, number))
+                answer = partial(self._replies.answer_appends, [number])
+                self._submit_append(channel, append, answer)
+        if stored:
+            self._replies.answer_appends(stored)
 
     def _submit_append(self, channel: str, append: AgentAppend, answer: Answer) -> None:
         message = {"action": Action.APPEND.value, "serial": append.serial, "data": append.text}
@@ -214,9 +217,7 @@ class RealtimeConnection:
         except Rejection as rejection:
             answer(rejection)
             return
-        self._hub.submit(
-            Publish(channel, messages, size, self._credential, answer, self.id, echo=append.echo)
-        )
+        self._hub.submit(Publish(channel, messages, size, self._credential, answer, self.id))
 
     def _renew(self, auth: Any) -> None:
         token = auth.get("accessToken") if isinstance(auth, dict) else None

@@ -24,7 +24,7 @@ END = 10**17 - 1
 _POSITION = re.compile(r"([0-9]{17})(:[0-9]{3})?")
 
 _OPEN_MESSAGES = 8
-_APPENDS_PER_SETTLEMENT = 64
+_APPENDS_PER_SETTLEMENT = 256
 _REMEMBERED_CONNECTIONS = 256
 
 
@@ -73,11 +73,9 @@ class Publish:
     """The `msgSerial` that it came under; several after a rollup."""
     resumed: bool = False
     """Whether its connection had an earlier socket, which may have carried it already."""
-    echo: Callable[[Json], None] | None = None
-    """Answers it, and so tells its sender enough to stand in for delivering the message there."""
 
 
-@dataclass(slots=True)
+@dataclass  # orjson is slower with slots
 class PublishRecord:
     """One accepted publish in the log."""
 
@@ -157,7 +155,7 @@ def is_ephemeral(message: Json) -> bool:
 class Delivery:
     """A record on its way to subscribers, with its frames, which are encoded once for all."""
 
-    __slots__ = ("appends_to", "echo", "frames", "record", "whole")
+    __slots__ = ("appends_to", "frames", "record", "whole")
 
     def __init__(self, record: PublishRecord, whole: Json | None) -> None:
         first = record.messages[0]
@@ -166,8 +164,6 @@ class Delivery:
         self.whole = whole
         """For an append, the whole message as of that append, where it is known."""
         self.frames: list[bytes | None] = [None] * 4
-        self.echo: Callable[[Json], None] | None = None
-        """That of its publish."""
 
     def messages(self, whole: bool) -> list[Json]:
         return [self.whole] if whole and self.whole else self.record.messages

@@ -1,5 +1,6 @@
 """The answers that a connection owes for its publishes."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from stepwire.relay import limits
 from stepwire.relay.attachment import Subscriber
 from stepwire.relay.hub import Metrics
 from stepwire.relay.protocol import Json, Op, Rejection
-from stepwire.relay.records import PublishResult, version_of
+from stepwire.relay.records import PublishResult
 
 Answer = Callable[[PublishResult], None]
 
@@ -35,6 +36,7 @@ class Replies:
         self._owed: deque[_Reply] = deque()
         self._appends: dict[int, float] = {}
         """When each append that has had no receipt arrived, by its number."""
+        self._receipts: list[Json] = []
         self.is_paused = False
         self._then: Callable[[], None] | None = None
 
@@ -51,16 +53,20 @@ class Replies:
         self._appends.update(arrivals)
         self._pause_if_full()
 
-    def answer_append(self, number: int, outcome: PublishResult) -> None:
+    def answer_appends(self, numbers: list[int], outcome: PublishResult = ()) -> None:
+        """The receipts of one turn of the event loop share a frame."""
+        arrived = min(map(self._appends.pop, numbers))
+        if not self._receipts and self._appends:
+            asyncio.get_running_loop().call_soon(self._send_receipts)
         if isinstance(outcome, Rejection):
-            self._send_receipt({"n": number, "error": self._metrics.refused(outcome).info})
-        elif number in self._appends:  # it was not echoed
-            self._send_receipt({"n": number})
-
-    def echo_append(self, number: int, message: Json) -> None:
-        """Give the receipt now, with all that its sender lacks to deliver the append to itself."""
-        receipt = {"n": number, "version": version_of(message), "timestamp": message["timestamp"]}
-        self._send_receipt(receipt)
+            error = self._metrics.refused(outcome).info
+            self._receipts += [{"n": number, "error": error} for number in numbers]
+        else:
+            self._metrics.publish_seconds.observe(time.perf_counter() - arrived)
+            self._receipts += [{"n": number} for number in numbers]
+        if not self._appends:
+            self._send_receipts()
+        self._carry_on()
 
     def when_done(self, then: Callable[[], None]) -> None:
         self._then = then
@@ -79,13 +85,10 @@ class Replies:
             self._subscriber.send(frame)
         self._carry_on()
 
-    def _send_receipt(self, receipt: Json) -> None:
-        if (arrived := self._appends.pop(receipt["n"], None)) is None:
-            return
-        if "error" not in receipt:
-            self._metrics.publish_seconds.observe(time.perf_counter() - arrived)
-        self._subscriber.send_receipt(receipt, is_last=not self._appends)
-        self._carry_on()
+    def _send_receipts(self) -> None:
+        receipts, self._receipts = self._receipts, []
+        if receipts:
+            self._subscriber.send({"action": Op.APPENDED, "receipts": receipts})
 
     def _pause_if_full(self) -> None:
         if len(self._owed) + len(self._appends) >= limits.MAX_UNANSWERED and not self.is_paused:

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from stepwire.errors import ChannelUnavailable, Refused
 from stepwire.sessions.feeds.saved_feed import SavedFeed
@@ -39,9 +41,20 @@ class _Batch:
 class _Append:
     stream: Stream
     text: str
-    status: str = "streaming"
-    codec: Headers = field(default_factory=dict)
-    replaces: bool = False
+
+
+@dataclass
+class _Change:
+    """The close of a stream or, with the status `streaming`, its repair."""
+
+    stream: Stream
+    status: str
+    codec: Headers
+    text: str | None = None
+    """In place of all that the stream had."""
+
+
+_Write = _Batch | _Append | _Change | File
 
 
 class Outbox:
@@ -51,8 +64,10 @@ class Outbox:
         self.failure: Exception | None = None
         self._feed = feed
         self._on_failure = on_failure
-        self._queue: deque[_Batch | _Append | File] = deque()
-        self._draining: asyncio.Task[None] | None = None
+        self._queue: deque[_Write] = deque()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._sending: tuple[_Write, asyncio.Future[Any]] | None = None
         self._last_serial = ""
 
     @property
@@ -88,11 +103,11 @@ class Outbox:
 
     def close(self, stream: Stream, status: str, codec: Headers) -> None:
         # Stock readers take no text from the append that closes a stream.
-        self._enqueue(_Append(stream, "", status, codec))
+        self._enqueue(_Change(stream, status, codec))
 
     def close_as(self, stream: Stream, text: str, codec: Headers) -> None:
         """Complete a stream with `text` in place of all that it had."""
-        self._enqueue(_Append(stream, text, "complete", codec, replaces=True))
+        self._enqueue(_Change(stream, "complete", codec, text))
 
     def keep(self, file: File) -> None:
         """Store a file ahead of the message that refers to it."""
@@ -100,8 +115,9 @@ class Outbox:
 
     async def flush(self) -> None:
         """Wait until all that was queued is stored, and its messages are in the fold."""
-        while self._draining:
-            await asyncio.wait([self._draining])
+        with self._feed.reading_tokens():
+            while not self._idle.is_set():
+                await self._idle.wait()
         if self.failure:
             raise self.failure
         await self._feed.reach(self._last_serial)
@@ -109,8 +125,8 @@ class Outbox:
     def discard(self) -> None:
         """Give up on whatever has not been sent."""
         self._queue.clear()
-        if self._draining:
-            self._draining.cancel()
+        if self._sending:
+            self._sending[1].cancel()
 
     def _queued_append(self, stream: Stream) -> _Append | None:
         for write in reversed(self._queue):
@@ -120,27 +136,46 @@ class Outbox:
                 return write
         return None
 
-    def _enqueue(self, write: _Batch | _Append | File) -> None:
+    def _enqueue(self, write: _Write) -> None:
         if self.failure is None:
             self._queue.append(write)
-            self._draining = self._draining or asyncio.create_task(self._drain())
+            if self._idle.is_set():
+                self._idle.clear()
+                # Not at once, so that the tokens of one read are merged.
+                asyncio.get_running_loop().call_soon(self._send_next)
 
-    async def _drain(self) -> None:
-        try:
-            while self._queue:
-                write = self._queue.popleft()
-                if isinstance(write, _Batch):
-                    await self._send_batch(write.messages)
-                elif isinstance(write, File):
-                    await self._feed.keep(write)
-                else:
-                    await self._send_append(write)
-        except Exception as error:
+    def _send_next(self) -> None:
+        """By callbacks, since a task would cost more than a token's append does."""
+        if not self._queue:
+            self._idle.set()
+            return
+        write = self._queue.popleft()
+        sent = asyncio.ensure_future(self._send(write))
+        sent.add_done_callback(self._note_sent)
+        self._sending = write, sent
+
+    def _note_sent(self, sent: asyncio.Future[Any]) -> None:
+        assert self._sending is not None
+        (write, _), self._sending = self._sending, None
+        error = None if sent.cancelled() else sent.exception()
+        if isinstance(error, ChannelUnavailable) and isinstance(write, _Append):
+            write.stream.in_doubt = True
+            self._queue.appendleft(_Change(write.stream, "streaming", {}))
+        elif isinstance(error, Exception):
             self.failure = error
             self._queue.clear()
             self._on_failure()
-        finally:
-            self._draining = None
+        self._send_next()
+
+    def _send(self, write: _Write) -> Awaitable[object]:
+        if isinstance(write, _Append):
+            write.stream.sent.append(write.text)
+            return self._feed.append(write.stream.message, write.text)
+        if isinstance(write, _Change):
+            return self._send_change(write)
+        if isinstance(write, _Batch):
+            return self._send_batch(write.messages)
+        return self._feed.keep(write)
 
     async def _send_batch(self, messages: list[Message]) -> None:
         for message, serial in zip(messages, await self._feed.send(messages), strict=True):
@@ -148,32 +183,25 @@ class Outbox:
             if not message.ephemeral:
                 self._last_serial = serial
 
-    async def _send_append(self, append: _Append) -> None:
-        stream, closing = append.stream, append.status != "streaming"
-        if append.replaces:
-            stream.sent.clear()
-        stream.sent.append(append.text)
-        feed, change = self._feed, stream.message
-        if closing:
-            transport = change.transport | {"status": append.status}
-            codec = change.codec | append.codec
-            change = replace(change, action=Action.APPEND, transport=transport, codec=codec)
-        try:
-            if not closing:
-                await (await feed.sync()).append(feed.name, change, append.text)
-                return None
-            if not (append.replaces or stream.in_doubt):
-                return await self._send_change(replace(change, data=append.text))
-        except ChannelUnavailable:
-            stream.in_doubt = True
+    async def _send_change(self, change: _Change) -> None:
+        stream, feed = change.stream, self._feed
+        message = replace(
+            stream.message,
+            transport=stream.message.transport | {"status": change.status},
+            codec=stream.message.codec | change.codec,
+        )
+        if change.text is None and not stream.in_doubt:
+            with suppress(ChannelUnavailable):
+                return await self._publish(replace(message, action=Action.APPEND, data=""))
         # Appending again could double the text. Its whole is safe to send any number of times.
-        repair = replace(change, action=Action.UPDATE, data="".join(stream.sent))
+        text = "".join(stream.sent) if change.text is None else change.text
+        whole = replace(message, action=Action.UPDATE, data=text)
         try:
-            return await feed.with_retries(lambda: self._send_change(repair))
+            return await feed.with_retries(lambda: self._publish(whole))
         except Refused:
             await feed.refresh()
-            if not closing or change.serial in feed.conversation.state.streams:
+            if change.status == "streaming" or whole.serial in feed.conversation.state.streams:
                 raise
 
-    async def _send_change(self, change: Message) -> None:
+    async def _publish(self, change: Message) -> None:
         await (await self._feed.sync()).publish(self._feed.name, [change])

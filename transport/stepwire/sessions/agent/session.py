@@ -42,7 +42,7 @@ class AgentSession:
                 runtime = Runtime(self._settings)
                 resources.push_async_callback(runtime.close)
                 await runtime.check()
-            holding = runtime.feed(self.name, about=self._about)
+            holding = runtime.feed(self.name, about=self._about, tokens=False)
             self._feed = await resources.enter_async_context(holding)
             self._runtime, self._resources = runtime, resources.pop_all()
 

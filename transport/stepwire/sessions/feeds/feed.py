@@ -347,6 +347,15 @@ class Feed:
 
         return await self.with_retries(attempt)
 
+    def append(self, stream: Message, text: str) -> Awaitable[object]:
+        """Publish more text for a stream. Makes one attempt."""
+        if self._link and self.live:
+            return self._link.append(self.name, stream, text)
+        return self._sync_and_append(stream, text)
+
+    async def _sync_and_append(self, stream: Message, text: str) -> None:
+        await (await self.sync()).append(self.name, stream, text)
+
     async def publish(self, *events: Event) -> list[str]:
         """Publish one batch and see it folded. If it is refused, the fold shows why by then."""
         messages = [encode(event) for event in events]
