@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from stepwire.errors import ConfigurationError
 from stepwire.local_relays import OWN_RELAY, local_relay
 
-_KEY = re.compile(r"[^\s.:]+\.[^\s:]+:\S+")
+KEY_FORM = re.compile(r"[^\s.:]+\.[^\s:]+:\S+")
 _PAGE = re.compile(r"(https?)://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?#].*)?")
 _PATH_MARKS = "/%:@!$&'()*+,;="
 _LEDGER_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -84,7 +84,7 @@ class Settings(BaseSettings):
 
 def _checked(variable: str, key: SecretStr) -> SecretStr:
     text = key.get_secret_value().strip()
-    if not _KEY.fullmatch(text):
+    if not KEY_FORM.fullmatch(text):
         raise ConfigurationError(f"{variable} must have the form app.key:secret.")
     return SecretStr(text)
 

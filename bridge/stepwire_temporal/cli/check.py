@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from sqlalchemy import text
 from temporalio.service import RPCError
 
+from stepwire.channel.connection import agent_connection
 from stepwire.encryption import PLAIN, Keyring, Tally
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.failures import redact, with_notes
@@ -31,7 +32,6 @@ from stepwire_temporal.agent.subagents import SubAgent
 from stepwire_temporal.cli.loading import load, load_app
 from stepwire_temporal.cli.reencrypt import (
     by_key,
-    channel_connection,
     has_outside_channel,
     missing_keys,
     store_scan,
@@ -295,7 +295,7 @@ def _may_write(file: Path) -> bool:
 
 
 async def _channel(settings: Settings, keyring: Keyring | None) -> Check:
-    connection = channel_connection(settings)
+    connection = agent_connection(settings.require_channel())
     try:
         await connection.link()
     except ConfigurationError as error:

@@ -11,8 +11,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, WorkflowExecution
 from temporalio.service import RPCError
 
-from stepwire.channel.connection import Connection
-from stepwire.channel.tokens import Token, agent_token
+from stepwire.channel.connection import agent_connection
 from stepwire.encryption import PLAIN, Keyring, Tally, key_id_of
 from stepwire.errors import ChannelUnavailable, ConfigurationError, StepwireError
 from stepwire.failures import redact
@@ -106,15 +105,6 @@ async def _scan_store_at(url: str, to: Keyring | None) -> AsyncGenerator[Tally]:
         await store.close()
 
 
-def channel_connection(settings: Settings) -> Connection:
-    access = settings.require_channel()
-
-    async def token() -> Token:
-        return agent_token(access)
-
-    return Connection(token)
-
-
 async def _require_ledger(settings: Settings, keyring: Keyring | None) -> None:
     """Raise unless this is the deployment's ledger, and its processes write with `keyring`."""
     ledger = Ledger(settings.ledger, read_only=True)
@@ -125,7 +115,7 @@ async def _require_ledger(settings: Settings, keyring: Keyring | None) -> None:
                 "Set STEPWIRE_LEDGER to the deployment's."
             )
         if has_outside_channel(settings):
-            connection = channel_connection(settings)
+            connection = agent_connection(settings.require_channel())
             try:
                 await LedgerCheck(ledger, settings.ledger_name, connection.link).verify()
             finally:

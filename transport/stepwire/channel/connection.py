@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from stepwire.channel.link import Link
 from stepwire.channel.relay import link_to_relay
-from stepwire.channel.tokens import TokenSource
+from stepwire.channel.tokens import Token, TokenSource, agent_token
+from stepwire.settings import ChannelAccess
 
 
 async def open_link(get_token: TokenSource) -> Link:
@@ -46,3 +47,12 @@ class Connection:
     async def close(self) -> None:
         if self._link:
             await self._link.close()
+
+
+def agent_connection(access: ChannelAccess) -> Connection:
+    """A connection that speaks as the agent, in every session."""
+
+    async def token() -> Token:
+        return agent_token(access)
+
+    return Connection(token)

@@ -14,7 +14,7 @@ from stepwire.fold.tree import Tree
 from stepwire.wire.codec import header_text
 from stepwire.wire.events import Answer, Output
 from stepwire.wire.message import json_text, parse_json
-from stepwire.wire.ui import Part
+from stepwire.wire.ui import CORRECTION_PART, Part
 from stepwire.wire.values import File, referenced_id, split_images
 
 Files = Callable[[str], File | str]
@@ -24,7 +24,6 @@ Attach = Callable[[Part], Item]
 
 _CALL_FIELDS = "litellm"
 """The stored key, in a tool call's `providerMetadata`, of what its provider wants back."""
-_CORRECTION = "data-correction"
 _CARRY_ON = "[A note from the system: your reply was cut off here. Carry on with it.]"
 
 _NOTE = (
@@ -170,7 +169,7 @@ def data_parts(drafts: list[Draft], kind: str) -> Iterator[Any]:
 
 def _is_said(part: Part) -> bool:
     is_text = part["type"] == "text" and bool(part["text"].strip())
-    return is_text or "toolCallId" in part or part["type"] == _CORRECTION
+    return is_text or "toolCallId" in part or part["type"] == CORRECTION_PART
 
 
 def _no_files(_: str) -> str:
@@ -206,7 +205,7 @@ def _corrections(slots: list[Slot]) -> Iterator[ChatMessage]:
     """What the agent said to the model about a reply that would not do."""
     for slot in slots:
         match slot.part:
-            case {"type": kind, "data": {"text": str(text)}} if kind == _CORRECTION:
+            case {"type": kind, "data": {"text": str(text)}} if kind == CORRECTION_PART:
                 yield {"role": "user", "content": text}
 
 

@@ -3,6 +3,8 @@
 sockets -> connection --+                     +-> commit -> store
                         +-> hub -> channel ---+
 rest -------------------+                     +-> broadcaster -> attachments
+
+An agent's plain append skips `commit` when the store can take it at once: see `appends`.
 """
 
 from stepwire.relay.app import Relay

@@ -59,7 +59,7 @@ class Relay:
         self.limits = limits or Limits()
         imitation = HostedLimits(namespaces) if hosted else None
         hub = self._hub = Hub(key, retention, imitation, self.limits)
-        self.is_shared = not store.startswith("sqlite:")
+        self.is_shared = not store.strip().startswith("sqlite:")
         """Whether other relays can have its store too."""
         self._run_hub = partial(hub.running, store, Keyring(encryption_keys))
         self._url = url and relay_address(url)

@@ -15,6 +15,7 @@ import orjson
 from stepwire.channel.tokens import split_key
 from stepwire.errors import ConfigurationError
 from stepwire.relay.protocol import Json, Rejection, check_plain, is_name
+from stepwire.settings import KEY_FORM
 from stepwire.wire.message import parse_json
 
 ANYONE = "*"
@@ -73,7 +74,7 @@ class Authenticator:
     """Checks credentials against the relay's one key, and issues tokens."""
 
     def __init__(self, key: str) -> None:
-        if not re.fullmatch(r"[^\s:.]+\.[^\s:]+:\S+", key):
+        if not KEY_FORM.fullmatch(key):
             raise ConfigurationError("The relay's key must have the form app.key:secret.")
         self._key = key
         self._name, self._secret = split_key(key)

@@ -21,6 +21,7 @@ from stepwire.relay.protocol import Rejection
 from stepwire.relay.records import Clock, Publish, position_at
 from stepwire.relay.retention import StoreScrubber
 from stepwire.relay.stores import encrypted, open_store
+from stepwire.wire.identity import LEDGER_PREFIX
 
 _PREFIX = "stepwire_relay_"
 
@@ -29,8 +30,6 @@ _CHANGE_RIGHTS = [
     f"message-{verb}-{whose}" for verb in ("update", "delete") for whose in ("own", "any")
 ]
 _MAX_EXPIRY_PAUSE_S = 600.0
-_LEDGER_CHANNELS = "stepwire:ledger:"
-"""The prefix of the channels on which agents keep notes about the ledger. They never expire."""
 
 
 class Metrics:
@@ -165,7 +164,7 @@ class Hub:
             try:
                 waiting = 0
                 for name in await self.store.begun_before(cutoff):
-                    if name.startswith(_LEDGER_CHANNELS) and not self.hosted:
+                    if name.startswith(LEDGER_PREFIX) and not self.hosted:
                         continue
                     with self.channel(name) as channel:
                         waiting += (await channel.expire(cutoff, unsaved_cutoff)).awaits_ledger

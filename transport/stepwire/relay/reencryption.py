@@ -17,9 +17,10 @@ from stepwire.relay.hub import NOT_RUNNING, Hub
 from stepwire.relay.protocol import Rejection
 from stepwire.relay.stores.base import Store, StoreUnavailable
 from stepwire.settings import ChannelAccess
+from stepwire.wire.identity import LEDGER_PREFIX
 
 PATH = "/keys/reencrypt"
-CHANNEL = "stepwire:ledger:keys"
+CHANNEL = f"{LEDGER_PREFIX}keys"
 """A request needs every right on it, which no caller's token has."""
 
 _TIMEOUT = httpx.Timeout(5, read=300)  # a proxy may hold lines back until it has many

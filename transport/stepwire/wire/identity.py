@@ -19,7 +19,7 @@ Right = Literal["read", "send", "approve", "cancel", "delete"]
 ALL_RIGHTS: frozenset[Right] = frozenset(get_args(Right))
 
 _RIGHTS_MARK, _ROLE_MARK = "~", "+"
-_TOGETHER_DELETE = ALL_RIGHTS - {"delete"}
+_ALL_BUT_DELETE = ALL_RIGHTS - {"delete"}
 """Whoever has every other right may delete too."""
 _RESERVED_PREFIX = "stepwire:"
 _SESSION_NAME = re.compile(r"\w[\w.@=-]*(:[\w.@=-]+)*")
@@ -55,7 +55,7 @@ class Caller:
             raise InvalidInput(f"A caller's id is 1 to {MAX_NAME_LENGTH} printable characters.")
         if unknown := set(self.rights) - ALL_RIGHTS:
             raise InvalidInput(f"Unknown rights {sorted(unknown)}: use {sorted(ALL_RIGHTS)}.")
-        if _TOGETHER_DELETE.issubset(self.rights):
+        if _ALL_BUT_DELETE.issubset(self.rights):
             object.__setattr__(self, "rights", ALL_RIGHTS)
         roles = list(self.roles)
         if isinstance(self.roles, str) or not all(isinstance(role, str) for role in roles):
@@ -74,7 +74,7 @@ class Caller:
 
         On the channel, roles matter only to a caller who may approve.
         """
-        rights = _TOGETHER_DELETE if self.rights == ALL_RIGHTS else self.rights
+        rights = _ALL_BUT_DELETE if self.rights == ALL_RIGHTS else self.rights
         letters = "".join(sorted(right[0] for right in rights))
         roles = sorted(map(_spelled, self.roles)) if "approve" in rights else []
         return self.id + _RIGHTS_MARK + _ROLE_MARK.join([letters, *roles])
@@ -132,6 +132,9 @@ def check_session_name(name: str, *, allow_reserved: bool = False) -> str:
         raise InvalidInput(f"Session names that start with {_RESERVED_PREFIX!r} are reserved.")
     return name
 
+
+LEDGER_PREFIX = "stepwire:ledger:"
+"""Of the channels on which agents keep notes about the ledger. They never expire."""
 
 CHILD_PREFIX = "stepwire:child:"
 # The name ends with the session whose readers may read the child.

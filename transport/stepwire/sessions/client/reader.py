@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 import orjson
 
 from stepwire import ledger
-from stepwire.channel.connection import Connection
-from stepwire.channel.tokens import Token, agent_token, caller_token
+from stepwire.channel.connection import Connection, agent_connection
+from stepwire.channel.tokens import Token, caller_token
 from stepwire.encryption import Keyring
 from stepwire.errors import InvalidInput
 from stepwire.fold.conversation import Conversation, Update
@@ -233,10 +233,7 @@ async def _verify(opened: "ledger.Ledger", settings: Settings) -> None:
     """On a connection of its own, since a subscriber's token opens only its session."""
     from stepwire.sessions.feeds.ledger_check import LedgerCheck  # imports the database library
 
-    async def token() -> Token:
-        return agent_token(settings.require_channel())
-
-    connection = Connection(token)
+    connection = agent_connection(settings.require_channel())
     try:
         await LedgerCheck(opened, settings.ledger_name, connection.link).verify()
     finally:

@@ -15,12 +15,11 @@ from typing import NamedTuple
 from stepwire.channel.link import Link
 from stepwire.errors import ChannelUnavailable, ConfigurationError, Refused, StepwireError
 from stepwire.ledger import Ledger
-from stepwire.wire.identity import AGENT_ID
+from stepwire.wire.identity import AGENT_ID, LEDGER_PREFIX
 from stepwire.wire.message import Message
 
 log = logging.getLogger(__name__)
 
-CHANNEL_PREFIX = "stepwire:ledger:"
 _MARK = "stepwire-ledger"
 _WAIT = 2.0
 _INTERVAL, _RETRY_INTERVAL = 30.0, 1.0
@@ -30,7 +29,7 @@ _RENEWAL, _RENEWAL_WITHOUT_SERIAL = 6 * 3600, 45
 # also holds the time at which it was made, which beats them all.
 _HAS_TURNS, _OF_WORKER, _WAS_IN_USE, _LOWEST_RANK = 8, 4, 2, 1
 
-_DELETIONS = "stepwire:ledger:deletions"
+_DELETIONS = f"{LEDGER_PREFIX}deletions"
 _DELETION = "stepwire-deleted"
 _OVERLAP_MS = 60_000  # servers' clocks differ, so a message may be stamped before an earlier one
 
@@ -67,7 +66,7 @@ class LedgerCheck:
         self.refusal: WrongLedger | None = None
         self._refused = asyncio.Event()
         self._ledger = ledger
-        self._channel = f"{CHANNEL_PREFIX}name:{name}"
+        self._channel = f"{LEDGER_PREFIX}name:{name}"
         self._link = link
         self._rank = 0
         self._marks: list[_Mark] = []
@@ -83,7 +82,7 @@ class LedgerCheck:
                 await self._compare()
             except Refused as error:
                 raise ConfigurationError(
-                    f"The key must allow publish and history on {CHANNEL_PREFIX}*: {error}"
+                    f"The key must allow publish and history on {LEDGER_PREFIX}*: {error}"
                 ) from None
         if self.is_confirmed and self.serves:
             await repeat_deletions(await self._link(), self._ledger)

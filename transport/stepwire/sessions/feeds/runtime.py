@@ -11,9 +11,8 @@ from typing import Any
 
 import orjson
 
-from stepwire.channel.connection import Connection
+from stepwire.channel.connection import Connection, agent_connection
 from stepwire.channel.link import Link
-from stepwire.channel.tokens import Token, agent_token
 from stepwire.encryption import Keyring
 from stepwire.errors import (
     ChannelUnavailable,
@@ -26,7 +25,6 @@ from stepwire.ledger import Ledger
 from stepwire.sessions.feeds.export import Pieces, export_fields
 from stepwire.sessions.feeds.idle_feeds import IdleFeeds
 from stepwire.sessions.feeds.ledger_check import (
-    CHANNEL_PREFIX,
     LedgerCheck,
     announce_deletion,
     repeat_deletions,
@@ -35,7 +33,7 @@ from stepwire.sessions.feeds.saved_feed import SavedFeed, Saver
 from stepwire.sessions.feeds.store_check import StoreCheck
 from stepwire.settings import Settings
 from stepwire.wire.events import Output
-from stepwire.wire.identity import CHILD_PREFIX, check_session_name, root_session
+from stepwire.wire.identity import CHILD_PREFIX, LEDGER_PREFIX, check_session_name, root_session
 from stepwire.wire.message import ERASURE, Message
 
 log = logging.getLogger(__name__)
@@ -65,13 +63,10 @@ class Runtime:
         self.on_close = AsyncExitStack()
         """For whatever else lasts as long as the process's connections do."""
         self._saver = Saver()
-        self._connections = deque(Connection(self._token) for _ in range(_HOSTED_CONNECTIONS))
+        self._connections = deque(agent_connection(self.access) for _ in range(_HOSTED_CONNECTIONS))
         self._is_hosted = self.access.relay_url is None
         self._in_use: dict[str, _InUse] = {}
         self._idle = IdleFeeds()
-
-    async def _token(self) -> Token:
-        return agent_token(self.access)
 
     async def _link(self) -> Link:
         return await self._connections[0].link()
@@ -90,7 +85,7 @@ class Runtime:
         await self.ledger_check.require()
         if (used := self._in_use.get(session_name)) is None:
             check_session_name(session_name, allow_reserved=True)
-            if f"{session_name}:".startswith(CHANNEL_PREFIX):
+            if f"{session_name}:".startswith(LEDGER_PREFIX):
                 raise InvalidInput(f"The name {session_name!r} is reserved.")
             feed = self._idle.take(session_name) or SavedFeed(
                 self._next_connection(), session_name, self.ledger, self._saver

@@ -17,12 +17,12 @@ import orjson
 from stepwire.channel.link import Link
 from stepwire.errors import ConfigurationError, ShownError, StepwireError
 from stepwire.ledger import Ledger
-from stepwire.sessions.feeds.ledger_check import CHANNEL_PREFIX
+from stepwire.wire.identity import LEDGER_PREFIX
 from stepwire.wire.message import Message
 
 log = logging.getLogger(__name__)
 
-_CHANNEL = f"{CHANNEL_PREFIX}store"
+_CHANNEL = f"{LEDGER_PREFIX}store"
 _MARK = "stepwire-store"
 _NOTE = "store:"
 _WAIT = 2.0
