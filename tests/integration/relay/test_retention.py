@@ -1,5 +1,7 @@
 """Retention removes what is old, but for open runs and what the ledger lacks."""
 
+import sqlite3
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -65,6 +67,18 @@ async def test_a_turn_stays_until_the_ledger_has_all_of_it(brief, channel):
 
         await agent.publish(channel, saved(unanswered))
         await until_holds(brief, channel, [])
+
+
+async def test_a_channel_that_cannot_be_read_keeps_no_other_from_expiring(sqlite_url):
+    async with InProcessRelay(sqlite_url) as relay, relay.client() as client:
+        await client.publish("damaged", {"data": "first in every sweep"})
+    with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as file, file:
+        file.execute("UPDATE messages SET body = x'00'")
+
+    async with InProcessRelay(sqlite_url, retention=RETENTION) as relay:
+        await sweep(relay)
+
+        assert await relay.data("plain") == []
 
 
 async def test_an_open_run_stays_though_it_is_saved(brief, channel):

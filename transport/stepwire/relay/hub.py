@@ -164,14 +164,22 @@ class Hub:
             try:
                 waiting = 0
                 for name in await self.store.begun_before(cutoff):
-                    if name.startswith(LEDGER_PREFIX) and not self.hosted:
-                        continue
-                    with self.channel(name) as channel:
-                        waiting += (await channel.expire(cutoff, unsaved_cutoff)).awaits_ledger
+                    if self.hosted or not name.startswith(LEDGER_PREFIX):
+                        waiting += await self._expire_one(name, cutoff, unsaved_cutoff)
                 self.metrics.unsaved_channels.set(waiting)
             except Exception as error:
                 self.failures.report(error)
             await asyncio.sleep(min(seconds / 4, _MAX_EXPIRY_PAUSE_S))
+
+    async def _expire_one(self, name: str, cutoff: int, unsaved_cutoff: int) -> bool:
+        """Whether it waits for the ledger. One that cannot be read must not hold up the rest."""
+        try:
+            with self.channel(name) as channel:
+                return (await channel.expire(cutoff, unsaved_cutoff)).awaits_ledger
+        except Exception as error:
+            await self.store.ping()  # in an outage, the rest would only fail too
+            self.failures.report(error)
+            return False
 
     def _admit(self, publish: Publish) -> None:
         credential, channel = publish.credential, publish.channel
