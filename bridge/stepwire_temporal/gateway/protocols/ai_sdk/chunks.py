@@ -10,6 +10,7 @@ from typing import Any
 from stepwire.fold.parts import tool_name
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Output
+from stepwire_temporal.gateway.protocols.ai_sdk.changes import Changes
 from stepwire_temporal.gateway.protocols.ai_sdk.messages import (
     Item,
     Json,
@@ -50,6 +51,9 @@ class ChunkWriter:
         self._is_started = False
         self._metadata: Any = None
         self._entries: object = None
+        self._items: dict[Key, Item] = {}
+        """The reply's parts, as of the last update."""
+        self._changes: Changes | None = None
         self._adopt(held)
 
     def grow(self) -> Iterator[Json]:
@@ -67,18 +71,23 @@ class ChunkWriter:
         if reply.metadata not in (None, self._metadata):
             self._metadata = reply.metadata
             yield {"type": "message-metadata", "messageMetadata": self._metadata}
-        items = {item.key: item for item in reply.items()}
-        if not self._can_keep_step(items):
-            for key in self._step:
-                self._sent.pop(key, None)
-            self._step, self._open = {}, {}
-            yield {"type": "reset-step"}
-        self._open = {key: items[key] for key in self._open if key in items}
+        due = self._changes.take() if self._changes else None
+        if due is None or any(map(self._has_shrunk, due)):
+            due, self._changes = [*reply.items()], Changes(reply)
+            self._items = {item.key: item for item in due}
+            if not self._can_keep_step():
+                for key in self._step:
+                    self._sent.pop(key, None)
+                self._step, self._open = {}, {}
+                yield {"type": "reset-step"}
+        else:
+            self._items.update((item.key, item) for item in due)
+        self._open = {key: self._items[key] for key in self._open if key in self._items}
         for_browser = browser_calls(self._feed, reply.run)
-        for key, item in items.items():
-            sent = self._sent.get(key)
+        for item in due:
+            sent = self._sent.get(item.key)
             if item.part["type"] == _STEP:
-                yield from () if sent else self._start_step(item, items)
+                yield from () if sent else self._start_step(item)
             elif (
                 not (sent and sent.part is item.part) or item.part.get("state") == "input-available"
             ):
@@ -111,19 +120,20 @@ class ChunkWriter:
         sent = self._sent[key] = _Sent(None, shown)
         return sent
 
-    def _can_keep_step(self, items: dict[Key, Item]) -> bool:
+    def _can_keep_step(self) -> bool:
         """Whether the chat's latest step is a beginning of what the fold has from there on."""
-        due = [key for key in items if key in self._step or key not in self._sent]
-        return due[: len(self._step)] == [*self._step] and all(
-            len(items[key].part.get("text", "")) >= self._sent[key].length
-            for key in self._step
-            if key[1] in _TEXTS
-        )
+        due = [key for key in self._items if key in self._step or key not in self._sent]
+        is_start = due[: len(self._step)] == [*self._step]
+        return is_start and not any(self._has_shrunk(self._items[key]) for key in self._step)
 
-    def _start_step(self, item: Item, items: dict[Key, Item]) -> Iterator[Json]:
+    def _has_shrunk(self, item: Item) -> bool:
+        is_text = item.key[1] in _TEXTS and item.key in self._step
+        return is_text and len(item.part.get("text", "")) < self._sent[item.key].length
+
+    def _start_step(self, item: Item) -> Iterator[Json]:
         """A marker would put what precedes it out of reach, so it is left out while that may go."""
-        may_change = any(self._may_change(items[key]) for key in self._step)
-        is_retry = self._marker and self._marker not in items and not self._step
+        may_change = any(self._may_change(self._items[key]) for key in self._step)
+        is_retry = self._marker and self._marker not in self._items and not self._step
         self._add(item.key, item.part)
         if may_change:
             return

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepwire.fold.run import Run
-from stepwire.fold.transcript import Draft
+from stepwire.fold.transcript import Draft, Slot
 from stepwire.fold.tree import Question, Shown
 from stepwire.sessions.feeds.saved_feed import SavedFeed, resolve_value
 from stepwire.wire.events import Output
@@ -34,6 +34,11 @@ class Item(NamedTuple):
     key: tuple[str, str]
     part: Json
     source: Output | None
+
+
+def item_of(slot: Slot) -> Item:
+    serial = slot.source.serial if slot.source else ""
+    return Item((serial, slot.part["type"]), slot.part, slot.source)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,7 @@ class Reply:
     def items(self) -> Iterator[Item]:
         for draft in self.drafts:
             if draft.role == "assistant":
-                for slot in draft.slots:
-                    serial = slot.source.serial if slot.source else ""
-                    yield Item((serial, slot.part["type"]), slot.part, slot.source)  # type: ignore[arg-type]
+                yield from map(item_of, draft.slots)
             elif not draft.refusal:
                 parts = [slot.part for slot in draft.slots if slot.part["type"] in ("text", "file")]
                 steer = {"type": "steering-message", "id": draft.id, "parts": parts}
