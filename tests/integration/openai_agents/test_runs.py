@@ -25,6 +25,7 @@ from agents.tracing.provider import DefaultTraceProvider
 from mcp.server.mcpserver import MCPServer
 
 from stepwire import Caller
+from stepwire.fold.run import real_attempts
 from stepwire_temporal import Controls, ToolPolicy
 from stepwire_temporal.openai_agents import durable
 from stepwire_temporal.testing.model import Gate, Hang, HttpError, Reasoning, ToolCall, Usage
@@ -134,6 +135,9 @@ async def test_what_a_guardrail_trips_on_leaves_the_screen_and_the_prompts(stack
         None,
     ]
     assert client.not_taken == {client.messages[0]["id"]: "refused"}
+    for run in runs[:2]:
+        [[only]] = map(real_attempts, run.steps.values())
+        assert only.end.error_message == run.error
     prompt = str(stack.model.requests[-1].messages)
     for secret in ("The answer", "Classified", "vault"):
         assert secret not in prompt + str(client.messages)

@@ -102,17 +102,18 @@ class ModelStep:
         except InputGuardrailTripwireTriggered as tripped:
             name = tripped.guardrail_result.guardrail.get_name()
             reason = f"The guardrail {name} refused the message."
-            await self._step.restart()  # the model has been running beside the guardrail
+            await self._step.withdraw(reason)  # the model has been running beside the guardrail
             await self._run.refuse_inputs(self._transcript.unchecked, reason)
             raise Reject(reason) from None
         except OutputGuardrailTripwireTriggered as tripped:
-            await self._step.restart()
             name = tripped.guardrail_result.guardrail.get_name()
-            raise Reject(f"The guardrail {name} withheld the reply.") from None
+            reason = f"The guardrail {name} withheld the reply."
+            await self._step.withdraw(reason)
+            raise Reject(reason) from None
         except Exception as error:
             is_guarded = self._agent.output_guardrails or self._setup.config.output_guardrails
             if is_guarded and self._display.has_begun and not self._step.abort_signal.aborted:
-                await self._step.restart()  # no guardrail has passed what was shown
+                await self._step.withdraw()  # no guardrail has passed what was shown
             if isinstance(error, AgentsException):
                 raise self._final_error(error) from None
             raise

@@ -83,7 +83,7 @@ class ShownReply:
 
     async def withdraw(self) -> None:
         if self._text or self._calls:
-            await self._step.restart()
+            await self._step.withdraw()
 
     async def _chunks(self, node: Any, ctx: Any) -> AsyncGenerator[Any, None]:
         events = None

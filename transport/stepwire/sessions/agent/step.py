@@ -37,6 +37,7 @@ E = TypeVar("E", bound=AgentEvent)
 _FAILED_END_SECONDS = 2.0
 """How long an attempt that has failed or was stopped tries to say so."""
 _MAX_EXPLANATION_LENGTH = 300
+_WITHDRAWN = "Its output was withdrawn."
 
 
 class AbortSignal:
@@ -173,14 +174,21 @@ class Step:
             self._raise_unless_cancelled()
             raise RunCancelled("The run was stopped.")
 
-    async def restart(self, reason: str = "Its output was withdrawn.") -> None:
+    async def restart(self, reason: str = _WITHDRAWN) -> None:
         """End this attempt as failed, and go on as a new one, which supersedes its output."""
+        await self._replace_attempt(reason, seal=False)
+
+    async def withdraw(self, reason: str = _WITHDRAWN) -> None:
+        """Ahead of raising an error: take this attempt's output back. Viewers see no new one."""
+        await self._replace_attempt(reason, seal=True)
+
+    async def _replace_attempt(self, reason: str, *, seal: bool) -> None:
         self._expect("open", "restart")
         self.explain_failure(reason)
         await self.end("failed")
         self._earlier_usages = self.usages
         rank = self._start.rank and f"{self._start.rank}+"  # still below the next retry's
-        self._prepare(replace(self._start, serial="", rank=rank))
+        self._prepare(replace(self._start, serial="", rank=rank, seal=seal))
         await self.start()
 
     def limit_silence(self, seconds: float, error: Callable[[], Exception]) -> None:
