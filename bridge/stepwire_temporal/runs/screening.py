@@ -10,9 +10,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, cast
 from uuid import uuid4
+from weakref import WeakKeyDictionary
 
 from stepwire.errors import Reject, RunCancelled
 from stepwire.failures import publishable, report_failure
+from stepwire.fold.conversation import Conversation
 from stepwire.fold.prompt import drafts_before
 from stepwire.fold.run import FINDINGS_STEP, STOP_STEP, Run
 from stepwire.fold.transcript import Draft, Entry
@@ -34,6 +36,9 @@ _QUESTION_SECONDS = 10
 _NO_REASON = "The message was refused."
 _MISSING_FILE = "The message has a file that was never uploaded."
 
+_known_to_pass: WeakKeyDictionary[Conversation, set[str]] = WeakKeyDictionary()
+"""What a worker's activities have read of each record, which only grows."""
+
 
 class Screen:
     """What one attempt at an activity may read of its users' messages."""
@@ -41,7 +46,7 @@ class Screen:
     def __init__(self, run: AgentRun, on_input: OnInput) -> None:
         self._run = run
         self._on_input = on_input
-        self._passed: set[str] = set()
+        self._passed = _known_to_pass.setdefault(run.feed.conversation, set())
         self._is_loaded = False
 
     def allows(self, draft: Draft) -> bool:
@@ -56,7 +61,7 @@ class Screen:
             steers: Whether that includes the run's own steers.
         """
         run = self._run
-        if not self._is_loaded:
+        if not self._is_loaded and any(self._unchecked(steers=True, judged=set())):
             await self._load()
         judged: set[str] = set()  # so that the loop ends even if a refusal does not count
         while draft := next(self._unchecked(steers, judged), None):
@@ -135,11 +140,10 @@ class Screen:
             # Or one message that the hook cannot take would fail every later run.
             await self._refuse(event, report_failure(error, what="on_input"))
         else:
+            await self._load()  # another worker may have passed others meanwhile
+            passed = sorted({*self._passed, event.serial})
+            await run.feed.ledger.records.put(run.session_name, PASSED_RECORD, "", passed)
             self._passed.add(event.serial)
-            await self._load()  # another activity may have passed others meanwhile
-            await run.feed.ledger.records.put(
-                run.session_name, PASSED_RECORD, "", sorted(self._passed)
-            )
 
     async def _lacks_file(self, parts: list[Part]) -> bool:
         named = {file_id(part.get("url", "")) or referenced_id(part.get("data")) for part in parts}
@@ -151,11 +155,7 @@ class Screen:
 
     async def _load(self) -> None:
         feed = self._run.feed
-        # A tool may have one attempt, which an outage must not use up before it has begun.
-        record = await feed.with_retries(
-            lambda: feed.ledger.records.get(feed.name, PASSED_RECORD, "")
-        )
-        if record:
+        if record := await feed.ledger.records.get(feed.name, PASSED_RECORD, ""):
             self._passed.update(record.value)
         else:  # what models read before the app had the hook stands
             await feed.recall()

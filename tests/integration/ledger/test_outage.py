@@ -7,6 +7,7 @@ from stepwire import AgentSession, LedgerUnavailable
 from stepwire.ledger.records import Records
 from stepwire.ledger.turns import Turns
 from stepwire_temporal import Agent, tool
+from stepwire_temporal.runs.screening import PASSED_RECORD
 from stepwire_temporal.testing.model import ToolCall
 from tests.integration.ledger.support import write_turns
 from tests.integration.ledger.test_retention import brief_relay, until_expired
@@ -42,26 +43,25 @@ async def test_a_session_begins_without_the_ledger_where_nothing_expires(start_s
         assert texts(session._feed.conversation) == ["Question 0", "Answer 0"]
 
 
-async def test_a_call_with_one_attempt_waits_for_the_ledger(start_stack, monkeypatch):
-    @tool(approval=lambda run: True)
+async def test_a_tool_call_needs_no_ledger_for_what_on_input_has_passed(start_stack, monkeypatch):
+    @tool(at_most_once=True)
     async def refund() -> str:
         """Pay back."""
         return "Paid."
 
-    async def out_once_for_a_tool(*arguments):
-        if not failed and activity.in_activity() and "tool" in activity.info().activity_type:
-            failed.append(arguments)
-            await outage()
+    async def watched(*arguments):
+        if activity.in_activity() and "tool" in activity.info().activity_type:
+            reads.append(arguments[2])
         return await get(*arguments)
 
-    failed, get = [], Records.get
+    reads, get = [], Records.get
     agent = Agent("openai/scripted", tools=[refund], on_input=lambda run, message: None)
     stack = await start_stack(agent)
-    stack.model.on("Refund", ToolCall("refund", {}))
+    stack.model.on("Refund", ToolCall("refund", {}), "Done.")
     client = await stack.client()
-    monkeypatch.setattr(Records, "get", out_once_for_a_tool)
+    monkeypatch.setattr(Records, "get", watched)
 
     run = await client.wait(await client.send("Refund"))
 
-    assert failed
-    assert [call["state"] for call in calls(run)] == ["approval-requested"]
+    assert [call["output"] for call in calls(run)] == ["Paid."]
+    assert PASSED_RECORD not in reads
