@@ -12,7 +12,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from stepwire.fold.order import ChatMessage, answerable, in_order
-from stepwire.fold.prompt import exchanges
+from stepwire.fold.prompt import exchanges, prompt_drafts
 from stepwire.fold.transcript import Draft
 from stepwire.media import Media
 from stepwire.sessions.agent.loading import load_exchanges, notice
@@ -147,6 +147,9 @@ class _Fitting:
         self._estimate = tokens_of(sent) + self._tool_tokens
         if self._estimate >= self._too_long:
             raise self._overflows[-1]  # it cannot be made shorter
+        # Only now, since what is read to look for another prompt may never be sent.
+        own = self._run.record.transcript.drafts
+        self._step.take_steers({each.id for each in self._drafts if each.key in own})
         choice: Any = "none" if prompt.final_request else "auto"
         return ModelRequest(sent, prompt.tools, choice, prompt.options)
 
@@ -217,7 +220,8 @@ class _Fitting:
     def _read(self) -> None:
         """Take the conversation from the feed, which may have only its recent turns."""
         self._is_whole = self._run.feed.is_whole
-        self._drafts = self._step.prompt_drafts()
+        drafts = prompt_drafts(self._run.feed.conversation.tree, self._run.record)
+        self._drafts = [*filter(self._run.may_read, drafts)]
         self._exchanges = exchanges(self._drafts)
         self._refusals = [*refusals.known_refusals(self._drafts, self._name)]
 

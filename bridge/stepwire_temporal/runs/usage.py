@@ -5,7 +5,7 @@ told, so that the run's hooks workflow can tell of the rest, from the log where 
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
 
@@ -78,10 +78,23 @@ class UsageLog:
         read = (ends[0].usage or {}).get("inputTokens", 0) if ends else 0
         ends += filter(None, (tries[-1].end for tries in run.steps.values()))
         model = next((end.model for end in ends if end.model), "")
-        if not read:
-            await self._feed.recall()
-        prompt = chat_messages(prompt_drafts(self._feed.conversation.tree, run))
-        return estimate(Usage(model, read, key=self.first_key(attempt)), prompt, size)
+        read = read or await self._estimate_prompt()
+        return estimate(Usage(model, read, key=self.first_key(attempt)), (), size)
+
+    async def _estimate_prompt(self) -> int:
+        """The tokens of an earlier run's last model call, and an estimate of what has followed."""
+        while True:
+            tree = self._feed.conversation.tree
+            drafts, counted, start = prompt_drafts(tree, self._run), 0, 0
+            for index, draft in enumerate(drafts, 1):
+                owner = tree.owners.get(draft.key)
+                if not isinstance(owner, Run) or owner is self._run:
+                    continue
+                if tokens := _tokens_of_last_call(owner):
+                    counted, start = tokens, index
+            if counted or self._feed.is_whole:
+                return counted + estimate(Usage(""), chat_messages(drafts[start:]), 0).input_tokens
+            await self._feed.recall_more()
 
     def first_key(self, attempt: Attempt) -> str:
         return usage_key(self._feed.name, attempt.start.serial, 0)
@@ -95,6 +108,18 @@ class UsageLog:
                 yield replace(Usage.of(end.usage, end.model or ""), key=key)
             elif usage := await self.estimate_silent(attempt, was_killed=True):
                 yield usage
+
+
+def tokens_used(attempts: Iterable[Attempt]) -> int:
+    """The input and output tokens that these attempts counted."""
+    usages = (each.end.usage for each in attempts if each.end and each.end.usage)
+    return sum(each.get("inputTokens", 0) + each.get("outputTokens", 0) for each in usages)
+
+
+def _tokens_of_last_call(run: Run) -> int:
+    attempts = (tries[-1] for tries in run.steps.values())
+    calls = [each for each in attempts if each.start.label == "model" and not each.start.call_id]
+    return tokens_used(calls[-1:])
 
 
 class Meter:

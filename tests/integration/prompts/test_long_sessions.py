@@ -1,6 +1,8 @@
 """Cold processes read only the end of a long session, and the rest when something needs it."""
 
+from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import chain
 
 import httpx
 import pytest
@@ -9,8 +11,9 @@ from stepwire import Caller
 from stepwire.fold import window
 from stepwire.ledger.turns import Turns
 from stepwire.sessions.feeds import idle_feeds, windowed_feed
-from stepwire.sessions.feeds.runtime import Runtime
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
 from stepwire_temporal import Agent, Reject, Sessions
+from stepwire_temporal.runs.usage import UsageLog, tokens_used
 from tests.integration.ledger.support import until_saved, write_turns
 from tests.integration.prompts.test_never_stuck import Provider, dig, essay, summaries, turn
 from tests.support import eventually, texts
@@ -186,3 +189,57 @@ async def test_a_feed_that_has_outgrown_its_use_gives_way_to_a_short_one(runtime
 
     async with runtime.feed("chat", about=()) as feed:
         assert len(feed.conversation.runs) < 6
+
+
+async def cold_session(start_stack, agent):
+    """A long session whose end is all that the worker needs, since the rest is summed up."""
+    stack = await start_stack(agent)
+    name = stack.session_name()
+    await write_turns(stack.settings, name, TURNS, padding=" word" * 100)
+    client = await stack.client(name)
+    for text in ("Apples", "Bees"):
+        await turn(client, text)
+    await restart(stack, client)
+    return stack, client
+
+
+@pytest.mark.extended
+async def test_a_steer_that_comes_as_a_filter_blocks_the_reply_is_still_answered(start_stack):
+    class Filtered(Provider):
+        async def stream(self, request):
+            if "Taboo" in str(request.messages) and "Sorry" not in str(request.messages):
+                await client.steer("Sorry")
+                async with ambient_runtime.get().feed(client.name, about=()) as feed:
+                    await feed.refresh()
+                yield {"type": "start-step"}
+                yield {"type": "finish", "finishReason": "content-filter"}
+            else:
+                async for chunk in super().stream(request):
+                    yield chunk
+
+    model = Filtered()
+    _, client = await cold_session(start_stack, Agent(model, prompt_tokens=2000))
+
+    await turn(client, "Taboo")
+
+    assert "Sorry" in str(model.taken[-1])
+
+
+@pytest.mark.extended
+async def test_a_call_that_counted_nothing_is_estimated_from_the_last(start_stack, texts_read):
+    stack, client = await cold_session(start_stack, Agent(Provider(), prompt_tokens=2000))
+    before, run = client.runs[-1], await turn(client, "Cats")
+    await until_saved(stack, client)
+    texts_read.clear()
+
+    async with AsyncExitStack() as cleanup:
+        cleanup.push_async_callback((cold := Runtime(stack.settings)).close)
+        feed = await cleanup.enter_async_context(cold.feed(client.name, about=()))
+        record = feed.conversation.runs_by_id[run.id]
+        [[attempt]] = record.steps.values()
+        attempt.end = None  # as if its worker had died
+        usage = await UsageLog(feed, record).estimate_silent(attempt, was_killed=True)
+
+    counted = tokens_used(chain(*before.steps.values()))
+    assert counted < usage.input_tokens < counted + 20
+    assert "Question 5" not in texts_read
