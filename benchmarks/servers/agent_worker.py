@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from temporalio import activity, worker
+from temporalio.common import RetryPolicy
 
 from benchmarks.tokens import now
 from stepwire.sessions.agent.step import Outcome, ToolCall
@@ -36,6 +37,7 @@ class _Emptying(worker.Interceptor):
         return _EmptyActivity(next)
 
 
+_POLICY = run_contracts.ActivityPolicy.of(agent.timeout, agent.heartbeat_timeout, RetryPolicy())
 _began: defaultdict[str, list[int]] = defaultdict(list)
 
 
@@ -48,12 +50,10 @@ class _EmptyActivity(worker.ActivityInboundInterceptor):
         if not workflow_id.startswith(EMPTY):
             return await super().execute_activity(input)
         match info.activity_type:
-            case agent_contracts.POLICY:  # only returns the agent's settings
-                return await super().execute_activity(input)
-            case run_contracts.OPEN:
-                return run_contracts.OpenRunResult(
-                    run_contracts.RunRef("none", workflow_id, workflow_id)
-                )
+            case agent_contracts.BEGIN:
+                ref = run_contracts.RunRef("none", workflow_id, workflow_id)
+                opened = run_contracts.OpenRunResult(ref)
+                return agent_contracts.Beginning(_POLICY, _POLICY, opened=opened)
             case agent_contracts.INFER:
                 _began[workflow_id].append(now())
                 if workflow_id.startswith(EMPTY_WITH_TOOL) and len(_began[workflow_id]) == 1:
@@ -64,6 +64,7 @@ class _EmptyActivity(worker.ActivityInboundInterceptor):
                 _began[workflow_id].append(now())
             case run_contracts.CLOSE:
                 print(workflow_id, json.dumps(_began.pop(workflow_id)), flush=True)
+                return True
             case run_contracts.RECOVER:
                 return 0
         return None

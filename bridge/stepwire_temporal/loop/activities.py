@@ -22,6 +22,7 @@ from stepwire_temporal.loop import budgets, child_calls, children, payloads, res
 from stepwire_temporal.loop.adapter import AgentAdapter, LoopAgent, LoopOptions, ToolPolicy
 from stepwire_temporal.loop.children import collect, unreported, wait_on_children
 from stepwire_temporal.loop.payloads import (
+    Beginning,
     Delegate,
     Inference,
     InferInput,
@@ -41,8 +42,9 @@ from stepwire_temporal.loop.tool_step import hold_delegations, policy_of, run_ca
 from stepwire_temporal.loop.workflow import AgentWorkflow
 from stepwire_temporal.runs.activity import ActivityRun, screened_run
 from stepwire_temporal.runs.context import step_id_for
+from stepwire_temporal.runs.lifecycle import open_run_activity
 from stepwire_temporal.runs.naming import AppSource
-from stepwire_temporal.runs.payloads import ActivityPolicy
+from stepwire_temporal.runs.payloads import ActivityPolicy, OpenRunInput
 
 _ABORT_GRACE = 1.0
 _MAX_NOTES_LENGTH = 4000
@@ -205,9 +207,9 @@ def _roles(agent: LoopAgent, role: str = "") -> Iterator[tuple[str, LoopAgent]]:
 def _activities(agent: LoopAgent, role: str) -> list[Callable[..., Any]]:
     fixed_policy = _policy(agent)
 
-    @activity.defn(name=for_role(payloads.POLICY, role))
-    async def policy(_: None) -> Policy:
-        return fixed_policy
+    @activity.defn(name=for_role(payloads.BEGIN, role))
+    async def begin(opening: OpenRunInput) -> Beginning:
+        return Beginning(**vars(fixed_policy), opened=await open_run_activity(opening))
 
     @activity.defn(name=for_role(payloads.INFER, role))
     async def infer(asked: InferInput) -> Inference:
@@ -229,7 +231,7 @@ def _activities(agent: LoopAgent, role: str) -> list[Callable[..., Any]]:
                     await run_call(agent, run, step, call)
             return not _is_unfinished(run, call.id)
 
-    return [policy, infer, sum_up, call_tool]
+    return [begin, infer, sum_up, call_tool]
 
 
 def _is_unfinished(run: AgentRun, call_id: str) -> bool:

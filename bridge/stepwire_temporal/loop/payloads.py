@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field, replace
 
 from stepwire.sessions.agent.step import Outcome, ToolCall
-from stepwire_temporal.runs.payloads import ActivityPolicy, Overlap
+from stepwire_temporal.runs.payloads import ActivityPolicy, OpenRunResult, Overlap
 
 WORKFLOW = "stepwire.agent"
 STEER = "steer"
 STOP = "stop"
 
-POLICY = "stepwire.agent.policy"
+BEGIN = "stepwire.agent.policy"
 INFER = "stepwire.agent.infer"
 TOOL = "stepwire.agent.tool"
 PUBLISH_STOP = "stepwire.agent.halt"
@@ -116,6 +116,14 @@ class Policy:
     lists_tools: bool = False
     """Whether a run may have more tools, whose policies come with each `Inference`."""
     sequential_tools: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Beginning(Policy):
+    """The settings, and the run that the same activity opened."""
+
+    opened: OpenRunResult | None = None
+    """None in a history that has another activity for that."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from stepwire_temporal.loop.children import ONLY_CALL, supervisor_id
 from stepwire_temporal.loop.payloads import (
     Admission,
     AgentInput,
+    Beginning,
     Findings,
     Inference,
     InferInput,
@@ -37,7 +38,7 @@ from stepwire_temporal.loop.payloads import (
 from stepwire_temporal.loop.supervisor import ChildSupervisorWorkflow, Delegation
 from stepwire_temporal.runs.activity import long_wait_options
 from stepwire_temporal.runs.failures import is_run_cancelled
-from stepwire_temporal.runs.workflow import WorkflowRun, run_locally, uninterrupted
+from stepwire_temporal.runs.workflow import WorkflowRun, opening_of, run_locally, uninterrupted
 
 _FINDINGS_SLACK = timedelta(seconds=2)
 
@@ -172,12 +173,15 @@ class AgentWorkflow:
                 assignment, role=saved.role, tool=saved.tool, allowance=saved.allowance
             )
             self._assign(assignment)
-        asking = run_locally(for_role(payloads.POLICY, self._role), None, Policy)
-        policy = self._policy = await uninterrupted(asking)
+        invocation = Invocation(assignment.session_name, assignment.input_event_id)
+        begin = for_role(payloads.BEGIN, self._role)
+        policy = await uninterrupted(run_locally(begin, opening_of(invocation), Beginning))
+        self._policy: Policy = policy
         seconds = None if is_child else policy.expiry_seconds  # its calls expire in the root's run
         expiry = timedelta(seconds=seconds) if seconds else None
-        invocation = Invocation(assignment.session_name, assignment.input_event_id)
-        async with WorkflowRun(invocation, policy.overlap, expiry, may_defer_guard=True) as run:
+        async with WorkflowRun(
+            invocation, policy.overlap, expiry, opened=policy.opened, may_defer_guard=True
+        ) as run:
             self._tools = Dispatcher(run, policy, self._role, self._left.shared)
             work = (
                 self._call_alone(run, assignment.tool) if assignment.tool else self._converse(run)

@@ -10,7 +10,7 @@ from typing import Any
 
 from temporalio import activity
 
-from stepwire.errors import Refused, RunClosed
+from stepwire.errors import Refused, RunClosed, StepwireError
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.agent.session import session_about
 from stepwire.sessions.agent.step import Step
@@ -165,7 +165,8 @@ async def report_tool_failure(failure: payloads.ToolFailure) -> None:
 
 
 @activity.defn(name=payloads.CLOSE)
-async def close_run(closing: payloads.CloseRunInput) -> None:
+async def close_run(closing: payloads.CloseRunInput) -> bool:
+    """Returns True if the run has no guard, and nothing is left for one to do."""
     if closing.ending != "cancelled":  # a stopped run's session may have been deleted since
         await _end_if_lost(closing.ref)
     async with adopted_run(closing.ref) as run:
@@ -180,6 +181,10 @@ async def close_run(closing: payloads.CloseRunInput) -> None:
         await wake_next(activity.client(), run)
         if _is_watched(run.feed):
             await wake(activity.client(), payloads.hooks_workflow_id(run.record.first_id))
+        if closing.is_unguarded and run.open_state is None:
+            with suppress(StepwireError):  # `recover` meets it again, without failing the close
+                return await _settle(run)
+        return False
 
 
 async def _end_if_lost(ref: RunRef) -> None:
@@ -194,11 +199,16 @@ async def recover(guarded: payloads.GuardInput) -> float:
     async with adopted_run(guarded.ref) as run:
         if run.open_state:
             await recover_run(activity.client(), run.feed, run.id, _starter(guarded.workflow))
-        await wake_waiters(activity.client(), run.feed)
-        if not (await run.feed.save() and await update_inbox(run)):
+        if not await _settle(run):
             return _SAVE_RETRY_SECONDS  # in case this worker does not outlive the outage
         seconds = seconds_to_expiry(run.open_state) if run.open_state else None
         return 0 if seconds is None else seconds + 0.01
+
+
+async def _settle(run: AgentRun) -> bool:
+    """Wake what waits for a closed run, and bring the ledger up to date. False if that is out."""
+    await wake_waiters(activity.client(), run.feed)
+    return await run.feed.save() and await update_inbox(run)
 
 
 def _starter(workflow: str | None = None) -> WorkflowStarter:

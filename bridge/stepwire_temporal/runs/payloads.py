@@ -92,6 +92,7 @@ class CloseRunInput:
     ending: Literal["complete", "suspend", "cancelled", "error"]
     error: str | None = None
     expiry_seconds: float | None = None
+    is_unguarded: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -79,6 +80,13 @@ def current_generation() -> str:
     return (workflow.info().continued_run_id or "")[-8:]
 
 
+def opening_of(invocation: Invocation) -> payloads.OpenRunInput:
+    """What an activity needs to open this workflow's run."""
+    seal_rank = attempt_rank(workflow.now()) if current_generation() else None
+    has_hooks = workflow.memo_value(payloads.HOOKS_MEMO, False)
+    return payloads.OpenRunInput(invocation, seal_rank, has_hooks)
+
+
 def run_locally(name: str, argument: Any, result_type: type[T] | None = None) -> Awaitable[T]:
     """One of our idempotent activities, with no trip through the task queue."""
     return workflow.start_local_activity(
@@ -112,11 +120,13 @@ class WorkflowRun:
         overlap: Overlap,
         approval_expiry: timedelta | None,
         *,
+        opened: OpenRunResult | None = None,  # by an activity that had other work to do too
         may_defer_guard: bool = False,  # unsafe if a signal's handler can fail the workflow
     ) -> None:
         if PLUGIN_MARK not in workflow.extern_functions():
             raise ConfigurationError("open_run needs a worker whose client has StepwirePlugin.")
         self._invocation = invocation
+        self._opened = opened
         self._overlap = overlap
         self._expiry = approval_expiry.total_seconds() if approval_expiry else None
         self._suspending = False
@@ -166,10 +176,9 @@ class WorkflowRun:
     async def __aenter__(self) -> "WorkflowRun":
         set_subject(current_subject() or Subject())
         workflow.set_signal_handler(WAKE, lambda: None)  # keeps it from a user's dynamic handler
-        seal_rank = attempt_rank(workflow.now()) if current_generation() else None
-        has_hooks = workflow.memo_value(payloads.HOOKS_MEMO, False)
-        opening = payloads.OpenRunInput(self._invocation, seal_rank, has_hooks)
-        opened = await uninterrupted(run_locally(payloads.OPEN, opening, OpenRunResult))
+        opened = self._opened or await uninterrupted(
+            run_locally(payloads.OPEN, opening_of(self._invocation), OpenRunResult)
+        )
         self.ref = opened.ref
         """The ids by which any process can find this invocation of the run."""
         self.id = opened.ref.run_id
@@ -241,7 +250,8 @@ class WorkflowRun:
     async def _close_unguarded(self, closing: payloads.CloseRunInput) -> None:
         """Do the guard's work too, and start one only for what fails or has to wait."""
         try:
-            await run_locally(payloads.CLOSE, closing)
+            if await run_locally(payloads.CLOSE, replace(closing, is_unguarded=True)):
+                return
         except FailureError:
             await self._guard()
             raise
@@ -257,7 +267,8 @@ class WorkflowRun:
             and not (opened.must_wait or opened.resumed or current_generation())
             and self.id == workflow.info().workflow_id
             and bool(workflow.memo_value(payloads.SESSION_MEMO, ""))
-            and workflow.patched("stepwire.deferred-guard")
+            # A patch's marker costs an Action, and no history that came with `opened` needs one.
+            and (self._opened is not None or workflow.patched("stepwire.deferred-guard"))
         )
 
     def _guard(self) -> asyncio.Task[None]:

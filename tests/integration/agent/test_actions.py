@@ -47,4 +47,4 @@ async def test_the_cost_of_each_kind_of_turn(stack):
     await client.wait(await client.approve(calls(client)[-1]["toolCallId"]))
     costs["Approved"] = await actions(stack, run.invocation_id)
 
-    assert costs == {"Hi": 5, "Look": 10, "Twice": 12, "Refund": 5, "Approved": 8}
+    assert costs == {"Hi": 4, "Look": 9, "Twice": 11, "Refund": 4, "Approved": 8}

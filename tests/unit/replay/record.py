@@ -169,6 +169,10 @@ async def deferred_guard(stack, client, journal):
     await client.wait(await client.send("Refund"))
 
 
+async def one_opening(stack, client, journal):
+    await deferred_guard(stack, client, journal)
+
+
 async def late_guard(stack, client, journal):
     handle = await hanging(stack, client)
     await handle.terminate()
@@ -182,7 +186,7 @@ APPS = {continue_as_new: f"{APP}:restless", graph: "tests.integration.langgraph.
 PATHS = [
     *[plain, tools, failure, approval, cancel, workflow_cancel, terminate],
     *[steer, stop, stop_without_model, resource, children, continue_as_new, resident, graph],
-    *[queue_by_signal, suspension_by_signal, deferred_guard, late_guard],
+    *[queue_by_signal, suspension_by_signal, deferred_guard, late_guard, one_opening],
 ]
 UNRECORDED = [path for path in PATHS if not (DIRECTORY / path.__name__).exists()]
 

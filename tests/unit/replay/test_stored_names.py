@@ -162,6 +162,8 @@ def test_a_field_that_released_payloads_lack_has_a_default():
         if not is_optional
         and path not in fields
         and path.rpartition(".")[0] in ("input", "result", *fields)
+        # No history holds a local activity's input, and this one's was None.
+        and not (name.startswith("activity stepwire.agent.policy") and path.startswith("input"))
     ]
 
     assert required == []
