@@ -24,6 +24,12 @@ from stepwire.wire.message import json_text
 
 _MAX_LISTED_KEYS = 500
 
+# Each turn runs these, and to build a statement takes longer than to run it.
+_IN_SESSION = select(records).filter_by(session=bindparam("session"))
+_ONE = _IN_SESSION.filter_by(kind=bindparam("kind"), key=bindparam("key"))
+_OLDEST_FIRST = _IN_SESSION.order_by(records.c.created_at, records.c.key)
+_OLDEST_FIRST_OF_KIND = _OLDEST_FIRST.filter_by(kind=bindparam("kind"))
+
 
 class Record(NamedTuple):
     """`created_at` is in Unix microseconds."""
@@ -58,7 +64,7 @@ class Records:
 
     def read(self, connection: Connection, session: str, kind: str, key: str) -> Record | None:
         """`get`, within a transaction."""
-        row = connection.execute(select(records).where(*_matching(session, kind, key))).first()
+        row = connection.execute(_ONE, {"session": session, "kind": kind, "key": key}).first()
         return self._record(row) if row else None
 
     async def put_if_absent(
@@ -137,8 +143,8 @@ class Records:
 
     async def in_session(self, session: str, kind: str | None = None) -> list[Record]:
         """A session's records, or those of one kind, oldest first."""
-        query = select(records).where(*_matching(session, kind))
-        return await self._read(query.order_by(records.c.created_at, records.c.key))
+        query = _OLDEST_FIRST if kind is None else _OLDEST_FIRST_OF_KIND
+        return await self._read(query, session=session, kind=kind)
 
     async def owned_by(
         self, owner: str, kind: str, *, limit: int | None = None, offset: int = 0
@@ -192,8 +198,8 @@ class Records:
             statement = statement.where(records.c.owner == owner)
         return await self._database.run(lambda db: db.execute(statement).rowcount > 0)
 
-    async def _read(self, query: Select[Any]) -> list[Record]:
-        return await self._database.run(lambda db: [*map(self._record, db.execute(query))])
+    async def _read(self, query: Select[Any], **values: object) -> list[Record]:
+        return await self._database.run(lambda db: [*map(self._record, db.execute(query, values))])
 
     def _upsert(self, column: str, where: ColumnElement[bool] | None = None) -> Insert:
         """An INSERT that, if the record exists, sets only one of its columns."""

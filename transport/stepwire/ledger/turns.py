@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import orjson
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
 
 from stepwire.errors import LimitExceeded
 from stepwire.ledger.database import Database
@@ -19,12 +19,27 @@ from stepwire.wire.values import File
 _SEGMENTS_PER_READ = 16
 _SEGMENTS_PER_PIECE = 100
 
+# Each turn runs these, and to build a statement takes longer than to run it.
+_OF_SESSION = sessions.c.session == bindparam("name")
+_CURSOR = select(sessions.c.complete_through).where(_OF_SESSION)
+_ADVANCE = update(sessions).where(_OF_SESSION).values(complete_through=bindparam("serial"))
+_ADD_SEGMENTS = insert(segments)
+_ANY_SEGMENT_THROUGH = (
+    select(segments.c.serial)
+    .where(segments.c.session == bindparam("name"), segments.c.serial <= bindparam("serial"))
+    .limit(1)
+)
+
 
 class Turns:
     """The table of segments, and how far each session is saved."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        row = database.insert(sessions)
+        self._lock = row.on_conflict_do_update(
+            index_elements=["session"], set_={"session": row.excluded.session}
+        ).returning(sessions.c.complete_through)
 
     async def append(
         self,
@@ -45,7 +60,7 @@ class Turns:
                 return False
             if new := [entry for entry in entries if entry.message.serial > through]:
                 rows = [self._row(session, segment) for segment in _split(new)]
-                connection.execute(insert(segments), rows)
+                connection.execute(_ADD_SEGMENTS, rows)
                 self.advance(connection, session, new[-1].message.serial)
                 if then:
                     then(connection)
@@ -87,8 +102,7 @@ class Turns:
         limit: int | None = None,
     ) -> Page:
         """`page` within a transaction or, with `limit`, only its first so many segments."""
-        cursor = select(sessions.c.complete_through).where(sessions.c.session == session)
-        if not (through := connection.scalar(cursor)):
+        if not (through := connection.scalar(_CURSOR, {"name": session})):
             return Page()
         # Whatever is appended meanwhile is left out, so that the page agrees with its cursor.
         within = [segments.c.session == session, segments.c.serial <= through]
@@ -134,21 +148,18 @@ class Turns:
 
     def was_erased(self, connection: Connection, session: str, serial: str) -> bool:
         """Whether the session was erased after a message. Shuts out its other writers."""
-        kept = select(segments.c.serial).filter_by(session=session)
         return self.lock(connection, session) >= serial and not connection.scalar(
-            kept.where(segments.c.serial <= serial).limit(1)
+            _ANY_SEGMENT_THROUGH, {"name": session, "serial": serial}
         )
 
     def lock(self, connection: Connection, session: str) -> str:
         """Shut out the session's other writers, and give the serial that it is complete through."""
-        row = self._database.insert(sessions).values(session=session, complete_through="")
-        touch = row.on_conflict_do_update(index_elements=["session"], set_={"session": session})
-        through: str = connection.execute(touch.returning(sessions.c.complete_through)).scalar_one()
+        row = {"session": session, "complete_through": ""}
+        through: str = connection.execute(self._lock, row).scalar_one()
         return through
 
     def advance(self, connection: Connection, session: str, serial: str) -> None:
-        row = update(sessions).where(sessions.c.session == session)
-        connection.execute(row.values(complete_through=serial))
+        connection.execute(_ADVANCE, {"name": session, "serial": serial})
 
     def _row(self, session: str, segment: list[Entry]) -> dict[str, object]:
         body = orjson.dumps([entry.message.to_ably() for entry in segment])
