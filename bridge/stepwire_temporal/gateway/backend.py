@@ -27,6 +27,7 @@ from stepwire_temporal.runs.apps import find_workflow
 from stepwire_temporal.runs.callers import record_caller
 from stepwire_temporal.runs.client import check_temporal, connect, with_plugin
 from stepwire_temporal.runs.payloads import hooks_workflow_id
+from stepwire_temporal.runs.plugin import lend_runtime
 from stepwire_temporal.runs.starter import WorkflowStarter
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,9 @@ class Backend:
     async def starter(self) -> WorkflowStarter:
         async with self._connecting:
             if self._starter is None:
-                temporal = self._temporal or await connect(self.runtime.settings)
+                if (temporal := self._temporal) is None:
+                    temporal = await connect(self.runtime.settings)
+                    lend_runtime(temporal, self.runtime)  # a session is then folded only once
                 self._starter = self.app.starter(temporal)
             return self._starter
 

@@ -74,6 +74,7 @@ class StepwirePlugin(SimplePlugin):
         self._app_name = name
         self._settings = settings
         self._runtime: Runtime | None = None
+        self._owns_runtime = True
         self._running_workers = 0
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
@@ -122,7 +123,7 @@ class StepwirePlugin(SimplePlugin):
             connecting.cancel()
             sweeping.cancel()
             self._running_workers -= 1
-            if not self._running_workers:
+            if self._owns_runtime and not self._running_workers:
                 self._runtime = None
                 await runtime.close()
 
@@ -149,8 +150,17 @@ def app_interceptor(config: WorkerConfig) -> AppInterceptor | None:
 
 def runtime_of(client: Client) -> Runtime | None:
     """The runtime that the client's workers share, while any of them runs."""
-    plugins = client.config()["plugins"]
-    return next((p._runtime for p in plugins if isinstance(p, StepwirePlugin)), None)
+    return next((plugin._runtime for plugin in _plugins_of(client)), None)
+
+
+def lend_runtime(client: Client, runtime: Runtime) -> None:
+    """Have the client's workers use `runtime`. Its owner closes it, after they have stopped."""
+    for plugin in _plugins_of(client):
+        plugin._runtime, plugin._owns_runtime = runtime, False
+
+
+def _plugins_of(client: Client) -> list[StepwirePlugin]:
+    return [each for each in client.config()["plugins"] if isinstance(each, StepwirePlugin)]
 
 
 async def _end_without_polling(worker: Worker, run: Callable[[Worker], Awaitable[None]]) -> None:

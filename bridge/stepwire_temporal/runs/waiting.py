@@ -131,8 +131,9 @@ async def wake_waiters(temporal: Client, feed: SavedFeed) -> None:
     """Wake the session's waiters that are due. After an outage, the workers' sweep does it."""
     records, waiters = feed.ledger.records, waiters_of(temporal)
     with suppress(LedgerUnavailable, TimeoutError):
-        reading = records.in_session(waiters, feed.name)
-        for record in await asyncio.wait_for(reading, _LEDGER_TIMEOUT):
+        async with asyncio.timeout(_LEDGER_TIMEOUT):
+            found = await records.in_session(waiters, feed.name)
+        for record in found:
             waiter = Waiter(**record.value)
             if (record.owner or "") >= feed.conversation.state.last_serial:
                 continue

@@ -99,6 +99,17 @@ def http_to(app):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://site")
 
 
+async def test_its_worker_shares_its_feeds_and_leaves_them_open_at_a_drain(alone):
+    gateway = Gateway(alone.agent, allow_anonymous=True, relay=True, worker=True)
+    backend = gateway.sessions.backend
+
+    async with gateway.lifespan():
+        assert runtime_of((await backend.starter()).temporal) is backend.runtime
+        await gateway.drain()
+
+        await backend.runtime.ledger.check()
+
+
 async def test_a_sites_own_sessions_need_only_the_key(alone):
     gateway = Gateway(alone.agent, allow_anonymous=True, relay=True, worker=True)
     second = Gateway(
