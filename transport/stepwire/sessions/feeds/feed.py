@@ -84,6 +84,8 @@ class Feed:
         """Whether the fold has yet to be checked against the ledger."""
         self._channel_keeps_all = False
         self._link: Link | None = None
+        self._is_detached = False
+        """Whether it has left the channel for good. Another feed may have it by now."""
         self._syncing = asyncio.Lock()
         self._listeners: list[Callable[[Update | None], None]] = []
         self._token_readers = 0
@@ -113,7 +115,13 @@ class Feed:
         async with self._syncing:
             if not (self._link and self.live):
                 link = await self._connection.link()
-                await self._catch_up(link)
+                try:
+                    await self._catch_up(link)
+                except (Exception, asyncio.CancelledError):
+                    # Or deliveries would pile up unread, and use up one of the link's channels.
+                    if not self._is_detached:
+                        await self._leave(link)
+                    raise
                 self._link = link
             return self._link
 
@@ -140,8 +148,12 @@ class Feed:
             self._token_readers -= 1
 
     async def detach(self) -> None:
-        link, self._link = self._link, None
-        if link and not link.lost.is_set():
+        link, self._link, self._is_detached = self._link, None, True
+        if link:
+            await self._leave(link)
+
+    async def _leave(self, link: Link) -> None:
+        if not link.lost.is_set():
             with suppress(StepwireError):
                 await link.detach(self.name)
 

@@ -101,7 +101,6 @@ class SavedFeed(WindowedFeed):
         super().__init__(connection, name, ledger)
         self._saver = saver
         self._next_save_at = _MAX_BACKLOG
-        self._is_detached = False
         self._reported = ""
         self._indexed_through = ""
 
@@ -164,10 +163,6 @@ class SavedFeed(WindowedFeed):
         is_deleted = self.conversation.state.last_serial and not self._buffer.first_serial
         if not (is_known() or is_deleted):
             await self._publish_endings([RunStart(run_id=run_id, invocation_id=invocation_id)])
-
-    async def detach(self) -> None:
-        self._is_detached = True
-        await super().detach()
 
     async def reload(self) -> None:
         # A save may outlast the feed, and attaching then would take the channel from its successor.
