@@ -445,14 +445,18 @@ async def test_a_closed_link_does_nothing_and_leaves_no_task(service, name):
         assert not (await asyncio.wait(left, timeout=3))[1]
 
 
-async def test_a_break_in_a_channel_ends_the_link(service, form, name):
+async def test_a_gap_in_a_channel_ends_its_attachment_and_no_other(service, form, name):
     link = await service.link()
-    await attached(link, name := f"test:{name}")
+    erased, other = await attached(link, name := f"test:{name}"), await attached(link, f"{name}2")
     await link.publish(name, texts("x"))
 
     await service.relay.request("DELETE", f"/channels/{quote(name)}")
 
-    await asyncio.wait_for(link.lost.wait(), TIMEOUT)
+    await asyncio.wait_for(erased.attachment.ended.wait(), TIMEOUT)
+    await link.publish(f"{name}2", texts("goes on"))
+    assert (await other.next()).data == "goes on"
+    await link.close()
+    assert other.attachment.ended.is_set()
 
 
 @pytest.mark.parametrize("is_append", [False, True], ids=["publish", "append"])

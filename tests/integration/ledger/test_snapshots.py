@@ -42,7 +42,7 @@ class PaperRelay:
 
     async def attach(self, channel, deliver):
         self._deliver = deliver
-        return AttachResult(None, enforces_rules=True, keeps_all=self.keeps_all)
+        return AttachResult(None, self.lost, enforces_rules=True, keeps_all=self.keeps_all)
 
     async def history(self, channel, **_):
         for raw in reversed(history(self.stored)):

@@ -36,7 +36,7 @@ class Region:
 
     async def attach(self, channel, deliver):
         self._deliver = deliver
-        return AttachResult(None, enforces_rules=False)
+        return AttachResult(None, self.lost, enforces_rules=False)
 
     def hold_appends(self, channel, is_held):
         """Hosted Ably cannot."""

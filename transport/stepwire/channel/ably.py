@@ -48,8 +48,8 @@ class AblyLink(BaseLink):
     _paced_until = 0.0
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> AttachResult:
-        reply = await self._attach(hosted_channel(channel), deliver)
-        return AttachResult(reply.get("channelSerial"), False)
+        reply, ended = await self._attach(hosted_channel(channel), deliver)
+        return AttachResult(reply.get("channelSerial"), ended, enforces_rules=False)
 
     async def detach(self, channel: str) -> None:
         await super().detach(hosted_channel(channel))

@@ -34,6 +34,8 @@ EXTENSIONS = "stepwireFrames"
 """In the `connectionDetails` of a connection on which the relay takes our own kinds of frame."""
 LIMIT_CODE = 42990
 """The relay's code for a caller past their `Limits`. The message ends with the seconds to wait."""
+GAP_CODE = 90003
+"""Ably's code for a channel whose messages cannot be recovered, as after its deletion."""
 SILENT_LOGGER = logging.Logger("silent", logging.CRITICAL)
 """For `websockets`, whose debug log has the request line, and so the key or token."""
 _NETWORK_ERRORS = (TimeoutError, OSError, EOFError, WebSocketException, httpx.HTTPError)
@@ -70,6 +72,8 @@ class AttachResult(NamedTuple):
     """Where live delivery begins, and what the server promises."""
 
     position: str | None
+    ended: asyncio.Event
+    """Set once delivery has stopped: at a detach, a gap in the channel, or the link's loss."""
     enforces_rules: bool
     keeps_all: bool = False
     """Whether nothing ever expires, so that the channel begins where its session does."""
@@ -85,7 +89,7 @@ class Link(Protocol):
     lost: asyncio.Event
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> AttachResult:
-        """Start live delivery, without gaps until the link is lost.
+        """Start live delivery, without gaps until it has `ended`.
 
         It is in serial order if the server enforces our rules, and else in each publisher's order.
         """
@@ -139,6 +143,7 @@ class BaseLink:
         self._place = token.relay_url or "hosted Ably"
         self._failure: StepwireError = ChannelUnavailable(f"No connection to {self._place}.")
         self._receivers: dict[str, Callable[[Message], None]] = {}
+        self._ended: dict[str, asyncio.Event] = {}
         self._replies: dict[int | str, asyncio.Future[Json]] = {}
         self._deadlines: set[asyncio.Timeout] = set()
         self._connected = asyncio.Event()
@@ -158,7 +163,7 @@ class BaseLink:
         await asyncio.wait([self._running], timeout=1)
 
     async def detach(self, channel: str) -> None:
-        self._receivers.pop(channel, None)
+        self._stop_delivering(channel)
         async with self._deadline():
             await self._send({"action": Op.DETACH, "channel": channel})
 
@@ -185,13 +190,21 @@ class BaseLink:
 
     async def _attach(
         self, channel: str, deliver: Callable[[Message], None], **fields: Any
-    ) -> Json:
+    ) -> tuple[Json, asyncio.Event]:
+        """The server's reply, and `AttachResult.ended`."""
         self._receivers[channel] = deliver
+        ended = self._ended.setdefault(channel, asyncio.Event())
         try:
-            return await self._ask(channel, {"action": Op.ATTACH, "channel": channel, **fields})
+            reply = await self._ask(channel, {"action": Op.ATTACH, "channel": channel, **fields})
         except StepwireError:
-            self._receivers.pop(channel, None)
+            self._stop_delivering(channel)
             raise
+        return reply, ended
+
+    def _stop_delivering(self, channel: str) -> None:
+        self._receivers.pop(channel, None)
+        if ended := self._ended.pop(channel, None):
+            ended.set()
 
     async def _ask(self, key: int | str, frame: Json) -> Json:
         """Send a frame, and wait for the reply that names `key`: a channel, or a frame's number."""
@@ -217,6 +230,8 @@ class BaseLink:
         elif (waiting := self._replies.get(key)) and not waiting.done():
             if action in (Op.ACK, Op.ATTACHED, Op.ERROR) or frame.get("error"):
                 waiting.set_result(frame)
+        elif action == Op.ATTACHED and (frame.get("error") or {}).get("code") == GAP_CODE:
+            self._stop_delivering(key)  # the other sessions on the link have missed nothing
         elif deliver and action in (Op.ATTACHED, Op.DETACHED, Op.ERROR):
             self._lose()  # the server broke this channel's continuity
 
@@ -253,7 +268,8 @@ class BaseLink:
         if self.lost.is_set():
             return
         self.lost.set()
-        self._receivers.clear()
+        for channel in [*self._receivers]:
+            self._stop_delivering(channel)
         self._running.cancel()
         if 40100 <= code < 40140:
             self._failure = ConfigurationError(f"{self._place} refused us: {reason}")

@@ -63,11 +63,11 @@ class RelayLink(BaseLink):
 
     async def attach(self, channel: str, deliver: Callable[[Message], None]) -> AttachResult:
         self._held.discard(channel)
-        reply = await self._attach(channel, deliver, params={"stepwireRecent": "1"})
+        reply, ended = await self._attach(channel, deliver, params={"stepwireRecent": "1"})
         self._recent[channel] = reply.get("recent")
         params = reply["params"]
         return AttachResult(
-            reply["channelSerial"], "stepwireRules" in params, "stepwireKeepsAll" in params
+            reply["channelSerial"], ended, "stepwireRules" in params, "stepwireKeepsAll" in params
         )
 
     async def detach(self, channel: str) -> None:

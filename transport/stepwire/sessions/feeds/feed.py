@@ -70,6 +70,7 @@ class Feed:
     _shows_part = True
     """Whether, while the ledger is out, it makes do with what may be only a part of the session."""
     _may_lag = False
+    """Whether it lets the relay hold back appends while nobody reads its tokens."""
 
     def __init__(
         self, connection: Connection, name: str, read_ledger: LedgerReader = no_ledger
@@ -84,6 +85,7 @@ class Feed:
         """Whether the fold has yet to be checked against the ledger."""
         self._channel_keeps_all = False
         self._link: Link | None = None
+        self._attachment_ended = asyncio.Event()
         self._is_detached = False
         """Whether it has left the channel for good. Another feed may have it by now."""
         self._syncing = asyncio.Lock()
@@ -106,7 +108,7 @@ class Feed:
 
     @property
     def live(self) -> bool:
-        return self._link is not None and not self._link.lost.is_set()
+        return self._link is not None and not self._attachment_ended.is_set()
 
     async def sync(self) -> Link:
         """Attach and catch up, unless that is done. Makes one attempt."""
@@ -114,6 +116,7 @@ class Feed:
             return self._link
         async with self._syncing:
             if not (self._link and self.live):
+                self._link = None
                 link = await self._connection.link()
                 try:
                     await self._catch_up(link)
@@ -131,7 +134,8 @@ class Feed:
             try:
                 await self.with_retries(self.sync)
                 await self._consult_ledger()
-                await (await self.sync()).lost.wait()
+                await self.sync()
+                await self._attachment_ended.wait()
             except StepwireError as error:
                 log.warning("Session %s is disconnected: %s", self.name, error)
                 await asyncio.sleep(_LONGEST_PAUSE)
@@ -180,10 +184,9 @@ class Feed:
             self._apply(message)
 
         attachment = await link.attach(self.name, deliver)
-        self.enforces_rules, self._channel_keeps_all = (
-            attachment.enforces_rules,
-            attachment.keeps_all,
-        )
+        self._attachment_ended = attachment.ended
+        self.enforces_rules = attachment.enforces_rules
+        self._channel_keeps_all = attachment.keeps_all
         read_back_to = partial(self._read_tail, link, until=attachment.position)
         newest, settled = self._buffer.newest, self.conversation.settled_serial
         known = "" if self._lacks_ledger else min(settled, newest.serial or settled)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from stepwire.channel.link import GAP_CODE
 from stepwire.fold.conversation import Conversation
 from stepwire.fold.parts import INTERRUPTED
 from stepwire.fold.rules import COUNT
@@ -10,8 +11,8 @@ from stepwire.wire.codec import encode
 from stepwire.wire.events import AgentEvent, Input, Output, Regenerate, RunEnd, RunStart, UserPart
 from stepwire.wire.identity import AGENT_ID, derive_id
 
-LOST_CODE = "90003"
-"""The error code of such an ending: Ably's, for messages that cannot be recovered."""
+LOST_CODE = str(GAP_CODE)
+"""The error code of such an ending."""
 LOST = "The channel lost this run's newest messages. Its work may have taken effect."
 
 
