@@ -4,6 +4,7 @@ import json
 import operator
 import subprocess
 import sys
+import threading
 from contextlib import aclosing
 from itertools import count
 from typing import Annotated, TypedDict
@@ -18,7 +19,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 
-from stepwire_temporal.adapters.langgraph.driver.drive import drive
+from stepwire_temporal.adapters.langgraph.driver.drive import ReportingSaver, drive
 from stepwire_temporal.adapters.langgraph.driver.saver import RecordSaver
 from tests.support import DATA
 
@@ -174,6 +175,29 @@ async def test_a_subgraph_with_its_own_memory_keeps_it():
     for _ in range(3):
         await host.invoke(HELLO)
     assert host.shown == ["0", "1", "2"]
+
+
+async def test_a_sync_subgraphs_reply_shows_though_its_checkpoint_overtakes_it(monkeypatch):
+    put, put_writes, overtaken = ReportingSaver.put, ReportingSaver.put_writes, threading.Event()
+
+    def put_first(self, config, checkpoint, *rest):
+        saved = put(self, config, checkpoint, *rest)
+        if len(checkpoint["channel_values"].get("messages", ())) == 2:
+            overtaken.set()
+        return saved
+
+    def put_writes_last(self, config, writes, task_id, task_path=""):
+        if task_path.endswith("n0"):
+            assert overtaken.wait(30)
+        put_writes(self, config, writes, task_id, task_path)
+
+    monkeypatch.setattr(ReportingSaver, "put", put_first)
+    monkeypatch.setattr(ReportingSaver, "put_writes", put_writes_last)
+    inner = chain(says("Hi"))
+    host = Host(chain(lambda state: inner.invoke(state)))
+
+    assert contents(await host.invoke(HELLO)) == ["Hello", "Hi"]
+    assert host.shown == ["Hi"]
 
 
 async def test_a_functional_graph_does_not_repeat_a_saved_task():

@@ -72,7 +72,8 @@ def test_a_task_path_names_its_node_unless_it_was_sent():
 
     graph.compile(saver := Spy()).invoke(HELLO, THREAD, durability="sync")
 
-    assert [internals.node_of(path) for path, _ in saver.tasks] == [START, "first", ""]
+    # A sync graph saves from several threads, in any order.
+    assert sorted(internals.node_of(path) for path, _ in saver.tasks) == ["", START, "first"]
 
 
 @pytest.mark.parametrize("handler", [None, lambda state: {}])

@@ -135,12 +135,19 @@ class Display:
 
     def __init__(self, has_messages: bool) -> None:
         self._has_messages = has_messages
-        self._shown_ids: set[str] = set()
+        self._shown: dict[str, str | None] = {}
+        """By id. A message that so far only a checkpoint has had maps to the step that wrote it."""
         self._streamed: dict[str, _Streamed] = {}
 
-    def mark_shown(self, value: Any) -> None:
-        """Never show these messages. A subgraph hands back all that it was given."""
-        self._shown_ids.update(message.id for message in messages_in(value) if message.id)
+    def mark_shown(self, value: Any, step: str | None = None) -> None:
+        """Never show these messages. A subgraph hands back all that it was given.
+
+        A task of `step` may still show those that are new: a sync graph saves from several
+        threads, so a step's checkpoint can overtake its tasks' writes.
+        """
+        for message in messages_in(value):
+            if message.id:
+                self._shown.setdefault(message.id, step)
 
     def token(self, token: Token) -> Iterator[Output]:
         if token.call is None or self._has_messages:  # or the call's result could never show
@@ -154,12 +161,13 @@ class Display:
         node: str,
         writes: Sequence[tuple[str, Any]],
         tool_inputs: Sequence[tuple[str | None, Any]],
+        step: str,
     ) -> Iterator[Output]:
         """Make a task show what it wrote: add what is missing or, if it differs, start again."""
         streamed = self._streamed.pop(task, _Streamed(node))
         written = [m for channel, each in writes if channel == MESSAGES for m in messages_in(each)]
-        fresh = [message for message in written if message.id not in self._shown_ids]
-        self.mark_shown(fresh)
+        fresh = [each for each in written if self._shown.get(each.id or "", step) == step]
+        self._shown.update((each.id, None) for each in fresh if each.id)
         wanted = [chunk for message in fresh for chunk in _chunks(message, tool_inputs)]
         shown = [part for part in streamed.parts if part.kind != _CALL or part.name]
 

@@ -67,6 +67,8 @@ class Put:
     changes: Changes
     is_root: bool
     writes: Writes
+    step: str
+    """The id of the checkpoint that the task, or the checkpoint's own tasks, began from."""
     task: str | None = None
     node: str = ""
     is_input: bool = False
@@ -134,7 +136,7 @@ class ReportingSaver(RecordSaver):
             super().put_writes(config, writes, task_id, task_path)
             self._answers.note_asked(task_id, asked)
             changes = self.changes() | self._answers.changes(is_step_over=False)
-            self._report(Put(changes, is_root, writes, task_id, node, node == START))
+            self._report(Put(changes, is_root, writes, _step(config), task_id, node, node == START))
 
     def update(self, checkpoint: RunnableConfig, writes: Writes) -> Changes:
         """Add writes that the graph applies when it resumes from a checkpoint. Nobody is told."""
@@ -159,9 +161,13 @@ class ReportingSaver(RecordSaver):
             changes = self.changes() | self._answers.changes(is_step_over=is_root)
             if is_root:
                 self._errors.forget()
-            put = Put(changes, is_root, values, is_input=is_input, checkpoint=saved)
+            put = Put(changes, is_root, values, _step(config), is_input=is_input, checkpoint=saved)
             self._report(put)
         return saved, put
+
+
+def _step(config: RunnableConfig) -> str:
+    return config["configurable"].get("checkpoint_id") or ""
 
 
 _Item = Token | Put | HeldCall | CallEnd | Custom | Handled
@@ -252,8 +258,8 @@ class _GraphRun:
         if item.task and not item.is_input:
             node = self._listener.labels.get(item.task, item.node or "task")
             inputs = self._listener.tool_inputs.pop(item.task, [])
-            return [*self._display.finish(item.task, node, item.writes, inputs), save]
-        self._mark_shown(item.writes)
+            return [*self._display.finish(item.task, node, item.writes, inputs, item.step), save]
+        self._mark_shown(item.writes, item.step)
         # Resuming passes a breakpoint, so one that is reached is stored only with the `End`.
         save["hold"] = item.is_input or self._has_breakpoints
         if item.is_root and not item.is_input:
@@ -330,10 +336,10 @@ class _GraphRun:
                 self._mark_shown(list(saved.checkpoint["channel_values"].items()))
             self._mark_shown([write[1:] for write in saved.pending_writes or ()])
 
-    def _mark_shown(self, writes: Writes) -> None:
+    def _mark_shown(self, writes: Writes, step: str | None = None) -> None:
         for channel, value in writes:
             if channel == MESSAGES:
-                self._display.mark_shown(value)
+                self._display.mark_shown(value, step)
 
     def _input(self) -> Any:
         given = self._request["input"]
