@@ -143,6 +143,29 @@ async def test_what_is_injected_into_a_tool_does_not_make_it_another_call():
     assert (results, sorted(questions)) == (RIGHT, NAMES)
 
 
+async def test_a_question_that_overtakes_an_earlier_one_keeps_its_answer():
+    ann_asked, bob_asked = asyncio.Event(), asyncio.Event()
+
+    async def overtake(request, execute):
+        is_bob = request.tool_call["args"]["name"] == "Bob"
+        if is_bob:
+            await ann_asked.wait()
+            await asyncio.sleep(0.05)  # so that Ann is ahead when the node runs again, too
+        try:
+            return await execute(request)
+        finally:
+            (bob_asked if is_bob else ann_asked).set()
+            await bob_asked.wait()
+
+    @tool
+    async def ask(name: str):
+        """Ask."""
+        return asking(name)
+
+    graph = with_tools(ask, NAMES[:2], awrap_tool_call=overtake)
+    assert await answer_all(Host(graph)) == (RIGHT[:2], ["Bob", "Ann"])
+
+
 async def test_equal_calls_are_told_apart_by_their_ids():
     delays = Delays()
 

@@ -155,7 +155,8 @@ class ToolOrder(BaseCallbackHandler):
         with self._answers.lock:
             if (run := self._runs.pop(run_id, None)) and (call := run.call):
                 call.ended, task = True, call.task
-                task.ended.append(call)
+                if not isinstance(error, GraphInterrupt):  # or it left nothing to depend on
+                    task.ended.append(call)
                 # Its next question must be the one that shows, so that its answers stay together.
                 has_answers = any(asker == call.key for asker, _ in task.record.answers)
                 if isinstance(error, GraphInterrupt) and has_answers and task.halt is None:
