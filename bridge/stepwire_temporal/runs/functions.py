@@ -60,5 +60,7 @@ async def _in_own_thread(call: Callable[[], R], name: str) -> R:
             outcome.set_exception(error)
 
     context = contextvars.copy_context()
+    # Before the thread starts, so that its outcome queues behind what it sends to the loop.
+    awaited = asyncio.wrap_future(outcome)
     threading.Thread(target=context.run, args=(run,), name=name, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return await awaited
