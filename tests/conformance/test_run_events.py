@@ -216,7 +216,7 @@ async def test_a_token_takes_the_same_work_late_in_a_long_run_as_early(stack):
         finally:
             sys.settrace(earlier)
         assert contents([frame]) == ["word "]
-        return len(lines)
+        return lines.count("line")
 
     async with playing(stack) as (run, session, handle):
         stream = await thread_stream(session, handle)
