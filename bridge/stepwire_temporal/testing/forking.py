@@ -23,15 +23,19 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import NamedTuple
 
-_OUR_MODULES = ("stepwire_temporal.cli.commands", "stepwire_temporal.testing.stack")
+_OUR_MODULES = ("stepwire_temporal.cli.operations", "stepwire_temporal.testing.stack")
 # Slow to import, for those who have them.
 _LIBRARIES = (
     "alembic.command",
     "ably",
     "anthropic",
+    "httpcore",
+    "httpx_aiohttp.httpx2",
     "langgraph.graph",
     "langchain.agents",
     "langchain_openai",
+    "pydantic_ai",
+    "pytest",
 )
 _address: str | None = None
 
