@@ -84,9 +84,7 @@ class Scripted:
                 elif move.do == "suspend":
                     run.suspend()
                 elif move.do == "side effect":
-                    await workflow.execute_activity(
-                        side_effect, start_to_close_timeout=timedelta(minutes=1)
-                    )
+                    await _have_side_effect()
                 elif move.do == "report":
                     approved = [call.name for call in run.approved_calls]
                     outcomes.append(await _write(Move(f"{run.resumed} {approved}")))
@@ -95,7 +93,13 @@ class Scripted:
                 elif not move.do:
                     text = move.text.format(attempt=workflow.info().attempt)
                     outcomes.append(await _write(replace(move, text=text)))
+        if any(move.do == "work below the block" for move in moves):
+            await _have_side_effect()
         return outcomes
+
+
+async def _have_side_effect() -> None:
+    await workflow.execute_activity(side_effect, start_to_close_timeout=timedelta(minutes=1))
 
 
 async def _write(move: Move) -> str:

@@ -23,6 +23,9 @@ RECOVER = "stepwire.run.tend"
 TOOL_FAILED = "stepwire.agent.tool_failed"
 RUN_ACTIVITIES = (OPEN, CHECK_TURN, WAIT, FAIL_STEP, CLOSE, RECOVER)
 
+STOPPED = "stepwire.run.stopped"
+"""The signal that tells a workflow of a Stop which none of its activities has heard."""
+
 GUARD_WORKFLOW = "stepwire.guard"
 SESSION_MEMO = "stepwire.session"
 """On the first workflow of a run, whose id is that of the run."""

@@ -24,6 +24,7 @@ from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, Cancel, RunReason
 from stepwire_temporal.runs.failures import describe
 from stepwire_temporal.runs.hooks import worker_hooks
+from stepwire_temporal.runs.payloads import GUARD_WORKFLOW, STOPPED
 from stepwire_temporal.runs.starter import RPC_TIMEOUT, WorkflowStarter
 from stepwire_temporal.runs.waiting import (
     runs_ahead,
@@ -225,21 +226,34 @@ async def _recover_cancelled(temporal: Client, run: AgentRun) -> None:
     async def has_ended() -> bool:
         return await run.until(lambda: run.open_state is None, within=_STOP_GRACE)
 
-    async def cancel_workflow() -> None:
-        with suppress(RPCError):  # the log still stops it
-            await temporal.get_workflow_handle(run.invocation_id).cancel(rpc_timeout=RPC_TIMEOUT)
-
     async def end_if_still_open() -> None:
         if not await has_ended():
             await _end(temporal, run, ("cancelled", None))
 
     async def escalate() -> None:
         if not await has_ended():
-            await asyncio.gather(cancel_workflow(), end_if_still_open())
+            await asyncio.gather(_stop_workflow(temporal, run.invocation_id), end_if_still_open())
 
     # A queued run has no activity. Neither call to Temporal may hold up the ending.
     waking = [wake(temporal, run.invocation_id)] if runs_ahead(run) else []
     await asyncio.gather(escalate(), *waking)
+
+
+async def _stop_workflow(temporal: Client, workflow_id: str) -> None:
+    """Have a workflow leave `open_run`'s block, or cancel one that is known to have no such block.
+
+    `open_run` starts a guard, which Temporal lists once the task that opened the run is complete.
+    """
+    handle, may_listen = temporal.get_workflow_handle(workflow_id), True
+    with suppress(RPCError):
+        found = (await handle.describe(rpc_timeout=RPC_TIMEOUT)).raw_description
+        children = {child.workflow_type_name for child in found.pending_children}
+        may_listen = GUARD_WORKFLOW in children or found.HasField("pending_workflow_task")
+    with suppress(RPCError):  # the log still stops it
+        if may_listen:
+            await handle.signal(STOPPED, rpc_timeout=RPC_TIMEOUT)
+        else:
+            await handle.cancel(rpc_timeout=RPC_TIMEOUT)
 
 
 async def _end(temporal: Client, run: AgentRun, ending: Ending) -> None:

@@ -55,7 +55,8 @@ def open_run(
 
     The run ends as complete, or suspends if a step left a call for a client to answer. It ends
     with an error if the block raises, and as cancelled after a Stop or a workflow cancel. It stays
-    open across continue-as-new and workflow retries.
+    open across continue-as-new and workflow retries. A Stop ends only the block: the code below it
+    runs.
 
     Args:
         overlap: If another run is in progress: wait for it, stop it, or end this one with an error.
@@ -138,6 +139,9 @@ class WorkflowRun:
         self._tool_activities: set[str] = set()
         self._may_defer_guard = may_defer_guard
         self._guarding: asyncio.Task[None] | None = None
+        self._block: asyncio.Task[Any] | None = None
+        """The task that is in the block, for as long as it is."""
+        self._is_told_to_stop = False
 
     def suspend(self) -> None:
         """Suspend on leaving the block. Clients may then answer each call that has no result."""
@@ -176,6 +180,7 @@ class WorkflowRun:
     async def __aenter__(self) -> "WorkflowRun":
         set_subject(current_subject() or Subject())
         workflow.set_signal_handler(WAKE, lambda: None)  # keeps it from a user's dynamic handler
+        workflow.set_signal_handler(payloads.STOPPED, self._hear_stop)
         opened = self._opened or await uninterrupted(
             run_locally(payloads.OPEN, opening_of(self._invocation), OpenRunResult)
         )
@@ -203,13 +208,18 @@ class WorkflowRun:
             await self.__aexit__(type(error), error, None)
             raise
         setattr(workflow.instance(), _ATTRIBUTE, self)
+        self._block = asyncio.current_task()
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
         if error and not isinstance(error, Exception | asyncio.CancelledError):
             return False  # continue-as-new, or eviction from the worker's cache
         setattr(workflow.instance(), _ATTRIBUTE, None)
+        block, self._block = self._block, None
         stopped = error is not None and is_run_cancelled(error)
+        if block and self._is_told_to_stop and workflow.cancellation_reason() is None:
+            block.uncancel()
+            stopped |= error is not None and is_cancelled_exception(error)
         for failing in self._failing_steps:
             await uninterrupted(failing)
         if error is None:
@@ -219,6 +229,13 @@ class WorkflowRun:
         elif not workflow_will_retry(error):
             await self._close("error", describe(error))
         return stopped
+
+    def _hear_stop(self) -> None:
+        """Cancel the block alone. Temporal's own cancel could land in the code below it."""
+        if not self._is_told_to_stop and workflow.patched("stepwire.stop-by-signal"):
+            self._is_told_to_stop = True
+            if self._block:
+                self._block.cancel()
 
     async def _take_turn(self, opened: OpenRunResult) -> None:
         waiting = payloads.WaitInput(self.ref, self._overlap)
@@ -233,7 +250,7 @@ class WorkflowRun:
             verdict = await workflow.execute_activity(
                 payloads.WAIT, waiting, **long_wait_options(heartbeat_seconds=10)
             )
-        if verdict != "go":
+        if verdict != "go" or self._is_told_to_stop:
             await (self._close("error", BUSY) if verdict == "busy" else self._close("cancelled"))
             self._over_before_it_began = True
 

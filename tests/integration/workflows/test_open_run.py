@@ -198,3 +198,27 @@ async def test_an_early_stop_starts_none_of_the_workflows_activities(bench, jour
     assert await handle.result() == []
     assert (await bench.client.wait(handle.id)).status == "cancelled"
     assert journal.entries("side effect") == []
+
+
+async def test_a_stop_leaves_the_block_and_only_temporals_cancel_the_workflow(bench, journal):
+    moves = [Move("One. "), Move(do="sleep"), Move("Never. "), Move(do="work below the block")]
+
+    async def asleep():
+        handle = await bench.start(*moves)
+        async for event in handle.fetch_history_events(wait_new_event=True):
+            if event.HasField("timer_started_event_attributes"):
+                break
+        return handle
+
+    cancelled = await asleep()
+    await cancelled.cancel()
+    with pytest.raises(WorkflowFailureError):
+        await cancelled.result()
+    assert journal.entries("side effect") == []
+
+    stopped = await asleep()
+    await bench.client.cancel(stopped.id)
+
+    assert await stopped.result() == ["complete"]
+    assert len(journal.entries("side effect")) == 1
+    assert (await bench.client.wait(stopped.id)).status == "cancelled"
