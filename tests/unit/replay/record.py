@@ -182,11 +182,22 @@ async def late_guard(stack, client, journal):
     await client.wait(handle.id)
 
 
+async def stop_by_signal(stack, client, journal):
+    stack.model.on("Go", LOOKUP, ["So far", Hang()])
+    run_id = await client.send("Go")
+    await client.until(lambda: "So far" in texts(client))
+    await stack.worker.kill()
+    await client.cancel()
+    await client.wait(run_id)
+    await stack.worker.start()
+
+
 APPS = {continue_as_new: f"{APP}:restless", graph: "tests.integration.langgraph.apps:assistant"}
 PATHS = [
     *[plain, tools, failure, approval, cancel, workflow_cancel, terminate],
     *[steer, stop, stop_without_model, resource, children, continue_as_new, resident, graph],
     *[queue_by_signal, suspension_by_signal, deferred_guard, late_guard, one_opening],
+    stop_by_signal,
 ]
 UNRECORDED = [path for path in PATHS if not (DIRECTORY / path.__name__).exists()]
 

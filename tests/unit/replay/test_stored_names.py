@@ -37,6 +37,7 @@ CONSTANTS = {
     "the memo that holds an app's fingerprint": "stepwire.app.fingerprint",
     "the workflow that locks a task queue": "stepwire.queue-lock",
     "the signal that wakes a waiting workflow": "stepwire.wake",
+    "the signal that tells a workflow of a Stop": "stepwire.run.stopped",
     "the activity that checks a queued run's turn": "stepwire.run.check_turn",
     "the activity that checks a resource's run": "stepwire.resource.check",
     "the place of waiters' records": "stepwire:waiters:",
