@@ -45,6 +45,7 @@ from stepwire_temporal.runs.context import step_id_for
 from stepwire_temporal.runs.lifecycle import open_run_activity
 from stepwire_temporal.runs.naming import AppSource
 from stepwire_temporal.runs.payloads import ActivityPolicy, OpenRunInput
+from stepwire_temporal.runs.usage import tokens_used
 
 _ABORT_GRACE = 1.0
 _MAX_NOTES_LENGTH = 4000
@@ -226,16 +227,9 @@ def _activities(agent: LoopAgent, role: str) -> list[Callable[..., Any]]:
     async def call_tool(call: ToolCall) -> bool | None:
         """Returns False if the call waits."""
         async with screened_run(whole=agent.needs_whole_log) as run:
-            async with run.step(label=call.name, call_id=call.id) as step:
-                if not step.finished and _is_unfinished(run, call.id):
-                    await run_call(agent, run, step, call)
-            return not _is_unfinished(run, call.id)
+            return await run_call(agent, run, call)
 
     return [begin, infer, sum_up, call_tool]
-
-
-def _is_unfinished(run: AgentRun, call_id: str) -> bool:
-    return run.open_state is None or call_id in unfinished_calls(run.record, run.open_state)
 
 
 def _policy(agent: LoopAgent) -> Policy:
@@ -372,8 +366,7 @@ async def _call_model(agent: LoopAgent, run: ActivityRun) -> tuple[Outcome, int]
 def _tokens_of(run: Run, step_id: str) -> int:
     """What a step used, with those that its activity opened beside it, such as for a summary."""
     steps = (tries for key, tries in run.steps.items() if f"{key}/".startswith(f"{step_id}/"))
-    usages = (tries[-1].end.usage or {} for tries in steps if tries[-1].end)
-    return sum(each.get("inputTokens", 0) + each.get("outputTokens", 0) for each in usages)
+    return tokens_used(tries[-1] for tries in steps)
 
 
 def _check_max_steps(run: ActivityRun, limit: int) -> None:

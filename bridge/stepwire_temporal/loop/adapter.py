@@ -65,7 +65,7 @@ class ToolPolicy:
         return {name: True for name, is_set in marks.items() if is_set}
 
     def runs_once(self, *, approved: bool) -> bool:
-        """Whether a call gets one attempt. By default it does if a person had to approve it."""
+        """Whether a call runs at most once. By default it does if a person had to approve it."""
         if self.at_most_once is None:
             return approved and self.retry is None
         return self.at_most_once
@@ -252,11 +252,10 @@ class LoopAgent:
     needs_whole_log: bool = True
 
     def activity_policy(self, tool: ToolPolicy) -> ActivityPolicy:
-        """The options of the activity that runs a tool."""
-        retry = RetryPolicy(maximum_attempts=1) if tool.at_most_once else tool.retry
+        """The options of the activity that runs a tool. `run_call` sees to `at_most_once`."""
         return ActivityPolicy.of(
             tool.timeout or self.options.tool_timeout,
             self.options.heartbeat_timeout,
-            retry or self.options.tool_retry,
+            tool.retry or self.options.tool_retry,
             tool.task_queue,
         )

@@ -3,19 +3,21 @@
 import inspect
 import secrets
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
+from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from stepwire.errors import ConfigurationError, InvalidInput, ToolError
 from stepwire.failures import kind_of
 from stepwire.sessions.agent.step import Step, ToolCall
-from stepwire.sessions.agent.waits import answers_to, approvers_of
+from stepwire.sessions.agent.waits import answers_to, approvers_of, unfinished_calls
 from stepwire.wire.chunks import Chunk, ToolApprovalRequestChunk
 from stepwire.wire.identity import caller_id, has_role
 from stepwire_temporal.loop.adapter import LoopAgent, ToolPolicy, ToolRequest, WaitFor
 from stepwire_temporal.loop.results import jsonable
 from stepwire_temporal.runs.activity import ActivityRun
+from stepwire_temporal.runs.context import step_id_for
 from stepwire_temporal.runs.failures import as_failure, describe, is_run_cancelled, shown_text
 from stepwire_temporal.runs.functions import call_function
 from stepwire_temporal.runs.payloads import RUN_CANCELLED
@@ -23,6 +25,9 @@ from stepwire_temporal.runs.payloads import RUN_CANCELLED
 APPROVERS_RECORD = "child.approvers"
 """The kind of a background tool's record of who approved the call in its parent's session."""
 
+_INTERRUPTED = (
+    "The call timed out, or its worker stopped, and it is not repeated. It may have taken effect."
+)
 _UNDELIVERABLE = "The tool ran, but its result cannot be delivered: "
 
 
@@ -39,36 +44,91 @@ async def policy_of(agent: LoopAgent, run: ActivityRun, name: str) -> ToolPolicy
     return policy
 
 
-async def run_call(agent: LoopAgent, run: ActivityRun, step: Step, call: ToolCall) -> None:
-    """One attempt at one call: publish its result, or leave it waiting."""
+async def run_call(agent: LoopAgent, run: ActivityRun, call: ToolCall) -> bool:
+    """One attempt at one call: publish its result, or leave it waiting and return False.
+
+    All that precedes the tool precedes its step too. So Temporal may retry even a call that runs
+    at most once: only an attempt that has started the step counts.
+    """
+    if activity.info().attempt > 1 or not _is_known_in_full(run, call.id):
+        await run.refresh()
+    earlier = run.record.steps.get(step_id_for(run.invocation_id), [])
+    is_due = earlier[-1].status != "complete" if earlier else _is_unfinished(run, call.id)
+    prepared = None
+    if is_due and not run.abort_signal.aborted:
+        async with run.abort_signal.interrupting():
+            prepared = await _prepare(agent, run, call, has_begun=bool(earlier))
+    async with run.step(label=call.name, call_id=call.id) as step:
+        if prepared and not step.finished and _is_unfinished(run, call.id):
+            await _carry_out(agent, run, step, prepared)
+    return not _is_unfinished(run, call.id)
+
+
+class _Prepared(NamedTuple):
+    request: ToolRequest
+    policy: ToolPolicy
+    runs_once: bool
+    needs_approval: bool
+
+
+def _is_known_in_full(run: ActivityRun, call_id: str) -> bool:
+    """Whether this worker has seen the end of the step that made a call."""
+    if (state := run.open_state) is None or call_id not in state.calls:
+        return False
+    step = state.steps.get(state.calls[call_id].made_by)
+    return step is not None and step.ending == "complete"
+
+
+def _is_unfinished(run: ActivityRun, call_id: str) -> bool:
+    return run.open_state is None or call_id in unfinished_calls(run.record, run.open_state)
+
+
+async def _prepare(
+    agent: LoopAgent, run: ActivityRun, call: ToolCall, *, has_begun: bool
+) -> _Prepared:
     policy = await policy_of(agent, run, call.name)
     approvers = await _approvers(run, policy, call.id)
-    request = await _request(run, step, call, approvers)
+    request = await _request(run, call, approvers)
+    runs_once = policy.runs_once(approved=request.approved)
+    if runs_once and (has_begun or activity.info().heartbeat_details):
+        raise ToolError(_INTERRUPTED)
     # The role is checked again, since a deploy may have added it while the call waited.
     is_approved = any(not policy.approver or has_role(each, policy.approver) for each in approvers)
-    once = policy.runs_once(approved=request.approved)
-    # Temporal's single attempt is not enough: a reset schedules the activity afresh.
-    if once and len(run.record.steps[step.id]) > 1:
-        raise ToolError("The call was interrupted and is not repeated. It may have taken effect.")
+    try:
+        needs_approval = not is_approved and await _needs_approval(agent, run, policy, request)
+    except Exception as error:
+        if run.abort_signal.aborted and _reads_as_a_stop(error):
+            raise
+        is_final = isinstance(error, ConfigurationError | InvalidInput)
+        raise _tool_failure(call.name, error, final=is_final or None) from None
+    return _Prepared(request, policy, runs_once, needs_approval)
+
+
+async def _carry_out(agent: LoopAgent, run: ActivityRun, step: Step, prepared: _Prepared) -> None:
+    request, policy, runs_once, needs_approval = prepared
+    if runs_once and len(run.record.steps[step.id]) > 1:  # only the step's start settles a race
+        raise ToolError(_INTERRUPTED)
     if policy.browser:
         return  # a suspension lets a client give any call its result
+    if needs_approval:
+        step.write(approval_request(request.id, policy.approver))
+        return
+    if runs_once:
+        activity.heartbeat("begun")  # for a retry, should a power cut take the step from the log
     try:
-        if not is_approved and await _needs_approval(agent, run, policy, request):
-            output = WaitFor("approval")
-        else:
-            output = await agent.adapter.call_tool(run, step, request)
+        output = await agent.adapter.call_tool(run, step, request)
     except Exception as error:
         if step.abort_signal.aborted and _reads_as_a_stop(error):
             raise
-        raise _tool_failure(call.name, error, final=once or None) from None
+        raise _tool_failure(request.name, error, final=runs_once or None) from None
     if not isinstance(output, WaitFor):
-        _write_result(step, call.id, output)
+        _write_result(step, request.id, output)
         return
     if output.what == "approval":
-        step.write(approval_request(call.id, output.approver or policy.approver))
+        step.write(approval_request(request.id, output.approver or policy.approver))
         return
     if output.question is not None or request.approved or request.answered:
-        step.write(question(call.id, jsonable(output.question)))
+        step.write(question(request.id, jsonable(output.question)))
     step.write({"type": "finish", "finishReason": "tool-calls"})  # `only_waited` looks for this
 
 
@@ -83,21 +143,19 @@ async def hold_delegations(agent: LoopAgent, run: ActivityRun, step: Step) -> No
     for call in (await step.pipe(())).calls:
         if policy := policies.get(call.name):
             try:
-                if await _needs_approval(agent, run, policy, await _request(run, step, call, [])):
+                if await _needs_approval(agent, run, policy, await _request(run, call, [])):
                     step.write(approval_request(call.id, policy.approver))
             except Exception as error:
                 text = describe(_tool_failure(call.name, error, final=True))
                 step.write({"type": "tool-output-error", "toolCallId": call.id, "errorText": text})
 
 
-async def _request(
-    run: ActivityRun, step: Step, call: ToolCall, approvers: list[str | None]
-) -> ToolRequest:
+async def _request(run: ActivityRun, call: ToolCall, approvers: list[str | None]) -> ToolRequest:
     answers = answers_to(run.record, call.id)
     return ToolRequest(
         call.id,
         call.name,
-        await step.load_arguments(call.id),
+        await run.resolve(run.record.transcript.calls[call.id].part.get("input", {})),
         approvals=[caller_id(each) or "" for each in approvers],
         answers=[await run.resolve(each.value) for each in answers if each.decision == "result"],
     )
@@ -107,10 +165,7 @@ async def _approvers(run: ActivityRun, policy: ToolPolicy, call_id: str) -> list
     own = approvers_of(run.record, call_id)
     if not policy.background:
         return own
-    feed = run.feed
-    record = await feed.with_retries(
-        lambda: feed.ledger.records.get(feed.name, APPROVERS_RECORD, "")
-    )
+    record = await run.feed.ledger.records.get(run.session_name, APPROVERS_RECORD, "")
     return [*(record.value if record else ()), *own]
 
 
