@@ -12,7 +12,7 @@ from stepwire.errors import Refused
 from stepwire.ledger.database import DEFAULT_FILE
 from stepwire.sessions.client.gateway import GatewayClient
 from stepwire.sessions.client.session import ClientSession
-from stepwire.sessions.feeds.runtime import Runtime
+from stepwire.sessions.feeds.runtime import runtime_for
 from stepwire_temporal.cli.terminal import inert, one_line
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]+")
@@ -56,11 +56,8 @@ def run_use_ledger() -> None:
 
 async def use_ledger() -> str:
     """Make the ledger in the environment the one in use, and say what came of it."""
-    runtime = Runtime()
-    try:
+    async with runtime_for() as runtime:
         replaced = await runtime.ledger_check.replace()
-    finally:
-        await runtime.close()
     line = f"The ledger in use is {runtime.ledger.database.description}."
     return f"{line} It replaces {one_line(replaced)}." if replaced else line
 

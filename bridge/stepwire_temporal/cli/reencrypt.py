@@ -25,6 +25,7 @@ from stepwire.settings import Settings
 from stepwire_temporal.cli.running import set_up_logging
 from stepwire_temporal.cli.terminal import one_line
 from stepwire_temporal.gateway.own_relay import store_beside
+from stepwire_temporal.runs.apps import quoted
 from stepwire_temporal.runs.client import connect
 
 Scan = Callable[[Keyring | None], AsyncGenerator[Tally]]
@@ -252,7 +253,7 @@ async def _old_workflows(
     client: Client, keyring: Keyring, since: datetime, queues: Sequence[str]
 ) -> tuple[int, int]:
     """The numbers of the running and the closed. A suspended run's answer reads a closed one."""
-    names = ", ".join(map(_quoted, queues))
+    names = ", ".join(map(quoted, queues))
     scope = f" AND TaskQueue IN ({names})" if queues else ""
 
     def is_old(workflow: WorkflowExecution) -> bool:
@@ -266,7 +267,3 @@ async def _old_workflows(
         running += is_old(workflow)
     query = f"ExecutionStatus != 'Running' AND StartTime <= '{since.isoformat()}'{scope}"
     return running, (await client.count_workflows(query)).count
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from stepwire.errors import ConfigurationError, StepwireError
 from stepwire.serving import serving
-from stepwire.sessions.feeds.runtime import Runtime
+from stepwire.sessions.feeds.runtime import runtime_for
 from stepwire_temporal import App, Gateway
 from stepwire_temporal.app import deployment
 from stepwire_temporal.gateway.probes import monitoring_app
@@ -136,11 +136,8 @@ def _monitored(
 
 async def _check_ledger(*, is_worker: bool) -> None:
     """Another ledger, a wrong key or a newer format should stop a process before it takes work."""
-    runtime = Runtime()
-    try:
+    async with runtime_for() as runtime:
         await runtime.open_ledger(is_worker=is_worker)
-    finally:
-        await runtime.close()
 
 
 async def _check_queue(gateway: Gateway) -> None:

@@ -5,9 +5,11 @@ who work in parallel count each other's model calls.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 from stepwire.sessions.agent.run import AgentRun
 from stepwire_temporal.loop.payloads import SharedBudget
+from stepwire_temporal.runs.usage import tokens_used
 
 SPENDING_RECORD = "child.spending"
 
@@ -28,8 +30,6 @@ async def claim_step(run: AgentRun, budgets: Sequence[SharedBudget], steps: int)
 async def record_spending(run: AgentRun, budgets: Sequence[SharedBudget], steps: int) -> None:
     """Safe to repeat: it stores totals."""
     for budget in budgets:
-        ends = (attempt.end for attempts in run.record.steps.values() for attempt in attempts)
-        usages = (end.usage for end in ends if end and end.usage)
-        tokens = sum(each.get("inputTokens", 0) + each.get("outputTokens", 0) for each in usages)
+        tokens = tokens_used(chain.from_iterable(run.record.steps.values()))
         spending = {"steps": steps, "tokens": tokens}
         await run.feed.ledger.records.put(budget.session, SPENDING_RECORD, run.id, spending)

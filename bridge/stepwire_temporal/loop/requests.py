@@ -1,8 +1,8 @@
 """Steers and stops, as Temporal Updates, and `Controls`, which asks for them from Python."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -27,7 +27,7 @@ from stepwire.options import Name, checked, checked_call
 from stepwire.sessions.agent.invocation import Invocation, final_answer, plan
 from stepwire.sessions.agent.run import AgentRun
 from stepwire.sessions.feeds.feed import Feed
-from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
+from stepwire.sessions.feeds.runtime import Runtime, runtime_for
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 from stepwire.wire.events import UserPart
@@ -372,13 +372,8 @@ class SessionAccess:
             self._temporal = activity.client() if is_inside else await connect(self._settings)
         return self._temporal
 
-    @asynccontextmanager
-    async def _runtime(self) -> AsyncIterator[Runtime]:
-        async with AsyncExitStack() as cleanup:
-            if self._settings or not (runtime := ambient_runtime.get()):
-                runtime = Runtime(self._settings)
-                cleanup.push_async_callback(runtime.close)
-            yield runtime
+    def _runtime(self) -> AbstractAsyncContextManager[Runtime]:
+        return runtime_for(self._settings)
 
 
 @checked

@@ -4,7 +4,6 @@ Handles may be secret, so only the ledger holds them.
 """
 
 import asyncio
-import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -32,6 +31,7 @@ from stepwire_temporal.runs.activity import (
 from stepwire_temporal.runs.apps import current_app, memo_for
 from stepwire_temporal.runs.context import Subject, set_subject
 from stepwire_temporal.runs.failures import as_failure, describe
+from stepwire_temporal.runs.functions import call_function
 from stepwire_temporal.runs.recovery import recover_run
 from stepwire_temporal.runs.waiting import Waiter, check_when_woken
 from stepwire_temporal.runs.workflow import uninterrupted
@@ -240,9 +240,6 @@ class ResourceActivities:
 
 async def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        if inspect.iscoroutinefunction(function):
-            return await function(*arguments)
-        result = await asyncio.to_thread(function, *arguments)
-        return await result if inspect.isawaitable(result) else result
+        return await call_function(function, *arguments)
     except Exception as error:
         raise as_failure(error, what="A resource's function", final=False) from None

@@ -81,6 +81,11 @@ async def find_workflow(
         return None
 
 
+def quoted(text: str) -> str:
+    """`text` as a string in a query of Temporal's list of workflows."""
+    return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+
 def workflow_name(workflow_class: type) -> str:
     """The workflow's type in Temporal. Empty for a class with no `@workflow.defn`."""
     return _definition(workflow_class)[0]

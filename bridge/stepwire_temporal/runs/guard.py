@@ -16,7 +16,7 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from stepwire_temporal.runs import payloads
-from stepwire_temporal.runs.apps import app_of, memo_for
+from stepwire_temporal.runs.apps import app_of, memo_for, quoted
 from stepwire_temporal.runs.starter import RPC_TIMEOUT
 from stepwire_temporal.runs.workflow import run_locally
 
@@ -42,8 +42,8 @@ async def sweep_terminated(temporal: Client, task_queue: str) -> None:
 
     The first look covers all that Temporal remembers, as no worker may have been up until now.
     """
-    quoted = task_queue.replace("\\", "\\\\").replace("'", "\\'")
-    cut_short = f"TaskQueue = '{quoted}' AND ExecutionStatus IN ('Terminated', 'TimedOut')"
+    queue = quoted(task_queue)
+    cut_short = f"TaskQueue = {queue} AND ExecutionStatus IN ('Terminated', 'TimedOut')"
     query, guarded, logged = cut_short, set[str](), None
     while True:
         since = (datetime.now(UTC) - _SWEEP_OVERLAP).isoformat(timespec="seconds")

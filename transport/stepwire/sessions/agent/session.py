@@ -9,7 +9,7 @@ from stepwire.errors import ConfigurationError, InvalidInput
 from stepwire.options import checked
 from stepwire.sessions.agent.invocation import Invocation
 from stepwire.sessions.agent.run import AgentRun, OutsideSignal
-from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime
+from stepwire.sessions.feeds.runtime import Runtime, ambient_runtime, runtime_for
 from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.settings import Settings
 
@@ -38,9 +38,8 @@ class AgentSession:
         if self._feed:
             return
         async with AsyncExitStack() as resources:
-            if self._settings or not (runtime := ambient_runtime.get()):
-                runtime = Runtime(self._settings)
-                resources.push_async_callback(runtime.close)
+            runtime = await resources.enter_async_context(runtime_for(self._settings))
+            if runtime is not ambient_runtime.get():
                 await runtime.check()
             holding = runtime.feed(self.name, about=self._about, tokens=False)
             self._feed = await resources.enter_async_context(holding)

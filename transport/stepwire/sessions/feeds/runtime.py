@@ -271,3 +271,16 @@ def _child_sessions(feed: SavedFeed) -> list[str]:
     root = root_session(feed.name)
     family = (name for name in dict.fromkeys(names) if root_session(name) == root)
     return [name for name in family if name not in (root, feed.name)]
+
+
+@asynccontextmanager
+async def runtime_for(settings: Settings | None = None) -> AsyncIterator[Runtime]:
+    """A runtime that lasts for the block. With no `settings`, the worker's own, if there is one."""
+    if settings is None and (shared := ambient_runtime.get()):
+        yield shared
+        return
+    runtime = Runtime(settings)
+    try:
+        yield runtime
+    finally:
+        await runtime.close()
