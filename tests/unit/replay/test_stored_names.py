@@ -20,6 +20,7 @@ import stepwire
 import stepwire_temporal
 from stepwire.fold.prompt import chat_messages
 from stepwire.fold.transcript import Draft
+from stepwire.sessions.feeds import ledger_check
 from stepwire.wire.events import Output
 from stepwire_temporal import Agent, StepwirePlugin, subagent
 from stepwire_temporal.app import as_app
@@ -75,7 +76,6 @@ CONSTANTS = {
     "the kind of the last deletion that was vacuumed": "vacuumed",
     "the kind of the time of the last vacuum": "vacuumed_at",
     "the prefix of a ledger's channels": "stepwire:ledger:",
-    "the channel of deletions": "stepwire:ledger:deletions",
     "the message that announces a deletion": "stepwire-deleted",
     "the message that names the ledger in use": "stepwire-ledger",
 }
@@ -174,6 +174,7 @@ def test_headers_channels_and_record_kinds_keep_their_values():
     values = {value for _, value in constants()}
 
     assert [what for what, value in CONSTANTS.items() if repr(value) not in values] == []
+    assert ledger_check._DELETIONS == "stepwire:ledger:deletions"  # which is no literal
     assert ("STOP_RECORD", "'stop'") in constants()  # by name, since an update has this value too
     assert ("KEY_MARK", "(OWN_SESSION, 'key', 'mark')") in constants()
 
