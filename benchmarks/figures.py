@@ -40,10 +40,10 @@ class Figures(dict[str, list[float]]):
     @contextmanager
     def cpu(self, name: str, processes: Mapping[str, Process], per: float) -> Iterator[None]:
         """Add the CPU milliseconds that each process spends in the block, divided by `per`."""
-        before = {role: cpu_ms(process) for role, process in processes.items()}
+        before = {role: cpu_ms(process.pid) for role, process in processes.items()}
         yield
         for role, process in processes.items():
-            self.add(f"{name}.{role}", (cpu_ms(process) - before[role]) / per)
+            self.add(f"{name}.{role}", (cpu_ms(process.pid) - before[role]) / per)
 
 
 def interleaved(contenders: Sequence[T], rounds: int) -> Iterator[T]:

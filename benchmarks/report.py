@@ -28,7 +28,6 @@ def with_tables(page: str) -> str:
     machine, figures = results.load()
     tables = {
         "targets": _targets,
-        "tokens": _tokens,
         "pydantic": _pydantic,
         "streams": _streams,
         "sse": _sse,
@@ -82,6 +81,7 @@ def _targets(figures: Figures) -> Iterator[Row]:
         return what, f"{_number(value)} {unit}", "", "", f"under {most} {unit}", met
 
     yield _COMPARISON_HEAD
+    yield from _tokens(figures)
     for what, streams, against, other, target in (
         ("1 stream", "one", "Workflow Streams", "workflow_streams", "at least 12x below"),
         ("20 streams", "twenty", "Workflow Streams", "workflow_streams", "at least 50x below"),
@@ -90,7 +90,7 @@ def _targets(figures: Figures) -> Iterator[Row]:
         yield row(f"Token p50, {what}", ours, against, theirs, "ms", target)
     ours, sqlite = "stores.one.postgres.p50", "stores.one.sqlite.p50"
     yield row("Token p50 on PostgreSQL, 1 stream", ours, "SQLite", sqlite, "ms", "at most 2x")
-    yield limit("Token p99, 200 streams", "load.p99", 250, "ms")
+    yield limit("Token p99, 200 streams with no model", "load.p99", 250, "ms")
     what = "Deliveries to 1,000 subscribers"
     yield row(what, "fanout.stepwire", "bare hub", "fanout.hub", "a second", "at least 0.7x")
     for span, target in {"first_token": "at most 1.6x", "tool": "at most 1.75x"}.items():
@@ -138,14 +138,11 @@ def _tokens(figures: Figures) -> Iterator[Row]:
     def beside_release(what: str, name: str, unit: str, target: str = "") -> Row:
         return row(what, name.format("now"), "0.1.0", name.format("released"), unit, target)
 
-    yield _COMPARISON_HEAD
     yield beside_release("Token p50, 200 `Agent` streams", "crowd.{}.p50", "ms", "at most 0.25x")
     yield beside_release("Token p99, 200 `Agent` streams", "crowd.{}.p99", "ms", "at most 0.3x")
     yield beside_release("Token p50, 20 `Agent` streams", "tokens.{}.p50", "ms")
     yield beside_release("Token p99, 20 `Agent` streams", "tokens.{}.p99", "ms", "at most 0.25x")
     yield beside_release("CPU for a token, 20 streams", "tokens.{}.cpu.all", "µs", "at most 0.4x")
-    for role in ("worker", "relay", "gateway"):
-        yield beside_release(f"Of that, the {role}'s", f"tokens.{{}}.cpu.{role}", "µs")
     what, name = "The relay's CPU for a token, 1 stream", "jetstream.{}.cpu.server"
     ours, theirs = name.format("stepwire"), name.format("nats")
     yield row(what, ours, "NATS JetStream", theirs, "µs", "at most 2.5x")
@@ -168,8 +165,8 @@ def _pydantic(figures: Figures) -> Iterator[Row]:
 
 def _streams(figures: Figures) -> Iterator[Row]:
     yield "Streams at 50 tokens/s", "p50, ms", "p99, ms", "Tokens in an append"
-    names = {f"{count} through litellm": f"saturation.{count}" for count in (50, 100, 200, 400)}
-    for what, name in (names | {"200 with no model": "load"}).items():
+    names = {str(count): f"saturation.{count}" for count in (50, 100, 150, 400)}
+    for what, name in names.items():
         columns = ("p50", "p99", "tokens_per_append")
         yield what, *(_number(figures.median(f"{name}.{column}")) for column in columns)
 
@@ -251,13 +248,19 @@ def _cold(figures: Figures) -> Iterator[Row]:
 
 def _cpu(figures: Figures) -> Iterator[Row]:
     roles = ("worker", "relay", "gateway", "temporal")
-    yield "CPU, ms", *(role.capitalize() for role in roles)
+    yield "CPU, ms", *(role.capitalize() for role in roles), "The model and the viewers"
     for what, name in {
         "A turn with one model call": "turn",
         "A turn with a tool call and two model calls": "tool_turn",
-        "1,000 tokens through litellm, 20 streams at 50 tokens/s": "1000_tokens",
     }.items():
-        yield what, *(_number(figures.median(f"cpu.{name}.{role}")) for role in roles)
+        yield what, *(_number(figures.median(f"cpu.{name}.{role}")) for role in roles), ""
+    for what, name in {
+        "1,000 tokens, in 20 streams": "tokens.now",
+        "The same on 0.1.0": "tokens.released",
+        "1,000 tokens, in 200 streams": "crowd.now",
+    }.items():
+        values = (figures.median(f"{name}.cpu.{role}") for role in (*roles, "harness"))
+        yield what, *map(_number, values)
 
 
 def _waits(figures: Figures) -> Iterator[Row]:

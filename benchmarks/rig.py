@@ -56,8 +56,8 @@ class Contender:
     worker: Server
 
 
-def cpu_ms(process: Process) -> float:
-    times = psutil.Process(process.pid).cpu_times()
+def cpu_ms(pid: int) -> float:
+    times = psutil.Process(pid).cpu_times()
     return (times.user + times.system) * 1000
 
 
@@ -132,6 +132,9 @@ class Rig:
             raise SystemExit("This measure needs nats-server on PATH. Debian has a package of it.")
         command = [program, "-js", "-sd", str(self._directory), "-a", LOOPBACK, "-p", "PORT"]
         return await self._server("jetstream", command, ready="Server is ready")
+
+    async def model(self) -> Server:
+        return await self._server("model", _module("model", "PORT"))
 
     async def pipe_worker(self) -> Server:
         return await self._server("pipe worker", _module("pipe_worker"))
@@ -237,8 +240,7 @@ class Rig:
         return Contender(name, relay, gateway, worker)
 
     async def _model_env(self) -> dict[str, str]:
-        model = await self._server("model", _module("model", "PORT"))
-        url = f"{model.url}/v1"
+        url = f"{(await self.model()).url}/v1"
         return {"OPENAI_API_BASE": url, "OPENAI_BASE_URL": url, "OPENAI_API_KEY": "unused"}
 
     async def _server(

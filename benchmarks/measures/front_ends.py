@@ -69,7 +69,7 @@ async def _long_reply(
     cpu: list[float] = []
     async for arrivals in _follow(rig, ours, protocol, script):
         while len(cpu) < len(due) and len(arrivals.numbers) >= due[len(cpu)]:
-            cpu.append(cpu_ms(ours.gateway))
+            cpu.append(cpu_ms(ours.gateway.pid))
     for label, at in (("start", 0), ("end", 2)):
         name, latencies = f"sse.{protocol}.{label}", arrivals.latencies[due[at] : due[at + 1]]
         figures.add(f"{name}.p50", statistics.median(latencies))

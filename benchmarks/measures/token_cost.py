@@ -1,6 +1,7 @@
 """What a token costs, beside the last release and beside NATS JetStream."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
 from functools import partial
@@ -12,7 +13,6 @@ from benchmarks.measures.streams import pooled, run_streams, start_step
 from benchmarks.measures.turns import join, take_turn
 from benchmarks.rig import Contender, Rig, cpu_ms, new_session
 from benchmarks.tokens import Arrivals, Script, play
-from stepwire_temporal.devtools.servers import Process
 
 Progress = list[Callable[[], int]]
 """For each stream that has begun, a way to ask how many tokens its subscriber has had."""
@@ -43,12 +43,12 @@ async def jetstream(rig: Rig, effort: Effort, figures: Figures) -> None:
     server = await rig.jetstream()
     async with JetStream(server.port) as publisher:
         ways = {
-            "stepwire": (_through_relay, rig.relay),
-            "nats": (partial(_through_jetstream, publisher, server.port), server),
+            "stepwire": (_through_relay, rig.relay.pid),
+            "nats": (partial(_through_jetstream, publisher, server.port), server.pid),
         }
         for name in interleaved(list(ways), effort.of(3)):
-            stream, process = ways[name]
-            await _measure(f"jetstream.{name}", rig, stream, script, {"server": process}, figures)
+            stream, pid = ways[name]
+            await _measure(f"jetstream.{name}", rig, stream, script, {"server": pid}, figures)
 
 
 async def _beside_release(
@@ -61,7 +61,14 @@ async def _beside_release(
             await run_streams(rigs[name], partial(_through_agent, stack, []), Script(20, _RATE, 5))
         for name in interleaved(list(rigs), rounds):
             stack = stacks[name]
-            processes = {"worker": stack.worker, "relay": stack.relay, "gateway": stack.gateway}
+            processes = {
+                "worker": stack.worker.pid,
+                "relay": stack.relay.pid,
+                "gateway": stack.gateway.pid,
+                "temporal": rigs[name].temporal.pid,
+                "model": (await rigs[name].model()).pid,
+                "viewers": os.getpid(),
+            }
             stream = partial(_through_agent, stack)
             await _measure(f"{prefix}.{name}", rigs[name], stream, script, processes, figures)
 
@@ -71,7 +78,7 @@ async def _measure(
     rig: Rig,
     stream: Stream,
     script: Script,
-    processes: Mapping[str, Process],
+    processes: Mapping[str, int],
     figures: Figures,
 ) -> None:
     """CPU is counted over the middle 80% of the tokens, which leaves out the turns' own cost."""
@@ -81,13 +88,16 @@ async def _measure(
         due = share * script.tokens * script.streams
         while (count := sum(each() for each in progress)) < due:
             await asyncio.sleep(_LOOK_SECONDS)
-        return count, {role: cpu_ms(process) for role, process in processes.items()}
+        return count, {role: cpu_ms(pid) for role, pid in processes.items()}
 
     async with asyncio.TaskGroup() as group:
         streaming = group.create_task(run_streams(rig, partial(stream, progress), script))
         (first, before), (last, after) = await usage_at(0.1), await usage_at(0.9)
     micros = {role: (after[role] - before[role]) * 1000 / (last - first) for role in processes}
-    for role, value in (micros | {"all": sum(micros.values())}).items():
+    if "worker" in micros:
+        micros["all"] = micros["worker"] + micros["relay"] + micros["gateway"]
+        micros["harness"] = micros.pop("model") + micros.pop("viewers")
+    for role, value in micros.items():
         figures.add(f"{name}.cpu.{role}", value)
     subscribers = streaming.result()
     figures.add_latencies(name, latencies := pooled(subscribers))

@@ -149,7 +149,7 @@ async def _long_conversation(rig: Rig, contender: Contender, turns: int) -> View
 
 
 async def cost(rig: Rig, effort: Effort, figures: Figures) -> None:
-    """The CPU that each process spends on a turn, on a tool call and on a token."""
+    """The CPU that each process spends on a turn, and on one with a tool call."""
     ours = await rig.stepwire()
     processes = {
         "worker": ours.worker,
@@ -164,12 +164,6 @@ async def cost(rig: Rig, effort: Effort, figures: Figures) -> None:
         with figures.cpu(f"cpu.{label}", processes, turns):
             for _ in range(turns):
                 await stream(rig, script)
-    script = Script(effort.of(500, least=20), 50, effort.of(20, least=2))
-    with figures.cpu("cpu.streams", processes, script.tokens * script.streams / 1e3):
-        await run_streams(rig, stream, script)
-    for role in processes:  # each stream was also a turn
-        turns_share = figures.median(f"cpu.turn.{role}") * 1e3 / script.tokens
-        figures.add(f"cpu.1000_tokens.{role}", figures.pop(f"cpu.streams.{role}")[0] - turns_share)
 
 
 def _agent_stream(contender: Contender) -> Stream:
@@ -182,10 +176,10 @@ def _agent_stream(contender: Contender) -> Stream:
 
 
 async def saturation(rig: Rig, effort: Effort, figures: Figures) -> None:
-    """More and more streams at 50 tokens a second, through litellm on one worker."""
+    """More and more streams at 50 tokens a second, on one worker."""
     ours = await rig.stepwire()
     await _warm_up(rig, [ours], Effort(effort.scale / 4))
-    for streams in (50, 100, 200, 400):
+    for streams in (50, 100, 150, 400):
         script = Script(effort.of(250, least=20), 50, effort.of(streams))
         subscribers = await run_streams(rig, _agent_stream(ours), script)
         figures.add_latencies(f"saturation.{streams}", pooled(subscribers))
