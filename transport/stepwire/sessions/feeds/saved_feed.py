@@ -30,6 +30,9 @@ Write = Callable[[], Awaitable[None]]
 _WAIT, _REPORT_WAIT = 5.0, 1.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 
+_INDEX_DELAY = 0.2
+"""Seconds after a run's start, so that the write does not compete with the model's request."""
+
 _MAX_BACKLOG = 100
 """Past this many messages, the end of any step saves: a cold worker reads little of a long run."""
 
@@ -144,7 +147,12 @@ class SavedFeed(WindowedFeed):
 
     def index_soon(self) -> None:
         """`index`, in the background and through any outage."""
-        self._saver.start(self.name, self.index, quiet=True)
+        self._saver.start(self.name, self._index_after_delay, quiet=True)
+
+    async def _index_after_delay(self) -> None:
+        await asyncio.sleep(_INDEX_DELAY)
+        if self._buffer.backlog:  # or else a save has written the row
+            await self.index()
 
     async def index_if_new(self) -> None:
         """List a session from its first message on, though no worker may take that for a while."""
