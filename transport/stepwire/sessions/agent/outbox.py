@@ -165,6 +165,8 @@ class Outbox:
             self.failure = error
             self._queue.clear()
             self._on_failure()
+        elif isinstance(write, _Append) and not sent.cancelled():
+            self._feed.note_appended(write.stream.message.serial, len(write.text))
         self._send_next()
 
     def _send(self, write: _Write) -> Awaitable[object]:

@@ -91,6 +91,8 @@ class Feed:
         self._syncing = asyncio.Lock()
         self._listeners: list[Callable[[Update | None], None]] = []
         self._token_readers = 0
+        self._stored_lengths: dict[str, int] = {}
+        """The acknowledged length of each stream written here. The fold may lag behind it."""
         self._answered_at = 0.0
         """When the last answer that counted arrived, by the monotonic clock."""
 
@@ -183,6 +185,7 @@ class Feed:
                 link.hold_appends(self.name, True)
             self._apply(message)
 
+        lengths = self._lengths_of_open_streams()  # before the history that they are compared with
         attachment = await link.attach(self.name, deliver)
         self._attachment_ended = attachment.ended
         self.enforces_rules = attachment.enforces_rules
@@ -192,7 +195,8 @@ class Feed:
         known = "" if self._lacks_ledger else min(settled, newest.serial or settled)
         tail = await read_back_to(known) if known else None
         # Hosted Ably loses nothing, but one region's history may lag what another has delivered.
-        if tail and tail.reaches and not (self.enforces_rules and tail.has_lost(newest)):
+        has_lost = tail and (tail.has_lost(newest) or tail.has_lost_text(lengths))
+        if tail and tail.reaches and not (self.enforces_rules and has_lost):
             missed = tail.messages
         else:
             missed = []
@@ -203,14 +207,15 @@ class Feed:
                 needs_ledger=not (self._shows_part or attachment.keeps_all),
                 ledger_progress=self._ledger_progress,
             )
-            await self._fold_history(history)
+            await self._fold_history(history, history.tail.has_lost_text(lengths))
             await self._end_runs_cut_short(link, history)
         backlog, held = [*missed, *(held or ())], None
         self._apply_all(backlog)
 
-    async def _fold_history(self, history: LoadedHistory) -> None:
+    async def _fold_history(self, history: LoadedHistory, has_lost_text: bool) -> None:
         """Fold the history from its start if need be, or else the part that is new."""
-        before, has_lost = self.conversation, history.has_lost(self._buffer.newest)
+        before = self.conversation
+        has_lost = has_lost_text or history.has_lost(self._buffer.newest)
         if not has_lost and history.continues(self._buffer):
             self._lacks_ledger = history.saved is None
             known = before.settled_serial if self.enforces_rules else ""
@@ -367,6 +372,16 @@ class Feed:
         if self._link and self.live:
             return self._link.append(self.name, stream, text)
         return self._sync_and_append(stream, text)
+
+    def note_appended(self, serial: str, length: int) -> None:
+        """An append was acknowledged. If the channel loses it, no delivery may have shown it."""
+        if serial not in self._stored_lengths:
+            self._stored_lengths = self._lengths_of_open_streams() | {serial: 0}
+        self._stored_lengths[serial] += length
+
+    def _lengths_of_open_streams(self) -> dict[str, int]:
+        streams = self.conversation.state.streams if self.enforces_rules else {}
+        return {serial: n for serial, n in self._stored_lengths.items() if serial in streams}
 
     async def _sync_and_append(self, stream: Message, text: str) -> None:
         await (await self.sync()).append(self.name, stream, text)

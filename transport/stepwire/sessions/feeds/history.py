@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -39,6 +39,15 @@ class Tail(NamedTuple):
             (message.serial == seen.serial and message.version >= seen.version)
             or (is_erasure(message) and message.serial > seen.serial)
             for message in self.messages
+        )
+
+    def has_lost_text(self, stored_lengths: Mapping[str, int]) -> bool:
+        """Whether an open stream is shorter than it is known to have been."""
+        return any(
+            message.transport.get("status") == "streaming"
+            and len(message.data or "") < stored_lengths[message.serial]
+            for message in self.messages
+            if message.serial in stored_lengths
         )
 
 
