@@ -17,6 +17,7 @@ from benchmarks.tokens import Arrivals, Script, milliseconds, now
 from benchmarks.viewer import Viewer
 from stepwire import Invocation
 from stepwire.sessions.feeds.runtime import Runtime
+from stepwire_temporal.runs.payloads import SESSION_MEMO
 
 PLAIN, WITH_TOOL, STREAMED = Script(), Script(tool=True), Script(50, 100)
 _PAUSE_SECONDS = 0.12
@@ -65,7 +66,11 @@ async def _time_empty(rig: Rig, ours: Contender, script: Script, figures: Figure
     workflow_id = (EMPTY_WITH_TOOL if script.tool else EMPTY) + uuid4().hex
     started_at = now()
     workflow = await rig.client.start_workflow(
-        "stepwire.agent", Invocation("none", "none"), id=workflow_id, task_queue=agent.task_queue
+        "stepwire.agent",
+        Invocation("none", "none"),
+        id=workflow_id,
+        task_queue=agent.task_queue,
+        memo={SESSION_MEMO: "none"},  # as a gateway gives, or it would start a guard at once
     )
     await asyncio.sleep(_PAUSE_SECONDS)  # a long poll for the result would slow the workflow
     await workflow.result()
