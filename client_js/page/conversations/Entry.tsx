@@ -11,11 +11,12 @@ import { When } from "./When.tsx";
 const STATUSES = { active: "Working", suspended: "Waiting", error: "Failed" };
 const MAX_TITLE_LENGTH = 200;
 
-/** A conversation in the list. One with no `info` is only a draft in this browser. */
+/** A conversation in the list. One with no `info` is a draft or a bookmark in this browser. */
 export interface Listing {
   readonly name: string;
   readonly title: string;
   readonly info?: SessionInfo;
+  readonly isBookmark?: boolean;
 }
 
 interface EntryProps {
@@ -28,7 +29,8 @@ interface EntryProps {
 }
 
 export function Entry({ listing, isCurrent, onChoose, onRenamed, onRemove }: EntryProps) {
-  const { name, title, info } = listing;
+  const { name, title, info, isBookmark } = listing;
+  const removal = isBookmark ? `Remove “${title}” from this list` : `Delete “${title}”`;
   const [isRenaming, setRenaming] = useState(false);
   const item = useRef<HTMLLIElement>(null);
 
@@ -48,7 +50,8 @@ export function Entry({ listing, isCurrent, onChoose, onRenamed, onRemove }: Ent
           <Link {...{ name, isCurrent, onChoose }}>
             <bdi class="entry-title">{title}</bdi>
             <span class="entry-facts">
-              {info ? <When at={info.updatedAt} /> : "Not sent"}
+              {info && <When at={info.updatedAt} />}
+              {!info && (isBookmark ? "Listed in this browser" : "Not sent")}
               {info && info.status !== "idle" && (
                 <span class={`status ${info.status}`}>{STATUSES[info.status]}</span>
               )}
@@ -57,7 +60,7 @@ export function Entry({ listing, isCurrent, onChoose, onRenamed, onRemove }: Ent
           {onRenamed && (
             <IconButton icon="edit" label={`Rename “${title}”`} onClick={() => setRenaming(true)} />
           )}
-          {onRemove && <IconButton icon="trash" label={`Delete “${title}”`} onClick={onRemove} />}
+          {onRemove && <IconButton icon="trash" label={removal} onClick={onRemove} />}
         </>
       )}
     </li>

@@ -4,6 +4,7 @@ import type { Right } from "../../src/index.ts";
 import type { Config } from "../config.ts";
 import { unfinished } from "../session/unsent.ts";
 import { Icon } from "../widgets/Icon.tsx";
+import { bookmarks } from "./bookmarks.ts";
 import { Entry, type Listing } from "./Entry.tsx";
 import { Inbox } from "./Inbox.tsx";
 import { Removal } from "./Removal.tsx";
@@ -78,12 +79,14 @@ export function Sidebar({ config, lists, current, rights, onChoose }: SidebarPro
 /** A conversation with nothing but a draft is unknown to the server, and must be found again. */
 function listingsOf({ sessions }: Lists): Listing[] {
   const drafts = unfinished();
-  for (const { name } of sessions) drafts.delete(name);
+  const marked = bookmarks();
+  for (const { name } of [...sessions, ...marked]) drafts.delete(name);
   return [
     ...[...drafts].map(([name, { text, files }]) => ({
       name,
       title: text.trim().slice(0, 80) || (files[0]?.filename ?? "Untitled"),
     })),
     ...sessions.map((info) => ({ name: info.name, title: info.title || "Untitled", info })),
+    ...marked.map(({ name, title }) => ({ name, title, isBookmark: true })),
   ];
 }

@@ -6,6 +6,7 @@ import { useEffect, useMemo, useState } from "preact/hooks";
 import { listSessions, pendingApprovals } from "../../src/index.ts";
 import type { PendingApproval, SessionInfo } from "../../src/index.ts";
 import { SERVER } from "../session/network.ts";
+import { dropBookmarks } from "./bookmarks.ts";
 
 const POLL_MS = 10_000;
 const MAX_APPROVALS = 50;
@@ -41,6 +42,7 @@ export function useLists(current: string): Lists {
       oneAtATime(async () => {
         try {
           const [sessions, approvals] = await Promise.all([readSessions(wanted), readApprovals()]);
+          dropBookmarks(sessions.sessions);
           setListed({ ...sessions, ...approvals });
           setProblem(undefined);
         } catch (error) {

@@ -3,15 +3,15 @@
 import { useSyncExternalStore } from "preact/compat";
 
 const PREFIX = "stepwire/v2/";
-/** The titles that version 0.1.0 listed. They would outlast the conversations that they quote. */
-const OLD_TITLES = "stepwire/v1/conversation/";
+/** Version 0.1.0 kept one thing, under this and the conversation's name: what is now a bookmark. */
+const PREFIX_1 = "stepwire/v1/conversation/";
 
 /** By storage key. Where storage is blocked or full, this is the only copy. */
 const values = new Map<string, unknown>();
 const listeners = new Set<() => void>();
 
 for (const key of ifAvailable(() => Object.keys(localStorage)) ?? []) {
-  if (key.startsWith(OLD_TITLES)) localStorage.removeItem(key);
+  if (key.startsWith(PREFIX_1)) migrate(key);
   else load(key);
 }
 addEventListener("storage", ({ key }) => load(key ?? ""));
@@ -24,7 +24,7 @@ export class Kept<T> {
     readonly conversation: string,
     readonly item: string,
   ) {
-    this.#key = `${PREFIX}${encodeURIComponent(conversation)}/${item}`;
+    this.#key = keyOf(conversation, item);
   }
 
   /** All that is kept, of any conversation. */
@@ -63,6 +63,21 @@ export function useKeptEach<T>(each: readonly Kept<T>[]): T[] {
 function subscribe(listener: () => void): () => void {
   listeners.add(listener);
   return () => void listeners.delete(listener);
+}
+
+function keyOf(conversation: string, item: string): string {
+  return `${PREFIX}${encodeURIComponent(conversation)}/${item}`;
+}
+
+function migrate(oldKey: string): void {
+  const key = keyOf(oldKey.slice(PREFIX_1.length), "bookmark");
+  ifAvailable(() => {
+    const text = localStorage.getItem(oldKey);
+    if (text === null) return; // another tab has moved it
+    localStorage.setItem(key, text);
+    localStorage.removeItem(oldKey);
+  });
+  load(key);
 }
 
 function load(key: string): void {

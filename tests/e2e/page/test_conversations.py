@@ -72,17 +72,19 @@ async def test_another_device_lists_renames_and_deletes_them(tab, open_tab, mode
     await expect(entry(device, "Pears")).to_be_hidden()
 
 
-@pytest.mark.extended
-async def test_a_conversation_that_is_deleted_elsewhere_leaves_no_title_behind(tab, url):
-    listed_by_the_last_release = '{"title":"My secret","addedAt":1700000000000}'
-    await tab.page.evaluate(
-        "entry => localStorage.setItem('stepwire/v1/conversation/old', entry)",
-        listed_by_the_last_release,
-    )
-    await tab.reload()
+async def test_the_last_releases_list_loses_no_conversation_and_keeps_no_deleted_title(tab, url):
     await tab.say("My secret")
     await tab.runs_are("Done")
-    name = httpx.URL(tab.page.url).params["session"]
+    name, joined = httpx.URL(tab.page.url).params["session"], f"team:{uuid4().hex}"
+    async with ClientSession(joined, gateway=url, headers={"cookie": "user=bo"}) as client:
+        await client.wait(await client.send("Begun by Bo"))
+    for session, title in [(name, "My secret"), (joined, "Begun by Bo")]:
+        await tab.page.evaluate(
+            "([key, entry]) => localStorage.setItem(key, JSON.stringify(entry))",
+            [f"stepwire/v1/conversation/{session}", {"title": title, "addedAt": 1700000000000}],
+        )
+    await tab.reload()
+    await expect(entry(tab, "My secret")).to_have_text([re.compile(r"\d:\d\d")])
 
     async with httpx.AsyncClient(trust_env=False) as http:
         deleted = await http.delete(f"{url}/api/session", params={"sessionName": name})
@@ -91,6 +93,15 @@ async def test_a_conversation_that_is_deleted_elsewhere_leaves_no_title_behind(t
     await expect(tab.page).to_have_title("New conversation · stepwire")
     await expect(entry(tab, "My secret")).to_be_hidden()
     assert "My secret" not in await tab.page.evaluate("JSON.stringify(localStorage)")
+
+    await tab.reload()
+    await entry(tab, "Begun by Bo").get_by_role("link").click()
+    await expect(tab.questions).to_have_text(["Begun by Bo"])
+    await tab.button("Remove “Begun by Bo” from this list").click()
+    await tab.button("Remove").click()
+    await expect(entry(tab, "Begun by Bo")).to_be_hidden()
+    assert "Begun by Bo" not in await tab.page.evaluate("JSON.stringify(localStorage)")
+    await expect(tab.questions).to_have_text(["Begun by Bo"])
 
 
 @pytest.mark.extended
