@@ -107,7 +107,7 @@ export class LiveSession implements Session {
     if (this.feed.buffer.foldedFrom === undefined && !runId) {
       // Which runs are open is not yet known, but what was sent so far must not get ahead.
       const early = this.#cancelEach(this.#cancelTargets());
-      await Promise.all([early, this.ready.then(() => this.#cancelEach(this.#openRuns()))]);
+      await Promise.all([early, this.ready.then(() => this.#cancelEach(this.#cancelTargets([])))]);
     } else {
       await this.#cancelEach(runId ? [{ "run-id": runId }] : this.#cancelTargets());
     }
@@ -286,16 +286,16 @@ export class LiveSession implements Session {
     return this.#outbox.deliver(event);
   }
 
-  #openRuns(): Headers[] {
-    return this.#conversation.stoppable.map(({ id }) => ({ "run-id": id }));
-  }
-
-  #cancelTargets(): Headers[] {
-    const inputs = new Set(this.#outbox.awaitingRun);
-    // A question from another tab, or from before a reload, may also be waiting for its run.
-    const last = this.snapshot.messages.at(-1);
-    if (last?.delivery === "sent" && this.#conversation.waiting.has(last.key)) inputs.add(last.key);
-    return [...this.#openRuns(), ...[...inputs].map((key) => ({ "input-codec-message-id": key }))];
+  /** The open runs, `own` inputs, and those of other tabs or an earlier load that wait for a run. */
+  #cancelTargets(own = this.#outbox.awaitingRun): Headers[] {
+    const { stoppable, waiting, earlyCancels } = this.#conversation;
+    const others = [...waiting.keys()].filter(
+      (key) => !earlyCancels.has(key) && !this.#outbox.events.some((each) => each.key === key),
+    );
+    return [
+      ...stoppable.map(({ id }) => ({ "run-id": id })),
+      ...[...others, ...own].map((key) => ({ "input-codec-message-id": key })),
+    ];
   }
 
   async #cancelEach(targets: Headers[]): Promise<void> {

@@ -93,6 +93,22 @@ async def test_another_tab_can_stop_a_run_and_its_steer_goes_unconsumed(stack, c
     assert state["messages"][-1]["steer"] == "unconsumed"
 
 
+async def test_another_tab_stops_every_message_that_waits_for_its_run(stack, connect):
+    client, channel = await connect(), Channel()
+    channel.say("first", "One", sender="anonymous")
+    channel.say("second", "Two", sender="anonymous", parent="first")
+    await publish(stack, client.name, channel.live)
+    await client.shows("One", "Two")
+
+    await (await connect(client.name, wait=False)).cancel()
+    async with httpx.AsyncClient(trust_env=False) as http:
+        for key in ("first", "second"):
+            body = {"sessionName": client.name, "inputEventId": f"event-{key}"}
+            (await http.post(f"{stack.gateway.url}/api/chat", json=body)).raise_for_status()
+
+    assert texts(await client.rests("cancelled", "cancelled")) == ["One", "Two"]
+
+
 async def test_a_steer_reaches_the_next_model_call(stack, connect):
     gate = Gate()
     stack.model.on("Plan", ["Looking", gate, ToolCall("lookup", {"key": "k"})])
