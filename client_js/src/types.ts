@@ -61,6 +61,8 @@ export interface Message extends UIMessage {
   readonly key: string;
   /** On a user's message that the channel holds: the caller's id, unless the app itself sent it. */
   readonly sender?: string;
+  /** Set on a resident agent's news, which no person wrote though it may have a `sender`. */
+  readonly isNews?: true;
   /** The run that holds the message. Replies and steers have one; questions do not. */
   readonly runId?: string;
   readonly runStatus?: RunStatus;

@@ -158,7 +158,6 @@ class ResidentWorkflow:
             )
 
     async def _deliver(self, state: ResidentState) -> None:
-        # Viewers know news by this prefix, since it may be sent in a caller's name.
         batch, size = Batch(state.session_name, f"news-{workflow.uuid4()}", []), 0
         for due in self._due():
             size += due.news.size
@@ -250,7 +249,7 @@ async def _tell(feed: SavedFeed, message_id: str, text: str, by: dict[str, Any])
     """`by` is the record of a piece of news that has a caller, or else empty."""
     starter = WorkflowStarter(activity.client(), payloads.WORKFLOW, activity.info().task_queue)
     for round_number in itertools.count():
-        placement = _placement(feed) | {"run_client_id": by.get("client_id")}
+        placement = _placement(feed) | {"run_client_id": by.get("client_id"), "news": True}
         message = await post_once(feed, f"{message_id}-{round_number}", text, **placement)
         if message.run_id is None:
             if by:

@@ -6,8 +6,8 @@ import { textOf } from "../session/parts.ts";
 const REPORT = /^\[Report from (.+), not from the user\]\n/;
 
 /** Whether the model reads this in the user's role though no person said it. */
-export function isEvent({ role, delivery, sender, id }: Message): boolean {
-  return role === "user" && delivery === "sent" && (!sender || id.startsWith("news-"));
+export function isEvent({ role, delivery, sender, isNews }: Message): boolean {
+  return role === "user" && delivery === "sent" && (isNews ?? !sender);
 }
 
 /** A resident agent's news, a background child's report, or a steer from the app's own code. */

@@ -121,6 +121,7 @@ export function describeMessage(
     parts: [...parts],
     metadata,
     sender: input && senderOf(input),
+    isNews: (input?.sender === AGENT_ID && input.transport.news === "true") || undefined,
     delivery: "sent",
     notTaken: refusal ? "refused" : notTaken,
     refusal,

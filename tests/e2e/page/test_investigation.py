@@ -1,3 +1,4 @@
+import httpx
 import pytest
 from playwright.async_api import expect
 
@@ -46,11 +47,12 @@ async def test_watching_a_child_and_stopping_with_findings(tab, model):
 
 @pytest.mark.extended
 async def test_a_child_opens_whole_from_its_card_and_its_steps_have_their_cost(tab, model):
-    model.on("Delegate", ToolCall("ask_helper", {"task": "Find the rule"}), "Found.")
+    model.on("Delegate", ToolCall("ask_helper", {"task": "Find the rule"}), ["Found.", Usage(9, 2)])
     calls = [ToolCall("look_up"), ToolCall("jam")]
     model.on("Find the rule", calls, ["It is **30 days**.", Usage(12_000, 300, 2000)])
     await tab.say("Delegate")
     await tab.runs_are("Done")
+    await expect(tab.page.locator(".run-summary .usage")).to_contain_text("not counting sub-agents")
 
     card = tab.tool("ask_helper")
     await card.locator("summary").press("Enter")
@@ -85,9 +87,15 @@ async def test_a_background_child_has_one_state_and_its_report_is_not_the_users(
     await expect(report.get_by_role("heading")).to_have_text("Report from scout-1")
 
 
-async def test_a_residents_news_is_an_event_even_in_a_callers_name(tab, model):
+async def test_only_a_residents_news_is_an_event_even_in_a_callers_name(tab, model, url):
     model.on("Watch the disk", ToolCall("raise_alert", {"text": "Disk 91% full"}), "Watching.")
-    await tab.say("Watch the disk")
+    parts = [{"type": "text", "text": "Watch the disk"}]
+    body = {
+        "id": httpx.URL(tab.page.url).params["session"],
+        "messages": [{"id": "news-1", "role": "user", "parts": parts}],
+    }
+    async with httpx.AsyncClient(trust_env=False, timeout=None) as http:
+        (await http.post(f"{url}/api/chat", json=body)).raise_for_status()
 
     await expect(tab.page.locator(".event > *")).to_contain_text(["Event", "Disk 91% full"])
     await expect(tab.questions).to_have_text(["Watch the disk"])

@@ -116,6 +116,7 @@ HEADERS = {
     "metadata": Header("message-metadata", _object_of(lambda _: True)),
     "retries": Header("retry-of"),
     "after_run": Header("after-run"),
+    "news": Header("news", lambda text: text == "true"),
     "asked_at": Header("asked-at"),
 }
 

@@ -80,6 +80,7 @@ class UserPart(Input):
     """One part of a user's message. With `fork_of` it is an edit, with `run_id` a steer.
 
     `after_run` names the run that it follows, if that has no message for `parent` to name.
+    `news` marks a resident agent's, which no person wrote though it may be in a caller's name.
     """
 
     part: Part
@@ -87,6 +88,7 @@ class UserPart(Input):
     fork_of: str | None = None
     run_id: str | None = None
     after_run: str | None = None
+    news: bool = False
     metadata: dict[str, Any] | None = None
 
 
