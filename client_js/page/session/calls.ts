@@ -44,10 +44,14 @@ function callsOf(run: Run): Map<string, Call> {
 }
 
 export function mayAnswer(snapshot: Snapshot, call: PendingCall): boolean {
-  const { toolCallId, needs, approver } = call;
+  const { needs, approver } = call;
   if (approver && !snapshot.caller?.roles.includes(approver)) return false;
-  const isGraphs = toolCallId.startsWith("interrupt-");
-  return may(snapshot, needs === "approval" || isGraphs ? "approve" : "send");
+  return may(snapshot, needs === "approval" || isInterrupt(call) ? "approve" : "send");
+}
+
+/** Whether it stands for a graph's interrupt or breakpoint. */
+function isInterrupt({ toolCallId }: PendingCall): boolean {
+  return toolCallId.startsWith("interrupt-");
 }
 
 export function callStatus(part: ToolPart, run?: Run, child?: Child): Status {
@@ -89,7 +93,7 @@ function afterError(text: string, { decisions }: Call, run?: Run): Status {
   if (CUT_OFF.test(text)) return notRun(text);
   if (!INTERRUPTED.test(text)) return { tone: "error", label: "Failed" };
   const label = run?.status === "error" ? "Interrupted" : "Stopped";
-  return { tone: "cancelled", label, note: "It had begun, so it may have taken effect." };
+  return { tone: "cancelled", label, note: "It may have taken effect." };
 }
 
 function beforeResult(part: ToolPart, call: Call, run?: Run): Status {
@@ -102,8 +106,13 @@ function beforeResult(part: ToolPart, call: Call, run?: Run): Status {
   if (attempt?.status === "failed") {
     return { tone: "active", label: "Attempt failed", note: attempt.error };
   }
-  // A graph or a provider runs its calls in no step of their own.
-  const hasBegun = attempt ? attempt.status === "active" : part.providerExecuted;
-  if (isActive && (hasBegun || part.preliminary)) return { tone: "active", label: "Running" };
+  if (isActive && (attempt?.status === "active" || part.preliminary)) {
+    return { tone: "active", label: "Running" };
+  }
+  // A graph or a provider runs its calls in no step, so the log does not say when they begin.
+  if (!attempt && part.providerExecuted) {
+    if (run?.pendingCalls.some(isInterrupt)) return { tone: "suspended", label: "Paused" };
+    if (isActive) return { tone: "active", label: "Called" };
+  }
   return { tone: "suspended", label: part.approval?.approved ? "Approved" : "Pending" };
 }

@@ -116,7 +116,14 @@ function reasonOf({ status, error }: Attempt): string | undefined {
   return status === "failed" || status === "superseded" ? (error ?? unknown) : undefined;
 }
 
-export function Usage({ attempts, model }: { attempts: readonly Attempt[]; model?: string }) {
+interface UsageProps {
+  attempts: readonly Attempt[];
+  model?: string;
+  /** Whether they started sub-agents, whose usage is in sessions of their own. */
+  hasChildren?: boolean;
+}
+
+export function Usage({ attempts, model, hasChildren }: UsageProps) {
   const usage = formatUsage(attempts);
   if (!usage && !model) return null;
   return (
@@ -124,8 +131,9 @@ export function Usage({ attempts, model }: { attempts: readonly Attempt[]; model
       {model && <span>{model}</span>}
       {usage && (
         <span title="Tokens, and their cost in US dollars">
-          <span class="unseen">Tokens: </span>
+          <span class={model ? "unseen" : undefined}>Tokens: </span>
           {usage}
+          {hasChildren && ", not counting sub-agents"}
         </span>
       )}
     </span>

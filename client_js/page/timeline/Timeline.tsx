@@ -2,6 +2,7 @@ import { memo } from "preact/compat";
 import { useEffect, useMemo, useState } from "preact/hooks";
 
 import type { Message, Run, Snapshot } from "../../src/index.ts";
+import { childrenOf } from "../session/children.ts";
 import { serverNow } from "../session/clock.ts";
 import { excerpt } from "../session/parts.ts";
 import { durationOf, formatDuration, stepsOf, workingRun } from "../session/runs.ts";
@@ -72,14 +73,19 @@ interface RunViewProps {
 
 const RunView = memo(function RunView({ run, question, queued, temporalUi }: RunViewProps) {
   const now = useNow(run.status === "active");
-  const { tone, label } = runStatus(run, useCurrentSession().snapshot, queued);
+  const { snapshot } = useCurrentSession();
+  const { tone, label } = runStatus(run, snapshot, queued);
+  const steps = stepsOf(run);
+  const hasChildren = steps.some(
+    ({ toolCallId }) => toolCallId && childrenOf(snapshot.messages).has(toolCallId),
+  );
   return (
     <li class="run">
       <h3 dir="auto">{question ? excerpt(question) : "Run"}</h3>
       <p class="run-summary">
         <span class={`status ${tone}`}>{label}</span>
         <span class="duration">{formatDuration(durationOf(run, now))}</span>
-        <Usage attempts={stepsOf(run).flatMap((step) => step.attempts)} />
+        <Usage attempts={steps.flatMap((step) => step.attempts)} hasChildren={hasChildren} />
       </p>
       {run.invocations.map((invocation, index) => (
         <InvocationView key={index} {...{ invocation, now, temporalUi }} />

@@ -134,10 +134,12 @@ async def test_a_graph_has_only_its_own_controls_and_may_say_nothing(graph_url, 
     await tab.say("Knock")
     await tab.runs_are("Waiting for you")
     await expect(tab.button("Stop with findings")).to_be_hidden()
+    await expect(tab.tool("open_door").locator(".status")).to_have_text("Paused")
 
     await tab.tool("interrupt").get_by_role("textbox").fill("Ada")
     await tab.tool("interrupt").get_by_role("textbox").press("Enter")
     await tab.shows("Hello, Ada.")
+    await expect(tab.tool("open_door").locator(".status")).to_have_text("Done")
     await tab.say("Say nothing")
 
     await tab.runs_are("Done", "No reply")
