@@ -1,6 +1,7 @@
 import { memo } from "preact/compat";
 
 import type { Message } from "../../src/index.ts";
+import { Markdown } from "../markdown/Markdown.tsx";
 import { textOf } from "../session/parts.ts";
 
 const REPORT = /^\[Report from (.+), not from the user\]\n/;
@@ -18,7 +19,7 @@ export const Event = memo(function Event({ message }: { message: Message }) {
   return (
     <article class={message.runId ? "event node" : "event"}>
       <h2>{child ? `Report from ${child}` : "Event"}</h2>
-      <p class="event-text">{text.slice(heading.length)}</p>
+      <div class="event-text">{child ? <Markdown text={text.slice(heading.length)} /> : text}</div>
       {isUnread && <p class="aside">This reply did not read it. {message.refusal}</p>}
     </article>
   );

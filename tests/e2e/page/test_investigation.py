@@ -72,7 +72,7 @@ async def test_a_child_opens_whole_from_its_card_and_its_steps_have_their_cost(t
 async def test_a_background_child_has_one_state_and_its_report_is_not_the_users(tab, model):
     looking = Gate()
     model.on("Send a scout", ToolCall("scout", {"task": "Look around"}), "Waiting.")
-    model.on("Look around", [looking, "All clear."])
+    model.on("Look around", [looking, "All **clear**."])
     card = tab.tool("scout")
 
     await tab.say("Send a scout")
@@ -85,6 +85,7 @@ async def test_a_background_child_has_one_state_and_its_report_is_not_the_users(
     await expect(card.locator(".status")).to_have_text(["Done"])
     report = tab.page.get_by_role("article").filter(has_text="All clear.")
     await expect(report.get_by_role("heading")).to_have_text("Report from scout-1")
+    await expect(report.locator("strong")).to_have_text("clear")
 
 
 async def test_only_a_residents_news_is_an_event_even_in_a_callers_name(tab, model, url):
