@@ -17,7 +17,8 @@ from stepwire.errors import GatewayError, InvalidInput, Refused
 from stepwire.wire.identity import child_session
 from stepwire_temporal.gateway import events
 from stepwire_temporal.gateway.auth import Forbidden, NotFound, NotOwner
-from stepwire_temporal.gateway.sessions import CallAnswer, Sessions
+from stepwire_temporal.gateway.caller_session import CallAnswer
+from stepwire_temporal.gateway.sessions import Sessions
 from stepwire_temporal.testing.model import Cut, Gate, Hang, ToolCall
 from tests.apps import own
 from tests.apps.agents import agent
@@ -375,7 +376,7 @@ async def test_a_message_overlaps_only_with_work_that_is_ahead_of_it(stack, sess
 @pytest.mark.extended
 @pytest.mark.stack(workers=0)
 async def test_an_old_message_is_in_the_way_only_if_it_has_a_workflow(stack, sessions, monkeypatch):
-    monkeypatch.setattr("stepwire_temporal.gateway.sessions._LAUNCH_MS", -60_000)
+    monkeypatch.setattr("stepwire_temporal.gateway.caller_session._LAUNCH_MS", -60_000)
     await publish_only(await stack.client("old", headers=headers(ALICE)), "Never brought here")
 
     async with sessions.open("old", ALICE) as session:

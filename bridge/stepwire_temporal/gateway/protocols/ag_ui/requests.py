@@ -15,6 +15,7 @@ from stepwire.wire.message import parse_json
 from stepwire.wire.ui import Part
 from stepwire_temporal.app import App
 from stepwire_temporal.gateway.auth import Forbidden
+from stepwire_temporal.gateway.caller_session import CallAnswer, CallerSession
 from stepwire_temporal.gateway.events import InvocationHandle, pending_calls
 from stepwire_temporal.gateway.files import FileLinks
 from stepwire_temporal.gateway.http import validated
@@ -25,7 +26,6 @@ from stepwire_temporal.gateway.protocols.ag_ui.messages import (
     newest_first,
     outcome_of,
 )
-from stepwire_temporal.gateway.sessions import CallAnswer, CallerSession
 from stepwire_temporal.runs.client_tools import CLIENT_TOOLS_PART, read_client_tools
 
 _SAID = ("user", "assistant", "tool")

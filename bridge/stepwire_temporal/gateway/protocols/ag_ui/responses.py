@@ -19,6 +19,7 @@ from stepwire.wire.message import json_text
 from stepwire.wire.ui import Part
 from stepwire.wire.values import referenced_id
 from stepwire_temporal.gateway import events
+from stepwire_temporal.gateway.caller_session import CallerSession
 from stepwire_temporal.gateway.events import InvocationHandle, pending_calls
 from stepwire_temporal.gateway.files import FileLinks
 from stepwire_temporal.gateway.protocols.ag_ui.messages import (
@@ -30,7 +31,6 @@ from stepwire_temporal.gateway.protocols.ag_ui.messages import (
     outcome_of,
     place,
 )
-from stepwire_temporal.gateway.sessions import CallerSession
 from stepwire_temporal.state import StateView
 
 Events = Iterator[ag.BaseEvent]

@@ -15,11 +15,11 @@ from stepwire.fold.tree import Node, Question
 from stepwire.wire.identity import derive_id
 from stepwire.wire.message import json_text
 from stepwire.wire.ui import Part
+from stepwire_temporal.gateway.caller_session import CallAnswer, CallerSession, IdTaken
 from stepwire_temporal.gateway.events import InvocationHandle, pending_calls
 from stepwire_temporal.gateway.files import FileLinks
 from stepwire_temporal.gateway.http import Body
 from stepwire_temporal.gateway.protocols.ai_sdk.messages import Json, Reply, browser_calls, turns
-from stepwire_temporal.gateway.sessions import CallAnswer, CallerSession, IdTaken
 
 
 class _Approval(BaseModel):

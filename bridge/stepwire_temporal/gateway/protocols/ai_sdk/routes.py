@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from stepwire.wire.message import json_text
 from stepwire_temporal.gateway import events
+from stepwire_temporal.gateway.caller_session import CallerSession
 from stepwire_temporal.gateway.events import InvocationHandle
 from stepwire_temporal.gateway.files import FileLinks
 from stepwire_temporal.gateway.http import (
@@ -26,7 +27,7 @@ from stepwire_temporal.gateway.http import (
 from stepwire_temporal.gateway.protocols.ai_sdk.chunks import ChunkWriter
 from stepwire_temporal.gateway.protocols.ai_sdk.messages import Json, loaded, messages, reply_of
 from stepwire_temporal.gateway.protocols.ai_sdk.requests import ChatRequest, act
-from stepwire_temporal.gateway.sessions import CallerSession, Sessions
+from stepwire_temporal.gateway.sessions import Sessions
 from stepwire_temporal.gateway.streaming import event_stream, json_list, long_json
 
 REPLAY_SECONDS = 24 * 60 * 60

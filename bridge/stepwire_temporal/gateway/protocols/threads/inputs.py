@@ -12,6 +12,7 @@ from stepwire.wire.identity import MAX_NAME_LENGTH, derive_id
 from stepwire.wire.message import json_text
 from stepwire.wire.ui import Part
 from stepwire_temporal.gateway.auth import require
+from stepwire_temporal.gateway.caller_session import IdTaken
 from stepwire_temporal.gateway.events import InvocationHandle, pending_calls
 from stepwire_temporal.gateway.protocols.threads.requests import (
     NewRun,
@@ -20,7 +21,6 @@ from stepwire_temporal.gateway.protocols.threads.requests import (
     unprocessable,
 )
 from stepwire_temporal.gateway.protocols.threads.responses import Thread, messages_of
-from stepwire_temporal.gateway.sessions import IdTaken
 from stepwire_temporal.state import RunInput
 
 _MADE_UP = "do-not-render-"

@@ -10,8 +10,8 @@ from starlette.requests import Request
 
 from stepwire.errors import InvalidInput
 from stepwire.wire.ui import Part
+from stepwire_temporal.gateway.caller_session import CallAnswer
 from stepwire_temporal.gateway.http import Body, read_json
-from stepwire_temporal.gateway.sessions import CallAnswer
 from stepwire_temporal.state import RunInput
 
 Mode = Literal["values", "updates", "messages", "messages-tuple", "custom", "tools"]

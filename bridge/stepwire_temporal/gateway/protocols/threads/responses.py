@@ -11,9 +11,9 @@ from stepwire.sessions.agent.run import AgentRun
 from stepwire.wire.events import Answer
 from stepwire.wire.message import json_text
 from stepwire.wire.ui import Part
+from stepwire_temporal.gateway.caller_session import CallerSession
 from stepwire_temporal.gateway.events import InvocationHandle, pending_calls
 from stepwire_temporal.gateway.protocols.threads.requests import BREAKPOINT, Json, Place
-from stepwire_temporal.gateway.sessions import CallerSession
 from stepwire_temporal.state import LANGCHAIN_TYPES, StateView
 
 RUN_RECORD = "thread.run"
