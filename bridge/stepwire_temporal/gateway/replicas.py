@@ -8,7 +8,7 @@ from contextlib import suppress
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from stepwire.sessions.feeds.store_check import StoreCheck, Verdict
+from stepwire.sessions.feeds.store_check import SplitFinding, StoreCheck
 from stepwire_temporal.runs.apps import pollers_of
 
 _MARK = " stepwire.store="
@@ -26,7 +26,7 @@ class ReplicaCheck:
         self._task_queue = task_queue
         self._store = store
         self._first_id = store.store_id
-        self._verdict = Verdict()
+        self._finding = SplitFinding()
 
     def marked(self, identity: str | None) -> str:
         """The identity for our worker."""
@@ -36,7 +36,7 @@ class ReplicaCheck:
     async def require(self) -> None:
         """Raise `SplitStores` while a worker with another store polls."""
         await self._compare()
-        self._verdict.require()
+        self._finding.require()
 
     async def watch(self) -> None:
         """Compare for ever, so that the log says it even where nothing asks `/readyz`."""
@@ -57,4 +57,4 @@ class ReplicaCheck:
                         f"The worker {mark[1]} has the task queue {self._task_queue!r}, and "
                         f"another store. If it has stopped, this clears within {_SILENCE:g} s."
                     )
-            self._verdict.record(evidence)
+            self._finding.record(evidence)

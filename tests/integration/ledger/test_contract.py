@@ -92,7 +92,7 @@ async def test_records(ledger):
 
     hers = await records.owned_by("ada", "thread")
     assert [record.value["title"] for record in hers] == ["Second", "First"]
-    assert await records.owned_by("ada", "thread", limit=1, offset=1) == hers[1:]
+    assert await records.owned_by("ada", "thread", limit=1) == hers[:1]
     assert [record.kind for record in await records.in_session("a")] == ["thread", "lease"]
     assert not await records.delete("a", "thread", "k", owner="someone else")
     assert [await records.delete("a", "thread", "k") for _ in range(2)] == [True, False]

@@ -146,13 +146,11 @@ class Records:
         query = _OLDEST_FIRST if kind is None else _OLDEST_FIRST_OF_KIND
         return await self._read(query, session=session, kind=kind)
 
-    async def owned_by(
-        self, owner: str, kind: str, *, limit: int | None = None, offset: int = 0
-    ) -> list[Record]:
+    async def owned_by(self, owner: str, kind: str, *, limit: int | None = None) -> list[Record]:
         """An owner's records of one kind, across sessions, newest first."""
         query = select(records).where(records.c.kind == kind, records.c.owner == owner)
         query = query.order_by(records.c.created_at.desc(), records.c.session, records.c.key)
-        return await self._read(query.limit(limit).offset(offset))
+        return await self._read(query.limit(limit))
 
     async def oldest_of_owners(
         self,

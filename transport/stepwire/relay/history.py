@@ -94,7 +94,7 @@ class HistoryReader:
         if settled == head:
             return found
         by_serial = {stored.message["serial"]: stored for stored in found}
-        for record in await self.log(settled, head + 1):
+        for record in await self.log(settled, head + 1, limit=head - settled):
             change = record.messages[0]
             if stored := by_serial.get(change["serial"]):
                 by_serial[change["serial"]] = stored.after(change)

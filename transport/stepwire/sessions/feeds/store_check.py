@@ -42,7 +42,7 @@ class SplitStores(ConfigurationError, ShownError):
         self.add_note(evidence)
 
 
-class Verdict:
+class SplitFinding:
     """Whether stores were found to be split. It logs each change."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class StoreCheck:
         self._link = link
         self._note = _NOTE + uuid4().hex
         self._noted_at = self._changed_at = self._split_until = 0.0
-        self._verdict = Verdict()
+        self._finding = SplitFinding()
         self._checking: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[None] | None = None
 
@@ -84,7 +84,7 @@ class StoreCheck:
         """Once started, check afresh and raise `SplitStores`. An outage leaves the last verdict."""
         if self._watching:
             await self._check()
-        self._verdict.require()
+        self._finding.require()
 
     async def close(self) -> None:
         if tasks := [task for task in (self._watching, self._checking) if task]:
@@ -113,7 +113,7 @@ class StoreCheck:
             evidence = await self._other_store()
             if time.time() < self._split_until:
                 evidence = "The relay's address leads to more than one store."
-            self._verdict.record(evidence)
+            self._finding.record(evidence)
 
     async def _identify(self) -> bool:
         """Learn the store's id. Behind a balancer, the two calls may reach different relays."""
