@@ -25,7 +25,7 @@ from stepwire.wire.message import Message
 from stepwire_temporal import App, open_step
 from stepwire_temporal.cli.running import announce, run_until_stopped
 from stepwire_temporal.cli.services import worker_service
-from stepwire_temporal.runs.activity import worker_pool
+from stepwire_temporal.runs.activity import worker_runtime
 
 _SESSIONS_AT_ONCE = 20
 _history_read: Counter[str] = Counter()
@@ -82,7 +82,7 @@ async def short_sessions(job: Job) -> None:
 
     async def take_turns() -> None:
         for name in names:
-            await write_turns(worker_pool(), name, 1)
+            await write_turns(worker_runtime(), name, 1)
 
     await asyncio.gather(*(take_turns() for _ in range(_SESSIONS_AT_ONCE)))
 

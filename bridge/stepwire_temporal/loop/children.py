@@ -37,7 +37,7 @@ from stepwire_temporal.runs.activity import (
     current_run,
     open_session,
     screened_run,
-    worker_pool,
+    worker_runtime,
 )
 from stepwire_temporal.runs.recovery import ending_of, recover_run, wait_recovering
 from stepwire_temporal.runs.starter import WorkflowStarter
@@ -256,14 +256,14 @@ async def publish_call(name: str) -> ToolCall:
 async def save_assignment(assignment: AgentInput) -> None:
     """As a child suspends. Whoever resumes it knows only its session, as for any run."""
     value = {"assignment": asdict(assignment), "at": time.time()}
-    await worker_pool().ledger.records.put(assignment.session_name, ASSIGNMENT_RECORD, "", value)
+    await worker_runtime().ledger.records.put(assignment.session_name, ASSIGNMENT_RECORD, "", value)
 
 
 @activity.defn(name=payloads.LOAD_ASSIGNMENT)
 async def load_assignment(session_name: str) -> dict[str, Any]:
     """The child's `AgentInput`. The time that it waited is not taken from its budget."""
     if (
-        record := await worker_pool().ledger.records.get(session_name, ASSIGNMENT_RECORD, "")
+        record := await worker_runtime().ledger.records.get(session_name, ASSIGNMENT_RECORD, "")
     ) is None:
         raise ApplicationError("The ledger has no record of this child.", non_retryable=True)
     assignment: dict[str, Any] = record.value["assignment"]

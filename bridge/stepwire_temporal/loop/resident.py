@@ -34,7 +34,7 @@ from stepwire_temporal.loop.requests import (
     post_once,
     target_run,
 )
-from stepwire_temporal.runs.activity import is_over, long_wait_options, open_session, worker_pool
+from stepwire_temporal.runs.activity import is_over, long_wait_options, open_session, worker_runtime
 from stepwire_temporal.runs.apps import app_of, app_on, find_workflow, memo_for
 from stepwire_temporal.runs.callers import as_record, put_caller
 from stepwire_temporal.runs.naming import AppIdentity
@@ -226,7 +226,7 @@ async def forward_schedule(alarm: Alarm) -> None:
 
 @activity.defn(name=DELIVER)
 async def deliver(batch: Batch) -> None:
-    records = worker_pool().ledger.records
+    records = worker_runtime().ledger.records
     async with open_session(batch.session_name) as feed:
         found = [await records.get(feed.name, NEWS_RECORD, news.id) for news in batch.news]
         values = [record.value for record in found if record]
@@ -242,7 +242,7 @@ async def deliver(batch: Batch) -> None:
 async def forget(batch: Batch) -> None:
     for news in batch.news:
         if not news.scheduled:
-            await worker_pool().ledger.records.delete(batch.session_name, NEWS_RECORD, news.id)
+            await worker_runtime().ledger.records.delete(batch.session_name, NEWS_RECORD, news.id)
 
 
 async def _tell(feed: SavedFeed, message_id: str, text: str, by: dict[str, Any]) -> None:

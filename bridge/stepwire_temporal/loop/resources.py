@@ -26,7 +26,7 @@ from stepwire_temporal.runs.activity import (
     is_over,
     long_wait_options,
     open_session,
-    worker_pool,
+    worker_runtime,
 )
 from stepwire_temporal.runs.apps import current_app, memo_for
 from stepwire_temporal.runs.context import Subject, set_subject
@@ -188,7 +188,7 @@ async def _have_acquired(request: LeaseRequest) -> None:
 
 
 async def _recorded(request: LeaseRequest) -> Record | None:
-    return await worker_pool().ledger.records.get(*_HANDLES, request.lease.key)
+    return await worker_runtime().ledger.records.get(*_HANDLES, request.lease.key)
 
 
 class ResourceActivities:
@@ -212,7 +212,7 @@ class ResourceActivities:
                 raise RunClosed("The run has ended.")
             if await _recorded(request) is None:
                 handle = await _call(self._resources[request.resource].acquire, request.lease)
-                records = worker_pool().ledger.records
+                records = worker_runtime().ledger.records
                 await records.put_if_absent(*_HANDLES, request.lease.key, handle)
 
     @activity.defn(name=CHECK_RUN_END)
@@ -235,7 +235,7 @@ class ResourceActivities:
             record = await _recorded(request)
             handle = record.value if record else None
             await _call(self._resources[request.resource].release, request.lease, handle)
-            await worker_pool().ledger.records.delete(*_HANDLES, request.lease.key)
+            await worker_runtime().ledger.records.delete(*_HANDLES, request.lease.key)
 
 
 async def _call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -18,7 +18,7 @@ from stepwire.errors import ShownError
 from stepwire.failures import first_error, redact, secrets_in
 from stepwire.sessions.feeds.runtime import Runtime
 from stepwire_temporal.mcp.session import Call, Server, Session, watch_responses, without_paths
-from stepwire_temporal.runs.activity import worker_pool
+from stepwire_temporal.runs.activity import worker_runtime
 
 log = logging.getLogger(__name__)
 
@@ -266,7 +266,7 @@ def connection_to(
     server: Server, credentials: Mapping[str, str]
 ) -> AbstractAsyncContextManager[Connection]:
     """This worker's connection, which is not closed to make room while the block lasts."""
-    if (runtime := worker_pool()) not in _pools:
+    if (runtime := worker_runtime()) not in _pools:
         _pools[runtime] = _Pool()
         runtime.on_close.push_async_callback(_pools[runtime].close)
     return _pools[runtime].use(server, credentials)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from stepwire.errors import ToolError
 from stepwire_temporal.agent.tools import ToolContext
 from stepwire_temporal.mcp.schemas import problems_with
-from stepwire_temporal.runs.activity import worker_pool
+from stepwire_temporal.runs.activity import worker_runtime
 
 QUESTIONS_RECORD = "mcp"
 
@@ -46,7 +46,7 @@ class Questions:
     @classmethod
     async def load(cls, context: ToolContext, mask: Callable[[Any], Any]) -> Self:
         """The call's questions so far, with the answer that it has just waited for."""
-        saved = context.answered and await worker_pool().ledger.records.get(*_address(context))
+        saved = context.answered and await worker_runtime().ledger.records.get(*_address(context))
         questions = cls(record := _Record(**saved.value) if saved else _Record(), mask)
         if saved and len(context.answers) > record.answers_read:
             try:
@@ -57,7 +57,7 @@ class Questions:
         return questions
 
     async def save(self, context: ToolContext) -> None:
-        await worker_pool().ledger.records.put(*_address(context), asdict(self._record))
+        await worker_runtime().ledger.records.put(*_address(context), asdict(self._record))
 
     @property
     def request_state(self) -> str | None:

@@ -394,7 +394,7 @@ def long_wait_options(heartbeat_seconds: float) -> dict[str, Any]:
     }
 
 
-def worker_pool() -> Runtime:
+def worker_runtime() -> Runtime:
     """The connections and the ledger that the worker's activities share."""
     if (runtime := ambient_runtime.get()) is None:
         raise ConfigurationError("This activity needs a Temporal client with StepwirePlugin.")
@@ -409,7 +409,7 @@ async def open_session(session_name: str, run_id: str | None = None) -> AsyncIte
         run_id: The only run that will be looked up. The feed may then lack older turns.
     """
     with final_errors(), heartbeating():
-        async with worker_pool().feed(session_name, about=[run_id] if run_id else None) as feed:
+        async with worker_runtime().feed(session_name, about=[run_id] if run_id else None) as feed:
             await feed.refresh()
             yield feed
 

@@ -38,13 +38,13 @@ class WorkflowBug(Exception):
 class RunInterceptor(worker.Interceptor):
     """The worker interceptor that `StepwirePlugin` installs."""
 
-    def __init__(self, get_pool: Callable[[], Runtime | None]) -> None:
-        self._get_pool = get_pool
+    def __init__(self, get_runtime: Callable[[], Runtime | None]) -> None:
+        self._get_runtime = get_runtime
 
     def intercept_activity(
         self, next: worker.ActivityInboundInterceptor
     ) -> worker.ActivityInboundInterceptor:
-        return _ActivityInbound(next, self._get_pool())
+        return _ActivityInbound(next, self._get_runtime())
 
     def workflow_interceptor_class(
         self, input: worker.WorkflowInterceptorClassInput

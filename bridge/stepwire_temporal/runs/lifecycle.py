@@ -18,7 +18,7 @@ from stepwire.sessions.feeds.saved_feed import SavedFeed
 from stepwire.wire.events import Answer, StepStart
 from stepwire.wire.identity import root_session
 from stepwire_temporal.runs import payloads
-from stepwire_temporal.runs.activity import adopted_run, worker_pool
+from stepwire_temporal.runs.activity import adopted_run, worker_runtime
 from stepwire_temporal.runs.failures import final_errors
 from stepwire_temporal.runs.hooks import require_worker_hooks, worker_hooks
 from stepwire_temporal.runs.inbox import update_inbox
@@ -189,7 +189,7 @@ async def close_run(closing: payloads.CloseRunInput) -> bool:
 
 async def _end_if_lost(ref: RunRef) -> None:
     with final_errors():
-        async with worker_pool().feed(ref.session_name, about=[ref.run_id]) as feed:
+        async with worker_runtime().feed(ref.session_name, about=[ref.run_id]) as feed:
             await feed.end_if_lost(ref.run_id, ref.invocation_id)
 
 

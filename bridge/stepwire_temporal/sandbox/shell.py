@@ -15,7 +15,7 @@ from temporalio.exceptions import ApplicationError
 from stepwire import AgentRun, AgentSession, checked
 from stepwire.wire.identity import root_session
 from stepwire_temporal import Lease, Resource, Tool, ToolContext, current_run, tool
-from stepwire_temporal.runs.activity import worker_pool
+from stepwire_temporal.runs.activity import worker_runtime
 from stepwire_temporal.sandbox.audit import auditing, principal_of
 from stepwire_temporal.sandbox.host import Guest, GuestFailed, Host
 from stepwire_temporal.sandbox.policy import MEGABYTE, Policy, load_policy
@@ -96,7 +96,7 @@ class _Shells:
 
     async def release(self, lease: Lease, handle: str | None) -> None:
         self._drop(lease.key)
-        await worker_pool().ledger.records.delete(lease.session, _LAST_GUEST, lease.key)
+        await worker_runtime().ledger.records.delete(lease.session, _LAST_GUEST, lease.key)
 
     async def run(self, key: str, command: str) -> dict[str, Any]:
         if "\0" in command or len(command.encode()) > _LONGEST_COMMAND:
@@ -127,7 +127,7 @@ class _Shells:
 
     async def _guest_of(self, key: str, shell: _Shell, run: AgentRun) -> tuple[Guest, bool]:
         """The guest for a command, and whether it replaces the one that ran the run's last."""
-        records, session = worker_pool().ledger.records, root_session(run.session_name)
+        records, session = worker_runtime().ledger.records, root_session(run.session_name)
         last = await records.get(session, _LAST_GUEST, key)
         if shell.guest and shell.guest.alive and last and last.value == shell.id:
             return shell.guest, False
