@@ -37,7 +37,6 @@ _FAULT_ATTEMPTS = 3
 _OUTAGE_SECONDS = 120
 _JITTER = 0.25
 _REASON_LENGTH = 200
-_SHUT_DOWN = "Its worker was shut down."
 _INTERRUPTED = (
     f"The model call was interrupted {_FAULT_ATTEMPTS} times: "
     "it timed out, or its worker stopped responding."
@@ -57,7 +56,7 @@ def limiting_faults(options: LoopOptions, run: ActivityRun | None = None) -> Ite
     earlier = run.record.steps.get(step_id_for(run.invocation_id), []) if run else []
     if sum(attempt.end is None for attempt in earlier) >= _FAULT_ATTEMPTS:
         raise ApplicationError(_INTERRUPTED, type="Interrupted", non_retryable=True)
-    shutdowns = sum(each.end.error_message == _SHUT_DOWN for each in earlier if each.end)
+    shutdowns = sum(each.end.shutdown for each in earlier if each.end)
     faults = activity.info().attempt - len(_waits(earlier)) - shutdowns
     try:
         yield
@@ -80,7 +79,7 @@ async def recording_shutdown(step: Step) -> AsyncIterator[None]:
     except asyncio.CancelledError:
         details = activity.cancellation_details()
         if details and details.worker_shutdown and not step.abort_signal.aborted:
-            step.explain_failure(_SHUT_DOWN)
+            step.announce_shutdown()
             await step.end("failed")
         raise
 

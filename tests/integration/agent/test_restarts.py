@@ -47,6 +47,8 @@ async def test_a_model_call_keeps_its_attempts_for_faults(start_stack, monkeypat
 
     run = await client.wait(run_id)
     assert (run.error, texts(client)) == (None, ["Long", "Whole."])
+    [tries] = run.steps.values()
+    assert [each.end.shutdown for each in tries] == [True] * RESTARTS + [False] * 3
     await stack.assert_agreement(client)
 
 

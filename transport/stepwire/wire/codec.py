@@ -109,6 +109,7 @@ HEADERS = {
     "approvers": Header("step-approvers", _object_of(_is_text)),
     "retry_reason": Header("step-retry-reason"),
     "retry_after": Header("step-retry-after", _count),
+    "shutdown": Header("step-shutdown", lambda text: text == "true"),
     "stream_lengths": Header("stream-lengths", _object_of(_is_count)),
     "expires_at": Header("expires-at", _count),
     "withdrawn": Header("withdrawn", _withdrawal_reason),

@@ -215,6 +215,8 @@ class StepEnd(Closing):
     retry_reason: str | None = None
     retry_after: int | None = None
     """After a failure that is waited out: the milliseconds until the next attempt."""
+    shutdown: bool = False
+    """Whether it failed only because its worker was shut down."""
 
 
 @dataclass(kw_only=True, slots=True)

@@ -199,6 +199,11 @@ class Step:
         """If this attempt ends as failed, tell viewers why."""
         self._failure["error_message"] = well_formed(publishable(reason))[:_MAX_EXPLANATION_LENGTH]
 
+    def announce_shutdown(self) -> None:
+        """If this attempt ends as failed, say that its worker was shut down, which is no fault."""
+        self.explain_failure("Its worker was shut down.")
+        self._failure["shutdown"] = True
+
     def announce_retry(self, reason: str, after: timedelta) -> None:
         """If this attempt ends as failed, tell viewers why, and when the next one is due."""
         self._failure |= {"retry_reason": reason, "retry_after": after // timedelta(milliseconds=1)}
