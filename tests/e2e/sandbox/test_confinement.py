@@ -113,11 +113,14 @@ async def test_it_has_no_network_and_no_privilege(start_shell, weather):
         listener.bind(name := f"\0stepwire-test-{os.getpid()}")
         listener.listen()
         *outcomes, interfaces, status = await shell.python(f"""
-            import socket
+            import ctypes, socket
+            def memfd_create(name):  # conda-forge's Python has none in `os`
+                if ctypes.CDLL(None, use_errno=True).memfd_create(name, 0) < 0:
+                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             attempt(call, {weather.url!r})
             attempt(socket.socket(socket.AF_UNIX).connect, {name!r})
             attempt(socket.socket, socket.AF_ALG, socket.SOCK_SEQPACKET)
-            attempt(os.memfd_create, "uncounted")
+            attempt(memfd_create, b"uncounted")
             show([name for _, name in socket.if_nameindex()])
             show(dict(line.strip().partition(":\\t")[::2] for line in open("/proc/self/status")))
         """)

@@ -1,10 +1,13 @@
 """An agent with the shell tool."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
 from stepwire.wire.identity import caller_id
+from stepwire_temporal.sandbox.jail import SCRATCH
 from stepwire_temporal.testing.model import Gate, ToolCall
 from tests.e2e.cli.support import all_gone, family_of
 from tests.e2e.sandbox.support import EXAMPLES, WEATHER_KEY, lend, python, records
@@ -35,6 +38,15 @@ def command(text, tool="shell"):
 
 def outputs(client):
     return [call.get("output") for call in calls(client)]
+
+
+def fresh_listing():
+    """A new guest's folder. A Python that is installed under the same path is mounted in it."""
+    inside = [
+        path for path in map(Path, (sys.prefix, sys.base_prefix)) if path.is_relative_to(SCRATCH)
+    ]
+    names = {"project", *(path.relative_to(SCRATCH).parts[0] for path in inside)}
+    return "".join(f"{name}\n" for name in sorted(names))
 
 
 def guests_of(worker, before):
@@ -76,7 +88,7 @@ async def test_a_run_has_one_guest_which_ends_with_it(stack, weather):
     ]
     assert "allowed" not in json.dumps(script.requests[-1].messages)
     await client.wait(await client.send("Again"))
-    assert outputs(client)[-1] == {"exit_code": 0, "output": "project\n"}
+    assert outputs(client)[-1] == {"exit_code": 0, "output": fresh_listing()}
     await stack.assert_agreement(client)
 
 
