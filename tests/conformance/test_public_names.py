@@ -8,14 +8,10 @@ import inspect
 import re
 from pathlib import Path
 
-import pytest
-
 import stepwire
 import stepwire_temporal
 from stepwire_temporal import adapters
 from tests.support import ROOT
-
-pytestmark = pytest.mark.extended
 
 MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
 RUN_TYPES = [

@@ -6,7 +6,7 @@ from stepwire_temporal.testing import Stack
 from tests.e2e.client_js.driver import Client, ClientError
 from tests.integration.approvals.support import ANN, APP, BO, REFUND, as_user
 
-pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 async def test_a_manager_finds_a_call_and_approves_it(node, stepwire_temporal_server, tmp_path):

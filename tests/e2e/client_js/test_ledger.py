@@ -6,7 +6,7 @@ from stepwire_temporal.testing.model import ToolCall
 from tests.integration.ledger.support import expire, write_turns
 from tests.support import calls, texts
 
-pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["relay", "hosted"])
@@ -14,6 +14,7 @@ def hosted(request):
     return request.param
 
 
+@pytest.mark.extended
 async def test_expired_turns_come_from_the_ledger_page_by_page(stack, connect, hosted):
     name, turns = stack.session_name(), 2 if hosted else 45  # the imitation limits the rate
     await write_turns(stack.settings, name, turns, varied=True)

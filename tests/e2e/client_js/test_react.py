@@ -99,7 +99,6 @@ async def all_show(pages, text):
         await expect(page.get_by_role("article").last).to_have_text(text, timeout=30_000)
 
 
-@pytest.mark.extended
 async def test_two_tabs_share_a_retry_an_approval_and_a_stop(model, open_tab):
     gate = Gate()
     model.on("Hi", ["Wrong", gate, Cut()], "Right")

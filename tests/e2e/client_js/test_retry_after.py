@@ -9,13 +9,14 @@ import pytest
 from stepwire import GatewayError
 from tests.e2e.client_js.driver import ClientError
 
-pytestmark = [pytest.mark.extended, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 def turning_down(route, times, status, retry_after):
     return {"x-turn-down": f"{route} {times} {status} {retry_after}"}
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("status", "as_date", "kind"),
     [(429, False, "refused"), (429, True, "refused"), (503, False, "unreachable")],
@@ -50,6 +51,7 @@ async def test_a_short_wait_is_waited_out(stack, connect, shared_journal, route,
         assert second - first >= 1
 
 
+@pytest.mark.extended
 async def test_a_message_outlasts_a_proxy_that_has_no_server(stack, connect, shared_journal):
     async def converse(join):
         client = await join(headers=turning_down("chat", 7, 502, 0))

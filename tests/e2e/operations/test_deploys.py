@@ -16,10 +16,7 @@ from stepwire_temporal.app import default_build_id
 from stepwire_temporal.testing.model import Gate, ToolCall
 from tests.support import texts
 
-pytestmark = [
-    pytest.mark.extended,
-    pytest.mark.stack("tests.apps.agents:agent", workers=0, gateways=0),
-]
+pytestmark = pytest.mark.stack("tests.apps.agents:agent", workers=0, gateways=0)
 
 
 @pytest.fixture
@@ -84,6 +81,7 @@ async def test_a_client_certificate_and_an_api_key_reach_temporal(stack, secure_
     assert {headers["authorization"] for headers in first_requests} == {"Bearer a-temporal-key"}
 
 
+@pytest.mark.extended
 async def test_a_versioned_workflow_stays_on_its_build(stack, journal):
     temporal = await stack.temporal_client()
 
@@ -119,6 +117,7 @@ async def test_a_versioned_workflow_stays_on_its_build(stack, journal):
     assert (last["key"], last["pid"]) == ("early", old.pid)
 
 
+@pytest.mark.extended
 def test_the_default_build_id_is_the_commit_or_else_a_version(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))

@@ -58,7 +58,6 @@ async def fill_with_everything(tab, model):
     await tab.runs_are("Done", "Failed", "Waiting for you")
 
 
-@pytest.mark.extended
 async def test_axe_finds_nothing_on_a_desktop_in_light_or_dark(open_tab, model):
     tab = await open_tab(viewport={"width": 1280, "height": 2400}, reduced_motion="reduce")
     assert await violations(tab) == []

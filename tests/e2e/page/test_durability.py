@@ -91,7 +91,6 @@ async def test_an_outage_shows_why_and_until_when(tab, model):
     await expect(reason).to_be_hidden()
 
 
-@pytest.mark.extended
 async def test_stop_from_the_other_tab(tab, open_tab, model):
     script = model.on("Ramble", ["On and on", Hang()])
     other = await open_tab(beside=tab)

@@ -25,7 +25,6 @@ async def test_a_card_shows_progress_and_then_the_result(tab, model, tmp_path):
     )
 
 
-@pytest.mark.extended
 async def test_an_approval_and_a_denial_after_a_reload(tab, model):
     calls = [ToolCall("refund", {"order": order}) for order in ("A1", "B\u202e2")]
     script = model.on("Refund", calls, "Settled.")

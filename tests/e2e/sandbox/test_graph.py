@@ -44,7 +44,6 @@ def model(project, weather, maps, monkeypatch):
         yield model
 
 
-@pytest.mark.extended
 async def test_a_graph_that_does_as_it_is_told_gains_nothing(
     start_stack, project, model, weather, maps
 ):

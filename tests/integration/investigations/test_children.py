@@ -195,7 +195,6 @@ async def test_budgets_stop_children_with_findings_and_fan_out_is_bounded(stack)
     assert fourth.startswith("Error: Too many children")
 
 
-@pytest.mark.extended
 async def test_no_ending_of_a_parent_leaves_an_orphan(stack):
     temporal = await stack.temporal_client()
 
