@@ -37,6 +37,7 @@ class Pool:
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             follow_redirects=True,
+            event_hooks={"request": [_drop_userinfo]},
         )
         self._clients: LRUCache[tuple[Any, ...], Any] = LRUCache(_MOST_SDK_CLIENTS)
         self._closing = asyncio.create_task(self._close_with_loop(), context=Context())
@@ -52,6 +53,12 @@ class Pool:
     async def _close_with_loop(self) -> None:
         async with aclosing(self.http):
             await asyncio.Future()  # a loop cancels its tasks when it ends
+
+
+async def _drop_userinfo(request: httpx2.Request) -> None:
+    """httpx2 has made a header of a URL's password by now, and aiohttp refuses to have both."""
+    if request.url.userinfo:
+        request.url = request.url.copy_with(userinfo=b"")
 
 
 _pools: dict[asyncio.AbstractEventLoop, Pool] = {}

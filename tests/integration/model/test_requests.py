@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from base64 import b64encode
 
 import pytest
 
@@ -201,3 +202,11 @@ async def test_litellms_callbacks_fire_and_a_router_can_make_the_call(scripted, 
     with pytest.raises(ModelError):
         await whole(LiteLLMModel(OPENAI))
     await eventually(lambda: seen == [9, "failed"])
+
+
+@all_formats
+async def test_a_password_in_the_url_is_sent_as_basic_authentication(scripted, name):
+    url = scripted.url.replace("://", "://ann:open%20up@")
+    await ask(name, options={"api_base": url, "api_key": "none"})
+    [request] = scripted.requests
+    assert request.headers["authorization"] == f"Basic {b64encode(b'ann:open up').decode()}"
