@@ -296,7 +296,7 @@ def tool(function: Callable[P, R] | None = None, /, **options: Unpack[_Options])
         name: What the model calls it, if not by the function's name.
         timeout: The longest that one attempt may take.
         retry: How failed attempts are repeated.
-        at_most_once: Make a single attempt, whatever happens. The default follows `approval`.
+        at_most_once: Never run a call again, whatever happens. The default follows `approval`.
         task_queue: Run it on the workers of another task queue.
         resources: Acquired before the run's first call, and released when the run ends.
         background: Run it as a child, and let the model carry on until its result arrives.

@@ -63,7 +63,7 @@ class MCP(RemoteToolset):
         approval: The tools that a person must approve: all, or some, or the calls for which a
             function of the run, the tool's name and its arguments returns true.
         approver: The role that this person needs.
-        safe_to_repeat: The tools that may be tried again: all, or some. The rest get one attempt.
+        safe_to_repeat: The tools that may be tried again: all, or some. The rest run at most once.
         required: Fail the run if the tools cannot be listed, in place of going on without them.
         timeout: For one attempt at a call.
         connect_timeout: For starting or reaching the server, and listing its tools.
