@@ -127,7 +127,7 @@ def explain(error: Exception, options: Mapping[str, Any], *, streaming: bool) ->
         options: Their secrets are masked.
         streaming: The provider had accepted the request.
     """
-    text = " <- ".join(map(_describe, _causes(error)))
+    text = " <- ".join(dict.fromkeys(map(_describe, _causes(error))))
     text = redact(text, options)[:_LONGEST_DETAIL]
     failure = _diagnose(error, _ECHO.split(text)[0], streaming)
     failure.detail = text

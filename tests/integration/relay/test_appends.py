@@ -12,7 +12,14 @@ from stepwire.relay.stores import open_store
 from stepwire.relay.stores.base import StoreUnavailable
 from stepwire.relay.stores.sqlite_file import SqliteFile
 from stepwire.wire.identity import AGENT_ID
-from tests.integration.relay.support import InProcessRelay, append, play_turn, run_event, token
+from tests.integration.relay.support import (
+    FORMATS,
+    InProcessRelay,
+    append,
+    play_turn,
+    run_event,
+    token,
+)
 
 
 async def receipts(client, *appends):
@@ -95,6 +102,14 @@ async def test_only_an_agent_is_offered_our_frames_and_may_send_them(sqlite_url)
         assert (await caller.next(Op.ERROR))["error"]["code"] == 40000
         assert EXTENSIONS in agent.greeting["connectionDetails"]
         assert EXTENSIONS not in caller.greeting["connectionDetails"]
+
+
+async def test_the_appends_that_a_killed_relay_left_in_format_1_are_recovered(sqlite_url, tmp_path):
+    for ending in (".db", ".db-appends"):
+        shutil.copy(FORMATS / f"relay-appends-1{ending}", tmp_path / f"relay{ending}")
+
+    async with InProcessRelay(sqlite_url) as relay:
+        assert await relay.data("chat") == ["one two thrée"]
 
 
 def copy_of(directory, name):
