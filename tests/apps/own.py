@@ -1,6 +1,7 @@
 """A user's own workflow, whose every move a test chooses. The moves are its second argument."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
@@ -81,6 +82,8 @@ class Scripted:
                     raise KeyError("a bug")
                 elif move.do == "sleep":
                     await asyncio.sleep(3600)
+                elif move.do == "wait for a signal":
+                    await _signal_whatever_else_comes()
                 elif move.do == "suspend":
                     run.suspend()
                 elif move.do == "side effect":
@@ -96,6 +99,14 @@ class Scripted:
         if any(move.do == "work below the block" for move in moves):
             await _have_side_effect()
         return outcomes
+
+
+async def _signal_whatever_else_comes() -> None:
+    signalled = asyncio.Event()
+    workflow.set_signal_handler("go on", signalled.set)
+    while not signalled.is_set():
+        with suppress(asyncio.CancelledError):
+            await signalled.wait()
 
 
 async def _have_side_effect() -> None:

@@ -3,6 +3,7 @@
 import inspect
 import secrets
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 from temporalio import activity
@@ -165,7 +166,8 @@ async def _approvers(run: ActivityRun, policy: ToolPolicy, call_id: str) -> list
     own = approvers_of(run.record, call_id)
     if not policy.background:
         return own
-    record = await run.feed.ledger.records.get(run.session_name, APPROVERS_RECORD, "")
+    read = partial(run.feed.ledger.records.get, run.session_name, APPROVERS_RECORD, "")
+    record = await run.feed.with_retries(read)
     return [*(record.value if record else ()), *own]
 
 

@@ -51,7 +51,7 @@ async def open_run_activity(opening: payloads.OpenRunInput) -> OpenRunResult:
             try:
                 await run.start()
             except Refused as refusal:
-                if stopped := _stopped_unstarted(run, invocation.input_event_id):
+                if stopped := _stopped_unstarted(run, opening):
                     await _watch(run.feed, stopped.run_id)
                     return OpenRunResult(stopped, cancelled=True)
                 raise RunClosed(str(refusal)) from None
@@ -83,16 +83,17 @@ def _is_watched(feed: SavedFeed) -> bool:
     return hooks.watches_runs if root_session(feed.name) == feed.name else bool(hooks.on_usage)
 
 
-def _stopped_unstarted(run: AgentRun, event_id: str) -> RunRef | None:
-    """The input's run, if a gateway ended it for a Stop before this workflow did any of it."""
-    feed = run.feed
+def _stopped_unstarted(run: AgentRun, opening: payloads.OpenRunInput) -> RunRef | None:
+    """The input's run, if a gateway ended it for a Stop before this execution did any of it."""
+    feed, event_id = run.feed, opening.invocation.input_event_id
     conversation, event = feed.conversation, feed.conversation.received[event_id].event
     run_id = conversation.state.answered_run(event) if isinstance(event, Answer) else run.id
     record = conversation.runs_by_id.get(run_id)
     if record is None or record.status != "cancelled":
         return None
     workers = {attempts[0].start.invocation_id for attempts in record.steps.values()}
-    if activity.info().workflow_id in workers:
+    is_first_execution = not opening.seal_rank  # or else those steps are an earlier one's
+    if is_first_execution and activity.info().workflow_id in workers:
         return None
     return RunRef(feed.name, record.id, record.invocation_id or "")
 

@@ -8,6 +8,7 @@ counts there by the serial of its newest part, so that one which grows is checke
 import asyncio
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, cast
 from uuid import uuid4
 from weakref import WeakKeyDictionary
@@ -155,7 +156,9 @@ class Screen:
 
     async def _load(self) -> None:
         feed = self._run.feed
-        if record := await feed.ledger.records.get(feed.name, PASSED_RECORD, ""):
+        # A tool's few attempts would not outlast a database's restart.
+        read = partial(feed.ledger.records.get, feed.name, PASSED_RECORD, "")
+        if record := await feed.with_retries(read):
             self._passed.update(record.value)
         else:  # what models read before the app had the hook stands
             await feed.recall()

@@ -222,3 +222,16 @@ async def test_a_stop_leaves_the_block_and_only_temporals_cancel_the_workflow(be
     assert await stopped.result() == ["complete"]
     assert len(journal.entries("side effect")) == 1
     assert (await bench.client.wait(stopped.id)).status == "cancelled"
+
+
+async def test_a_stop_that_meets_continue_as_new_leaves_only_the_block(bench, journal):
+    moves = ["wait for a signal", "continue as new", "side effect", "work below the block"]
+    handle = await bench.start(Move("One. "), *(Move(do=each) for each in moves))
+    await bench.client.until(lambda: texts(bench.client) == ["Go", "One. "])
+    await bench.client.cancel(handle.id)
+    assert (await bench.client.wait(handle.id)).status == "cancelled"
+
+    await handle.signal("go on")
+
+    assert await handle.result() == []
+    assert len(journal.entries("side effect")) == 1
