@@ -95,8 +95,8 @@ async def test_another_tab_can_stop_a_run_and_its_steer_goes_unconsumed(stack, c
 
 async def test_another_tab_stops_every_message_that_waits_for_its_run(stack, connect):
     client, channel = await connect(), Channel()
-    channel.say("first", "One", sender="anonymous")
-    channel.say("second", "Two", sender="anonymous", parent="first")
+    channel.say("first", "One", sender="alice")
+    channel.say("second", "Two", sender="alice", parent="first")
     await publish(stack, client.name, channel.live)
     await client.shows("One", "Two")
 
