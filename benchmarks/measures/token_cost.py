@@ -36,6 +36,16 @@ async def crowd(rig: Rig, effort: Effort, figures: Figures) -> None:
     await _beside_release("crowd", rig, script, effort.of(2), figures)
 
 
+async def saturation(rig: Rig, effort: Effort, figures: Figures) -> None:
+    """More and more streams on one worker."""
+    stack = await rig.plain()
+    await run_streams(rig, partial(_through_agent, stack, []), Script(20, _RATE, 5))
+    for streams in (50, 100, 150, 400):
+        script = Script(effort.of(250, least=50), _RATE, effort.of(streams))
+        subscribers = await run_streams(rig, partial(_through_agent, stack, []), script)
+        _add_arrivals(f"saturation.{streams}", subscribers, figures)
+
+
 async def jetstream(rig: Rig, effort: Effort, figures: Figures) -> None:
     """The relay's CPU for a token, beside that of NATS JetStream, with one token in flight."""
     script = Script(effort.of(4000, least=200), 500)
@@ -99,7 +109,10 @@ async def _measure(
         micros["harness"] = micros.pop("model") + micros.pop("viewers")
     for role, value in micros.items():
         figures.add(f"{name}.cpu.{role}", value)
-    subscribers = streaming.result()
+    _add_arrivals(name, streaming.result(), figures)
+
+
+def _add_arrivals(name: str, subscribers: list[Arrivals], figures: Figures) -> None:
     figures.add_latencies(name, latencies := pooled(subscribers))
     deliveries = sum(arrivals.deliveries for arrivals in subscribers)
     figures.add(f"{name}.tokens_per_append", len(latencies) / deliveries)

@@ -10,10 +10,9 @@ from uuid import uuid4
 
 from benchmarks.conversations import write_turns
 from benchmarks.figures import Effort, Figures, interleaved
-from benchmarks.measures.streams import Stream, pooled, run_streams
 from benchmarks.rig import Contender, Rig, new_session
 from benchmarks.servers.agent_worker import EMPTY, EMPTY_WITH_TOOL, agent
-from benchmarks.tokens import Arrivals, Script, milliseconds, now
+from benchmarks.tokens import Script, milliseconds, now
 from benchmarks.viewer import Viewer
 from stepwire import Invocation
 from stepwire.sessions.feeds.runtime import Runtime
@@ -163,35 +162,12 @@ async def cost(rig: Rig, effort: Effort, figures: Figures) -> None:
         "temporal": rig.temporal,
     }
     await _warm_up(rig, [ours], Effort(effort.scale / 4))
-    stream = _agent_stream(ours)
     for label, script in (("turn", PLAIN), ("tool_turn", WITH_TOOL)):
         turns = effort.of(40)
         with figures.cpu(f"cpu.{label}", processes, turns):
             for _ in range(turns):
-                await stream(rig, script)
-
-
-def _agent_stream(contender: Contender) -> Stream:
-    async def stream(rig: Rig, script: Script) -> Arrivals:
-        with closing(await join(rig, contender, new_session())) as viewer:
-            await take_turn(rig, contender, viewer, script)
-        return viewer.arrivals
-
-    return stream
-
-
-async def saturation(rig: Rig, effort: Effort, figures: Figures) -> None:
-    """More and more streams at 50 tokens a second, on one worker."""
-    ours = await rig.stepwire()
-    await _warm_up(rig, [ours], Effort(effort.scale / 4))
-    for streams in (50, 100, 150, 400):
-        script = Script(effort.of(250, least=20), 50, effort.of(streams))
-        subscribers = await run_streams(rig, _agent_stream(ours), script)
-        figures.add_latencies(f"saturation.{streams}", pooled(subscribers))
-        deliveries = sum(arrivals.deliveries for arrivals in subscribers)
-        figures.add(
-            f"saturation.{streams}.tokens_per_append", len(pooled(subscribers)) / deliveries
-        )
+                with closing(await join(rig, ours, new_session())) as viewer:
+                    await take_turn(rig, ours, viewer, script)
 
 
 async def history(rig: Rig, effort: Effort, figures: Figures) -> None:
