@@ -92,7 +92,8 @@ def _count_history() -> None:
 
     async def counted(link: RelayLink, channel: str, **options: Any) -> AsyncIterator[Message]:
         async for message in read(link, channel, **options):
-            _history_read[channel] += 1
+            if channel.startswith("bench:"):  # and not the ledger's notes, which a timer reads
+                _history_read[channel] += 1
             yield message
 
     RelayLink.history = counted
