@@ -135,7 +135,7 @@ async def test_a_guest_dies_with_its_worker_and_the_next_one_says_it_is_new(stac
     assert (await client.wait(run_id)).status == "complete"
     interrupted, listing = calls(client)
     assert interrupted["state"] == "output-error"
-    assert listing["output"]["output"] == "project\n"
+    assert listing["output"]["output"] == fresh_listing()
     assert "new sandbox" in listing["output"]["note"]
 
 
