@@ -33,7 +33,7 @@ async def tokens(rig: Rig, effort: Effort, figures: Figures) -> None:
 async def crowd(rig: Rig, effort: Effort, figures: Figures) -> None:
     """The same with 200 streams on the one worker."""
     script = Script(effort.of(250, least=50), _RATE, effort.of(200, least=2))
-    await _beside_release("crowd", rig, script, effort.of(2), figures)
+    await _beside_release("crowd", rig, script, effort.of(5), figures)
 
 
 async def saturation(rig: Rig, effort: Effort, figures: Figures) -> None:
