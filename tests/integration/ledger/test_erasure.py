@@ -153,7 +153,10 @@ async def test_a_restored_backup_repeats_the_deletions_since(start_stack, tmp_pa
         await write_turns(stack.settings, name, 1, padding=f" {name}-text")
     async with closing_ledger(stack.settings.ledger) as ledger:
         await ledger.records.put("gone", "news", "1", "gone-text")
-    backup = shutil.copy(stack.directory / "ledger.db", tmp_path / "backup.db")
+    backup = tmp_path / "backup.db"
+    with closing(sqlite3.connect(stack.directory / "ledger.db")) as live:
+        live.execute("VACUUM INTO ?", [str(backup)])  # a copy of the file could lack its journal
+    assert b"gone-text" in stored(backup)
     await delete(stack.settings, "gone")
 
     restored = Runtime(stack.settings.model_copy(update={"ledger": f"sqlite:///{backup}"}))
