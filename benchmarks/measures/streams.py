@@ -95,6 +95,13 @@ def pooled(subscribers: list[Arrivals]) -> list[float]:
     return [latency for arrivals in subscribers for latency in arrivals.latencies]
 
 
+def add_arrivals(name: str, subscribers: list[Arrivals], figures: Figures) -> None:
+    """Their latencies, and how many tokens came in one append."""
+    figures.add_latencies(name, latencies := pooled(subscribers))
+    deliveries = sum(arrivals.deliveries for arrivals in subscribers)
+    figures.add(f"{name}.tokens_per_append", len(latencies) / deliveries)
+
+
 async def latency(rig: Rig, effort: Effort, figures: Figures) -> None:
     """One stream, and then 20, at 100 tokens a second."""
     await rig.pipe_worker()
@@ -118,10 +125,7 @@ async def load(rig: Rig, effort: Effort, figures: Figures) -> None:
     await rig.pipe_worker()
     script = Script(effort.of(400, least=20), 50, effort.of(200, least=5))
     for _ in range(effort.of(2)):
-        subscribers = await run_streams(rig, _to_viewer, script)
-        figures.add_latencies("load", pooled(subscribers))
-        deliveries = sum(arrivals.deliveries for arrivals in subscribers)
-        figures.add("load.tokens_per_append", script.tokens * script.streams / deliveries)
+        add_arrivals("load", await run_streams(rig, _to_viewer, script), figures)
 
 
 async def fanout(rig: Rig, effort: Effort, figures: Figures) -> None:

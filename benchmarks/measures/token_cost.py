@@ -9,7 +9,7 @@ from functools import partial
 from benchmarks.figures import Effort, Figures, interleaved
 from benchmarks.jetstream import JetStream
 from benchmarks.measures.release import released_rig
-from benchmarks.measures.streams import pooled, run_streams, start_step
+from benchmarks.measures.streams import add_arrivals, run_streams, start_step
 from benchmarks.measures.turns import join, take_turn
 from benchmarks.rig import Contender, Rig, cpu_ms, new_session
 from benchmarks.tokens import Arrivals, Script, play
@@ -43,7 +43,7 @@ async def saturation(rig: Rig, effort: Effort, figures: Figures) -> None:
     for streams in (50, 100, 150, 400):
         script = Script(effort.of(250, least=50), _RATE, effort.of(streams))
         subscribers = await run_streams(rig, partial(_through_agent, stack, []), script)
-        _add_arrivals(f"saturation.{streams}", subscribers, figures)
+        add_arrivals(f"saturation.{streams}", subscribers, figures)
 
 
 async def jetstream(rig: Rig, effort: Effort, figures: Figures) -> None:
@@ -109,13 +109,7 @@ async def _measure(
         micros["harness"] = micros.pop("model") + micros.pop("viewers")
     for role, value in micros.items():
         figures.add(f"{name}.cpu.{role}", value)
-    _add_arrivals(name, streaming.result(), figures)
-
-
-def _add_arrivals(name: str, subscribers: list[Arrivals], figures: Figures) -> None:
-    figures.add_latencies(name, latencies := pooled(subscribers))
-    deliveries = sum(arrivals.deliveries for arrivals in subscribers)
-    figures.add(f"{name}.tokens_per_append", len(latencies) / deliveries)
+    add_arrivals(name, streaming.result(), figures)
 
 
 async def _through_agent(
